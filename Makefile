@@ -1,0 +1,29 @@
+# Needs only Python 3.11+ and make. If uv is not on PATH, it is installed into .tools/.
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+RUN := $(UV) run --locked
+
+.PHONY: run test lint bench proto
+
+run: | $(UV)
+	$(RUN) --no-dev --extra server --extra embedded ratekeeper serve examples/envoy/rules.yaml --redis embedded
+
+test: | $(UV)
+	$(RUN) pytest $(ARGS)
+
+lint: | $(UV)
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+
+# make bench PEER=/path/to/ratelimit
+bench: | $(UV)
+	$(RUN) python -m bench $(if $(PEER),--peer $(PEER)) $(ARGS)
+
+# Generated code sets the oldest protobuf that the client runs on, hence the old generator.
+proto: | $(UV)
+	$(UV) tool run --from grpcio-tools==1.71.0 --with mypy-protobuf==3.6.0 python -m grpc_tools.protoc \
+		-Iproto --python_out=client --mypy_out=client proto/ratekeeper/v1/*.proto
+
+.tools/bin/uv:
+	python3 -m venv .tools
+	.tools/bin/pip install --quiet uv

@@ -1,0 +1,1 @@
+"""Ratekeeper's protocol messages."""

@@ -1,0 +1,1 @@
+"""Starts real programs on loopback, for the tests and the benchmarks."""

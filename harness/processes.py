@@ -1,0 +1,84 @@
+"""Child processes that are waited for, and always stopped."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
+
+ROOT = Path(__file__).parent.parent
+_used_ports: set[int] = set()
+
+
+def free_port() -> int:
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port: int = probe.getsockname()[1]
+        if port not in _used_ports:
+            _used_ports.add(port)
+            return port
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_until(condition: Callable[[], T], seconds: float = 20) -> T:
+    give_up_at = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > give_up_at:
+            raise TimeoutError(f"still false after {seconds} s: {condition}")
+        time.sleep(0.02)
+    return result
+
+
+def find_program(name: str) -> str | None:
+    folders = [Path(sys.executable).parent, ROOT / ".tools/conda/bin", *os.get_exec_path()]
+    return shutil.which(name, path=os.pathsep.join(map(str, [*folders, "/usr/sbin"])))
+
+
+@dataclass
+class Child:
+    process: subprocess.Popen[bytes]
+    log_file: Path
+
+    @property
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
+
+    def wait_until(self, condition: Callable[[], object]) -> None:
+        wait_until(lambda: self.process.poll() is not None or condition())
+        if self.process.poll() is not None:
+            raise RuntimeError(f"{self.process.args!r} stopped:\n{self.log}")
+
+
+@contextmanager
+def child(
+    command: Sequence[object], log_file: Path, env: Mapping[str, str] | None = None
+) -> Iterator[Child]:
+    with log_file.open("w") as log:
+        process = subprocess.Popen(
+            [str(word) for word in command],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, **(env or {})},
+            cwd=log_file.parent,
+        )
+    try:
+        yield Child(process, log_file)
+    finally:
+        process.terminate()
+        try:
+            process.wait(10)
+        finally:
+            process.kill()

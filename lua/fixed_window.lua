@@ -1,0 +1,48 @@
+-- Fixed window: a count that starts again every `period_us`, aligned to the Unix epoch.
+--
+-- Stored: a string of the window's end, in milliseconds, and the count.
+-- Expires: at the window's end.
+
+local shared = ...
+local lifetime = shared.lifetime
+local call, pack, unpack = redis.call, struct.pack, struct.unpack
+local STORED = '<I6I6'
+
+local window = {}
+
+function window.prepare(limit, now_us)
+  limit.end_us = now_us - now_us % limit.period_us + limit.period_us
+  limit.next_end_us = limit.end_us + limit.period_us
+end
+
+function window.load(state, limit, stored, now_us)
+  state.end_us = limit.end_us
+  if not stored then
+    return
+  end
+  local end_ms, used = unpack(STORED, stored)
+  local end_us = end_ms * 1000
+  if end_us <= now_us then
+    return
+  end
+  state.used = used
+  if end_us ~= limit.end_us then
+    -- The clock stepped back or the period changed. The count stands, but at most through
+    -- the next window.
+    if end_us > limit.end_us then
+      state.end_us = math.min(end_us, limit.next_end_us)
+    end
+    state.dirty = end_us ~= state.end_us
+  end
+end
+
+function window.wait(state, _, now_us)
+  return state.end_us - now_us
+end
+
+function window.save(state, now_us)
+  local end_us = state.end_us
+  call('SET', state.key, pack(STORED, end_us / 1000, state.used), 'PX', lifetime(end_us - now_us))
+end
+
+return window

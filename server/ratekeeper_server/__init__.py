@@ -1,0 +1,16 @@
+"""The Ratekeeper service. docs/architecture.md explains how its parts fit."""
+
+import sys
+
+
+def main() -> None:
+    # The command is installed even without the extra that it needs.
+    try:
+        from ratekeeper_server.cli import ratekeeper
+
+        ratekeeper()
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"ratekeeper: {error}. The command needs the `server` extra: "
+            'in a checkout, run pip install ".[server]"'
+        )

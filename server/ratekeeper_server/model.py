@@ -1,0 +1,69 @@
+"""The words that rules, engine, store and front ends share."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Final, TypeAlias
+
+SECOND_US: Final = 1_000_000
+DAY_US: Final = 86_400 * SECOND_US
+UNITS_US: Final = {
+    "second": SECOND_US,
+    "minute": 60 * SECOND_US,
+    "hour": 3600 * SECOND_US,
+    "day": DAY_US,
+    "week": 7 * DAY_US,
+    "month": 30 * DAY_US,
+    "year": 365 * DAY_US,
+}
+
+MAX_COST: Final = 2**47  # above any limit; larger costs are cut to this
+MAX_CHARGES: Final = 256  # in one request
+
+
+class Algorithm(Enum):
+    """Named after its file in lua/. The value marks its keys, so it must never change."""
+
+    token_bucket = b"t"
+    fixed_window = b"f"
+    sliding_log = b"l"
+    semaphore = b"s"
+
+
+@dataclass(frozen=True, slots=True, eq=False, kw_only=True)
+class Limit:
+    counter: bytes  # limits with the same counter and algorithm share their counts
+    algorithm: Algorithm
+    size: int  # the most that can be in use
+    count: int = 0  # the rate, with period_us; a semaphore has none
+    period_us: int = 0
+    lease_us: int = 0  # 0 leaves it to the kind of caller
+    name: str = ""
+    count_denied: bool = False
+    shadow: bool = False
+    quota: bool = False  # refuses only when all the request's quotas are over
+    peer: bool = False  # envoyproxy/ratelimit's own kind: a look passes when exactly full
+
+
+# What a charge does.
+TAKE: Final = 0  # spend the cost if the request passes; a cost of 0 only looks
+REFUND: Final = 1
+FORCE: Final = 2  # spend even past the limit
+RELEASE: Final = 3
+RENEW: Final = 4
+
+# These two are plain tuples because the hot path makes one of each for every limit it meets.
+Charge: TypeAlias = tuple[Limit, bytes, int, int]
+"""(limit, subject, cost, action). The subject says whose count it is."""
+
+Outcome: TypeAlias = tuple[int, int, int, int]
+"""(flags, remaining, retry_us, reset_us) of one charge."""
+
+# An outcome's flags.
+OVER: Final = 1  # this limit has no room; for a lease, it was no longer held
+REFUSED: Final = 2  # the request as a whole is refused
+NEVER: Final = 4  # the cost is above the limit's size, so no wait will help
+
+
+def join(*parts: bytes) -> bytes:
+    """Encode values so that no other values give the same bytes."""
+    return b"".join([b"%d:%b" % (len(part), part) for part in parts])

@@ -1,0 +1,1 @@
+"""A small gRPC server that knows nothing of rate limits."""

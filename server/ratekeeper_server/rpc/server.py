@@ -1,0 +1,324 @@
+"""gRPC over libnghttp2. Handlers are callbacks: a call costs no task, future or timer."""
+
+import asyncio
+import logging
+import re
+import socket
+import struct
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from math import inf
+from typing import Final, cast
+from urllib.parse import quote
+
+import ngh2
+from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE: Final = 1 << 20
+MAX_STREAMS: Final = 4096  # on one connection
+MAX_BUFFERED: Final = 32 << 20  # unfinished messages of all connections; unsent replies of one
+
+_PREFIX: Final = struct.Struct(">BI")  # whether compressed, length
+_HEADERS: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
+_OK: Final = ((b"grpc-status", b"0"),)
+_TIMEOUT: Final = re.compile(rb"(\d{1,8})([HMSmun])")
+_SECONDS: Final = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+# Envoy resets each call that times out. The default allowance would answer a slow moment by
+# closing the connection, and failing its other calls too.
+_CONFIG: Final = ngh2.Configuration(stream_reset_rate_limit=(1_000_000, 1_000_000))
+
+
+class Status(IntEnum):
+    UNKNOWN = 2
+    INVALID_ARGUMENT = 3
+    NOT_FOUND = 5
+    RESOURCE_EXHAUSTED = 8
+    UNIMPLEMENTED = 12
+    INTERNAL = 13
+    UNAVAILABLE = 14
+
+
+def _refuse_too_large(call: "Call") -> None:
+    call.fail(Status.RESOURCE_EXHAUSTED, f"the message is larger than {MAX_MESSAGE} bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    on_message: Callable[["Call", bytes], object]
+    streams_requests: bool = False  # if so, the call ends when the caller has no more to send
+    on_too_large: Callable[["Call"], object] = _refuse_too_large
+    on_cancel: Callable[["Call"], object] | None = None
+
+
+class Call:
+    """One call. Whatever is sent after its end, or after the caller left, is dropped."""
+
+    __slots__ = ("_connection", "_started", "_stream", "buffer", "method", "timeout")
+
+    def __init__(self, connection: "_Connection", stream: int, method: Method, timeout: float):
+        self._connection = connection
+        self._stream = stream
+        self._started = False
+        self.buffer: bytearray | None = None
+        self.method = method
+        self.timeout = timeout  # in seconds; the handler keeps to it
+
+    def reply(self, message: bytes) -> bool:
+        """Send the only message and end the call. Returns whether the caller was still there."""
+        connection, stream = self._connection, self._stream
+        if connection.calls.pop(stream, None) is None:
+            return False
+        if self.buffer:
+            connection.discard(self)
+        http2 = connection.http2
+        try:
+            http2.send_response(stream, _HEADERS)
+            http2.send_data(stream, _PREFIX.pack(0, len(message)) + message)
+            http2.send_trailers(stream, _OK)
+        except NGH2Error:
+            return False
+        if not connection.flush_due:
+            connection.flush_soon()
+        return True
+
+    def send(self, message: bytes) -> None:
+        """Send one message of a stream."""
+        connection = self._connection
+        if self._stream in connection.calls:
+            with suppress(NGH2Error):
+                if not self._started:
+                    self._started = True
+                    connection.http2.send_response(self._stream, _HEADERS)
+                connection.http2.send_data(self._stream, _PREFIX.pack(0, len(message)) + message)
+            connection.flush_soon()
+
+    def finish(self) -> None:
+        self._end(_OK)
+
+    def fail(self, status: Status, message: str) -> None:
+        text = quote(message[:500], safe=" !\"#$&'()*+,/:;<=>?@[]`", errors="replace").encode()
+        self._end(((b"grpc-status", b"%d" % status), (b"grpc-message", text.strip())))
+
+    def _end(self, trailers: tuple[tuple[bytes, bytes], ...]) -> None:
+        connection = self._connection
+        if connection.calls.pop(self._stream, None) is None:
+            return
+        connection.discard(self)
+        with suppress(NGH2Error):
+            if self._started:
+                connection.http2.send_trailers(self._stream, trailers)
+            else:
+                connection.http2.send_response(self._stream, _HEADERS + trailers, end_stream=True)
+        connection.flush_soon()
+
+
+_UNKNOWN_METHOD: Final = Method(lambda call, _: call.fail(Status.UNIMPLEMENTED, "unknown method"))
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self.http2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIG)
+        self.calls: dict[int, Call] = {}
+        self.buffered = 0
+        self.flush_due = False
+        # A gateway sends the same headers every time, so the last reading is kept.
+        self._headers: tuple[tuple[bytes, bytes], ...] = ()
+        self._method = _UNKNOWN_METHOD
+        self._timeout = inf
+        self._closing = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._server.connections.add(self)
+        self.http2.initiate_connection(
+            {
+                ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
+                ngh2.Setting.INITIAL_WINDOW_SIZE: MAX_MESSAGE,
+            }
+        )
+        self.http2.set_local_window_size(4 * MAX_MESSAGE)
+        self.flush_soon()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._server.connections.discard(self)
+        for stream in list(self.calls):
+            self._cancel(stream)
+
+    # A caller that does not read its replies gets no more work done.
+    def pause_writing(self) -> None:
+        self._transport.pause_reading()
+
+    def resume_writing(self) -> None:
+        self._transport.resume_reading()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self.http2.receive_data(data)
+        except NGH2Error:
+            return self.abort()
+        calls = self.calls
+        for event in self.http2.events():
+            if type(event) is RequestReceived:
+                if event.headers != self._headers:
+                    self._read_headers(event.headers)
+                stream = event.stream_id
+                calls[stream] = opened = Call(self, stream, self._method, self._timeout)
+                if event.end_stream or self._method is _UNKNOWN_METHOD:
+                    self._receive(opened, b"", ended=True)
+            elif type(event) is DataReceived:
+                if call := calls.get(event.stream_id):
+                    self._receive(call, event.data, event.end_stream)
+            elif type(event) is StreamClosed:
+                if event.stream_id in calls:
+                    self._cancel(event.stream_id)
+            elif type(event) is ngh2.TrailersReceived:
+                if call := calls.get(event.stream_id):
+                    self._receive(call, b"", ended=True)
+            elif type(event) is ngh2.PingAcknowledged and self._closing:
+                self.http2.send_goaway()
+        if not self.flush_due and self.http2.want_write:
+            self.flush_soon()
+
+    def _read_headers(self, headers: tuple[tuple[bytes, bytes], ...]) -> None:
+        fields = dict(headers)
+        timeout = _TIMEOUT.fullmatch(fields.get(b"grpc-timeout", b""))
+        self._headers = headers
+        self._method = self._server.methods.get(fields.get(b":path", b""), _UNKNOWN_METHOD)
+        self._timeout = int(timeout[1]) * _SECONDS[timeout[2]] if timeout else inf
+
+    def _receive(self, call: Call, data: bytes, ended: bool) -> None:
+        method = call.method
+        try:
+            if (
+                ended
+                and call.buffer is None
+                and len(data) >= 5
+                and _PREFIX.unpack_from(data) == (0, len(data) - 5)
+                and not method.streams_requests
+            ):
+                method.on_message(call, data[5:])
+            elif method is _UNKNOWN_METHOD:
+                method.on_message(call, b"")
+            else:
+                self._assemble(call, data, ended)
+        except Exception:
+            log.exception("a gRPC handler failed")
+            call.fail(Status.INTERNAL, "the handler failed")
+
+    def _assemble(self, call: Call, data: bytes, ended: bool) -> None:
+        """Handle messages that do not come as exactly one frame."""
+        if call.buffer is None:
+            call.buffer = bytearray()
+        buffer, method = call.buffer, call.method
+        buffer += data
+        self._count_buffered(len(data))
+        while len(buffer) >= 5:
+            compressed, length = _PREFIX.unpack_from(buffer)
+            if compressed:
+                return call.fail(Status.UNIMPLEMENTED, "compressed messages are not supported")
+            if length > MAX_MESSAGE:
+                method.on_too_large(call)
+                return
+            size = 5 + length
+            if len(buffer) > size and not method.streams_requests:
+                return call.fail(Status.INTERNAL, "this method takes one message")
+            if len(buffer) < size or not (ended or method.streams_requests):
+                break
+            message = bytes(buffer[5:size])
+            del buffer[:size]
+            self._count_buffered(-size)
+            method.on_message(call, message)
+            if not method.streams_requests:
+                return
+            if self.http2.queued_body_size() > MAX_BUFFERED:
+                return self.abort()
+        if ended and (buffer or not method.streams_requests):
+            call.fail(Status.INTERNAL, "the request ended before its message did")
+        elif ended:
+            call.finish()
+        elif self._server.buffered > MAX_BUFFERED:
+            max(self._server.connections, key=lambda each: each.buffered).abort()
+
+    def _count_buffered(self, change: int) -> None:
+        self.buffered += change
+        self._server.buffered += change
+
+    def discard(self, call: Call) -> None:
+        if call.buffer:
+            self._count_buffered(-len(call.buffer))
+            call.buffer.clear()
+
+    def _cancel(self, stream: int) -> None:
+        call = self.calls.pop(stream)
+        self.discard(call)
+        if call.method.on_cancel:
+            call.method.on_cancel(call)
+
+    def flush_soon(self) -> None:
+        if not self.flush_due:
+            self.flush_due = True
+            self._server.flush_soon(self)
+
+    def flush(self) -> None:
+        self.flush_due = False
+        if self._transport.is_closing():
+            return
+        try:
+            self._transport.write(self.http2.data_to_send())
+            if not (self.http2.want_read or self.http2.want_write):
+                self._transport.close()
+        except NGH2Error:
+            self.abort()
+
+    def drain(self) -> None:
+        """Ask the caller to move on. Calls sent before it hears of this are still served."""
+        self._closing = True
+        with suppress(NGH2Error):
+            self.http2.send_shutdown_notice()
+            self.http2.ping()
+        self.flush_soon()
+
+    def abort(self) -> None:
+        self._transport.abort()
+        self.connection_lost(None)
+
+
+class Server:
+    def __init__(self, methods: Mapping[str, Method]) -> None:
+        self.methods = {path.encode(): method for path, method in methods.items()}
+        self.connections: set[_Connection] = set()
+        self.buffered = 0
+        self._unflushed: list[_Connection] = []
+        self._loop = asyncio.get_running_loop()
+
+    async def start(self, listener: socket.socket) -> None:
+        self._listener = await self._loop.create_server(
+            lambda: _Connection(self), sock=listener, backlog=1024
+        )
+
+    def flush_soon(self, connection: _Connection) -> None:
+        """Each connection gets one write for each turn of the loop."""
+        if not self._unflushed:
+            self._loop.call_soon(self._flush)
+        self._unflushed.append(connection)
+
+    def _flush(self) -> None:
+        connections, self._unflushed = self._unflushed, []
+        for connection in connections:
+            connection.flush()
+
+    async def stop(self, grace: float) -> None:
+        """Stop listening, and give open calls `grace` seconds to end."""
+        self._listener.close()
+        for connection in self.connections:
+            connection.drain()
+        give_up_at = self._loop.time() + grace
+        while self.connections and self._loop.time() < give_up_at:
+            await asyncio.sleep(0.01)
+        for connection in list(self.connections):
+            connection.abort()

@@ -1,0 +1,178 @@
+"""Matches Envoy's descriptors against a tree, as envoyproxy/ratelimit does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Final, TypeAlias
+
+import yaml
+
+from ratekeeper_server.model import TAKE, Algorithm, Charge, Limit, join
+from ratekeeper_server.rules.descriptor_spec import Descriptor as DescriptorSpec
+from ratekeeper_server.rules.descriptor_spec import DescriptorFile
+from ratekeeper_server.rules.patterns import Patterns
+from ratekeeper_server.rules.problems import Problem, RulesError, quoted
+from ratekeeper_server.rules.spec import line_of
+from ratekeeper_server.rules.yaml_reader import Plain
+
+Descriptor: TypeAlias = tuple[list[tuple[bytes, bytes]], int, int, tuple[int, int] | None]
+"""(entries, cost, action, the count and period in µs that override the rules)"""
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    limit: Limit | None = None
+    unlimited: bool = False
+    replaces: tuple[str, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
+
+
+NO_RULE: Final = Rule()
+
+
+@dataclass(slots=True)
+class _Node:
+    rule: Rule = NO_RULE
+    position: int = 0
+    shared_as: tuple[bytes, bytes] | None = None  # the entry under which all its matches count
+    # A child that takes any value has the empty one.
+    children: dict[tuple[bytes, bytes], "_Node"] = field(default_factory=dict)
+    wildcards: "Patterns[_Node] | None" = None
+
+    def wildcard_for(self, key: bytes, value: bytes) -> "_Node | None":
+        assert self.wildcards
+        found = self.wildcards.matching(key + b"\0" + value)
+        return min(found, key=lambda node: node.position, default=None)
+
+
+class DescriptorTree:
+    def __init__(self, spec: DescriptorFile, file: str, document: Any) -> None:
+        self._domain = spec.domain.encode()
+        self._any_replaces = False
+        self._override = lru_cache(maxsize=1024)(self._new_override)
+        self.limits: list[Limit] = []
+        self._root = _Node()
+        problems: list[Problem] = []
+
+        def report(path: tuple[int | str, ...], message: str) -> None:
+            problems.append(Problem(file, line_of(document, path), message))
+
+        self._grow(self._root, spec.descriptors, (), report)
+        if problems:
+            raise RulesError(*problems)
+
+    def _grow(
+        self,
+        parent: _Node,
+        specs: list[DescriptorSpec],
+        path: tuple[int | str, ...],
+        report: Callable[[tuple[int | str, ...], str], None],
+    ) -> None:
+        for position, spec in enumerate(specs):
+            here = (*path, "descriptors", position)
+            key, value = entry = spec.key.encode(), spec.value.encode()
+            if entry in parent.children:
+                what = f"the value {quoted(spec.value)}" if value else "no value"
+                report(here, f"the key {quoted(spec.key)} with {what} is here twice; remove one")
+            node = _Node(self._rule(spec), position, entry if spec.share_threshold else None)
+            parent.children[entry] = node
+            if spec.is_wildcard:
+                parent.wildcards = parent.wildcards or Patterns()
+                parent.wildcards.add(key + b"\0" + (value or b"*"), node)
+            self._grow(node, spec.descriptors, here, report)
+
+    def _rule(self, spec: DescriptorSpec) -> Rule:
+        settings = spec.rate_limit
+        if settings is None:
+            return NO_RULE
+        replaces = tuple(replaced.name for replaced in settings.replaces)
+        self._any_replaces |= bool(replaces)
+        if settings.unlimited:
+            return Rule(unlimited=True, replaces=replaces)
+        rate = settings.stated_rate()
+        is_window = settings.unit and settings.chosen_algorithm() is Algorithm.fixed_window
+        limit = settings.compile(
+            self._counter(rate.period_us if rate and is_window else 0),
+            name=settings.name,
+            shadow=spec.shadow_mode,
+            quota=spec.quota_mode,
+            peer=settings.is_peer,
+        )
+        self.limits.append(limit)
+        return Rule(limit, False, replaces, _typed(spec.metadata))
+
+    def _counter(self, window_us: int) -> bytes:
+        # The entries decide the rule, so they are all that tells counters apart. Only the
+        # window is added: an override shares the count of a rule with the same unit.
+        return join(b"descriptors", self._domain, b"%d" % window_us)
+
+    def _new_override(self, count: int, period_us: int) -> Rule:
+        limit = Limit(
+            counter=self._counter(period_us),
+            algorithm=Algorithm.fixed_window,
+            size=count,
+            count=count,
+            period_us=period_us,
+            count_denied=True,
+            peer=True,
+        )
+        return Rule(limit)
+
+    def match(self, descriptors: list[Descriptor]) -> tuple[list[Rule], list[Charge]]:
+        """The rule of each descriptor, and a charge for each of those that has a limit."""
+        rules = []
+        charges = []
+        for entries, cost, action, override in descriptors:
+            if override:
+                rule = self._override(*override)
+                subject = join(*[part for entry in entries for part in entry])
+            else:
+                rule, subject = self._walk(entries)
+            if limit := rule.limit:
+                if action == TAKE or limit.algorithm is not Algorithm.semaphore:
+                    charges.append((limit, subject, cost, action))
+                else:  # a slot goes back only by its lease
+                    rule = NO_RULE
+            rules.append(rule)
+        if self._any_replaces and len(rules) > 1:
+            return _without_replaced(rules, charges)
+        return rules, charges
+
+    def _walk(self, entries: list[tuple[bytes, bytes]]) -> tuple[Rule, bytes]:
+        node = self._root
+        subject = b""
+        for entry in entries:
+            key, value = entry
+            child = node.children.get(entry) if value else None
+            if child is None and node.wildcards:
+                child = node.wildcard_for(key, value)
+                if child and child.shared_as:
+                    key, value = child.shared_as
+            if child is None:
+                child = node.children.get((key, b""))
+                if child is None:
+                    return NO_RULE, b""
+            node = child
+            subject += b"%d:%b%d:%b" % (len(key), key, len(value), value)  # as `join`, but faster
+        return node.rule, subject
+
+
+def _without_replaced(rules: list[Rule], charges: list[Charge]) -> tuple[list[Rule], list[Charge]]:
+    names = {name for rule in rules for name in rule.replaces}
+    return (
+        [NO_RULE if rule.limit and rule.limit.name in names else rule for rule in rules],
+        [charge for charge in charges if charge[0].name not in names],
+    )
+
+
+def _typed(value: Any) -> Any:
+    """Metadata, unlike the rest of a file, keeps YAML's numbers and booleans."""
+    if isinstance(value, dict):
+        return {key: _typed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_typed(each) for each in value]
+    if isinstance(value, Plain) and len(value) < 80:
+        tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, value, (True, False))
+        if tag.endswith((":int", ":float", ":bool")) and ":" not in value:
+            return yaml.safe_load(str(value))
+    return None if value is None else str(value)

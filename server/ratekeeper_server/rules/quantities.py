@@ -1,0 +1,95 @@
+"""Numbers, durations and rates, as people type them. Each function raises ValueError."""
+
+import re
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Final
+
+from ratekeeper_server.model import UNITS_US
+from ratekeeper_server.rules.problems import quoted, suggest
+
+MAX_COUNT: Final = 10**14
+MAX_PERIOD_US: Final = 5 * UNITS_US["year"]
+
+_SHORT: Final = {
+    "millisecond": "ms",
+    "second": "s sec secs",
+    "minute": "m min mins",
+    "hour": "h hr hrs",
+    "day": "d",
+    "week": "w wk",
+    "month": "mo",
+    "year": "y yr",
+}
+_SPELLINGS_US: Final = {
+    spelling: length_us
+    for unit, length_us in {"millisecond": 1000, **UNITS_US}.items()
+    for spelling in (unit, f"{unit}s", *_SHORT[unit].split())
+}
+_MAX_TEXT: Final = 80
+_GROUPED: Final = re.compile(r"[1-9][0-9]{0,2}([,_'\s])[0-9]{3}(\1[0-9]{3})*(\.[0-9]+)?")
+_DECIMAL: Final = re.compile(r"[0-9]+(\.[0-9]+)?|\.[0-9]+")
+_DOTTED: Final = re.compile(r"[1-9][0-9]{0,2}(\.[0-9]{3})+")
+_RATE: Final = re.compile(r"(.+?)\s*(?:r|reqs?|requests?)?\s*(?:/|\sper\s)\s*(.+)", re.IGNORECASE)
+_SPAN: Final = re.compile(r"([0-9.,]*)\s*([A-Za-z]+)\s*")
+
+
+@dataclass(frozen=True)
+class Rate:
+    count: Fraction
+    period_us: int
+
+
+def number(text: str) -> Fraction:
+    text = text.strip()
+    if len(text) <= _MAX_TEXT:
+        if _DOTTED.fullmatch(text):
+            raise ValueError(
+                f"{quoted(text)} could mean thousands or a fraction; write {text.replace('.', '')}"
+                ", or a fraction without exactly three decimals"
+            )
+        if grouped := _GROUPED.fullmatch(text):
+            return Fraction(text.replace(grouped[1], ""))
+        if _DECIMAL.fullmatch(text):
+            return Fraction(text)
+    raise ValueError(f"{quoted(text)} is not a number such as 100, 10,000 or 1.5")
+
+
+def whole_number(text: str, most: int = MAX_COUNT) -> int:
+    value = number(text)
+    if value.denominator != 1 or value > most:
+        raise ValueError(f"{quoted(text)} must be a whole number from 0 to {most:,}")
+    return int(value)
+
+
+def duration_us(text: str) -> int:
+    """`15m`, `1h30m`, `10 seconds` or a bare unit."""
+    text = text.strip()
+    total, at = Fraction(0), 0
+    while at < len(text) <= _MAX_TEXT and (span := _SPAN.match(text, at)):
+        if span[2] == "M":
+            raise ValueError("`M` could mean minute or month; write the word")
+        if span[2].lower() not in _SPELLINGS_US:
+            raise ValueError(f"unknown unit {quoted(span[2])}; {suggest(span[2], _SHORT)}")
+        if at and not span[1]:
+            break
+        total += number(span[1] or "1") * _SPELLINGS_US[span[2].lower()]
+        at = span.end()
+    if at < len(text) or not text:
+        raise ValueError(f"{quoted(text)} is not a duration with a unit, such as 30s or 15m")
+    if total % 1000 or not 0 < total <= MAX_PERIOD_US:
+        raise ValueError(f"{quoted(text)} must be whole milliseconds, from 1 ms to 5 years")
+    return int(total)
+
+
+def rate(text: str) -> Rate:
+    """`100/m`, `20/10s`, `1r/s` or `5 per minute`."""
+    parts = _RATE.fullmatch(text.strip()) if len(text) <= _MAX_TEXT else None
+    if not parts:
+        raise ValueError(f"{quoted(text)} is not a rate such as 100/m, 20/10s or 5 per minute")
+    count, period_us = number(parts[1]), duration_us(parts[2])
+    if count.numerator > MAX_COUNT:
+        raise ValueError(f"{quoted(text)} has a count above {MAX_COUNT:,}, or too many digits")
+    if period_us * count.denominator > MAX_PERIOD_US:
+        raise ValueError(f"{quoted(text)} has too many decimals; use a longer period")
+    return Rate(count, period_us)

@@ -1,0 +1,146 @@
+"""Checks a YAML tree against a pydantic model, and words what is wrong for the file's author."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Final, TypeVar, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PlainValidator,
+    ValidationError,
+    ValidationInfo,
+    WithJsonSchema,
+    model_validator,
+)
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from ratekeeper_server.rules import quantities
+from ratekeeper_server.rules.problems import Problem, RulesError, quoted, suggest
+from ratekeeper_server.rules.yaml_reader import Map
+
+_EXPECTED: Final = {
+    "bool_parsing": "true or false",
+    "bool_type": "true or false",
+    "dict_type": "a mapping (`key: value` lines)",
+    "list_type": "a list (lines that start with `- `)",
+    "model_type": "a mapping (`key: value` lines)",
+    "string_type": "a single value",
+}
+
+
+def from_text(parse: Callable[[str], Any]) -> PlainValidator:
+    def validate(value: object) -> Any:
+        if not isinstance(value, str):
+            raise PydanticCustomError("string_type", "")
+        return parse(value)
+
+    return PlainValidator(validate)
+
+
+def one_of(choices: Collection[str]) -> PlainValidator:
+    def choose(text: str) -> str:
+        word = text.strip().lower().replace("-", "_").replace(" ", "_")
+        if word not in choices:
+            raise ValueError(f"unknown value {quoted(text)}; {suggest(word, choices)}")
+        return word
+
+    return from_text(choose)
+
+
+_TEXT: Final = WithJsonSchema({"type": "string"})
+Count = Annotated[
+    int, from_text(quantities.whole_number), WithJsonSchema({"type": ["integer", "string"]})
+]
+DurationUs = Annotated[int, from_text(quantities.duration_us), _TEXT]
+RateText = Annotated[quantities.Rate, from_text(quantities.rate), _TEXT]
+
+
+class BadKey(ValueError):
+    """From a check of several keys: says whose line to report."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Spec(BaseModel):
+    """A mapping in a rule file."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+    # Keys that are passed over with a warning, where they are not fields.
+    tolerated: ClassVar[Collection[str]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blank_and_tolerated(cls, fields: Any, info: ValidationInfo) -> Any:
+        if not isinstance(fields, Map):
+            return fields
+        kept = {}
+        known = cls.model_fields
+        for key, value in fields.items():
+            if key in known:
+                if value is not None or not cls.tolerated:
+                    kept[key] = value
+            elif key in cls.tolerated and info.context:
+                info.context(fields.lines[key], f"`{key}` has no effect at this level")
+            else:
+                kept[key] = value
+        return kept
+
+
+S = TypeVar("S", bound=Spec)
+
+
+def check(model: type[S], file: str, document: Any, warnings: list[Problem]) -> S:
+    def warn(line: int, message: str) -> None:
+        warnings.append(Problem(file, line, message))
+
+    try:
+        return model.model_validate(document, context=warn)
+    except ValidationError as error:
+        problems = [Problem(file, *_explain(model, document, each)) for each in error.errors()]
+        raise RulesError(*problems) from None
+
+
+def _explain(model: type[Spec], document: Any, error: ErrorDetails) -> tuple[int, str]:
+    path, kind = error["loc"], error["type"]
+    cause = error.get("ctx", {}).get("error")
+    line = line_of(document, (*path, cause.key) if isinstance(cause, BadKey) else path)
+    key = next((part for part in reversed(path) if isinstance(part, str)), "the file")
+    name = f"each item of `{key}`" if path and isinstance(path[-1], int) else quoted(key)
+    if kind == "extra_forbidden":
+        return line, f"unknown key {name}; {suggest(key, _model_at(model, path[:-1]).model_fields)}"
+    if kind == "missing":
+        return line, f"{name} is missing"
+    if isinstance(cause, BadKey):
+        return line, str(cause)
+    if error["input"] is None or kind in ("string_too_short", "too_short"):
+        return line, f"{name} must not be empty"
+    if kind in _EXPECTED:
+        return line, f"{name} must be {_EXPECTED[kind]}"
+    return line, f"{quoted(key)}: {cause or error['msg']}"
+
+
+def line_of(value: Any, path: tuple[int | str, ...]) -> int:
+    """The line of the last step of this path that exists."""
+    line = getattr(value, "line", 1)
+    for step in path:
+        with suppress(AttributeError, LookupError, TypeError):
+            line, value = value.lines[step], value[step]
+    return line
+
+
+def _model_at(model: type[Spec], path: tuple[int | str, ...]) -> type[Spec]:
+    for step in path:
+        if isinstance(step, str) and step in model.model_fields:
+            model = next(_models_in(model.model_fields[step].annotation), model)
+    return model
+
+
+def _models_in(annotation: Any) -> Iterator[type[Spec]]:
+    if isinstance(annotation, type) and issubclass(annotation, Spec):
+        yield annotation
+    for argument in get_args(annotation):
+        yield from _models_in(argument)

@@ -1,0 +1,151 @@
+"""YAML as a tree that keeps line numbers, and keeps scalars as they were typed.
+
+A plain loader would turn the values `007` and `no` into 7 and False, and has no bound on nesting
+or on what aliases expand to. So the tree is built here, from libyaml's events.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Final
+
+import yaml
+
+from ratekeeper_server.rules.problems import Problem, RulesError, quoted
+
+MAX_DEPTH: Final = 64
+MAX_VALUES: Final = 1_000_000  # with aliases expanded
+_NULLS: Final = {"", "~", "null", "Null", "NULL"}
+
+
+class Plain(str):
+    """A scalar that was not quoted."""
+
+    __slots__ = ()
+
+
+class Map(dict[str, Any]):
+    __slots__ = ("line", "lines")
+    line: int
+    lines: dict[str, int]
+
+
+class Items(list[Any]):
+    __slots__ = ("line", "lines")
+    line: int
+    lines: list[int]
+
+
+def read_documents(file: str, content: bytes, warnings: list[Problem]) -> list[Any]:
+    """The documents of a file, without the empty ones."""
+    reader = _Reader(file, yaml.parse(content, yaml.CSafeLoader), warnings)
+    try:
+        return [document for document in reader.documents() if document is not None]
+    except yaml.MarkedYAMLError as error:
+        raise RulesError(_explain(file, content, error)) from None
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise RulesError(Problem(file, line, f"{error.reason}; save the file as UTF-8")) from None
+
+
+def _explain(file: str, content: bytes, error: yaml.MarkedYAMLError) -> Problem:
+    line = error.problem_mark.line if error.problem_mark else 0
+    text = b"".join(content.splitlines()[line : line + 1])
+    message = f"not valid YAML: {error.problem}"
+    if error.context_mark and error.context_mark.line != line:
+        message += f" ({error.context}, from line {error.context_mark.line + 1})"
+    if b"\t" in text:
+        message += "; use spaces, not tabs"
+    elif "\N{NO-BREAK SPACE}".encode() in content:
+        message += "; the file has no-break spaces, which YAML does not take for spaces"
+    elif "alias" in (error.context or ""):
+        message += "; put a value that starts with * in quotes"
+    return Problem(file, line + 1, message)
+
+
+def _line(event: yaml.Event) -> int:
+    return event.start_mark.line + 1 if event.start_mark else 0
+
+
+class _Reader:
+    def __init__(self, file: str, events: Iterator[yaml.Event], warnings: list[Problem]) -> None:
+        self._file = file
+        self._events = events
+        self._warnings = warnings
+        self._anchors: dict[str | None, tuple[Any, int, int]] = {}  # value, its size and height
+        self._values = 0
+        self._deepest = 0
+
+    def documents(self) -> Iterator[Any]:
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                yield self._value(event, 0)
+
+    def _error(self, line: int, message: str) -> RulesError:
+        return RulesError(Problem(self._file, line, message))
+
+    def _count(self, event: yaml.Event, values: int, depth: int) -> None:
+        self._values += values
+        self._deepest = max(self._deepest, depth)
+        if self._values > MAX_VALUES:
+            raise self._error(_line(event), f"more than {MAX_VALUES:,} values, aliases expanded")
+        if depth > MAX_DEPTH:
+            raise self._error(_line(event), f"nested more than {MAX_DEPTH} levels deep")
+
+    def _value(self, event: Any, depth: int) -> Any:
+        value: Any
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise self._error(
+                    _line(event),
+                    f"no anchor {quoted(event.anchor)} comes before this; "
+                    "put a value that starts with * in quotes",
+                )
+            value, size, height = self._anchors[event.anchor]
+            self._count(event, size, depth + height)
+            return value
+        values, deepest = self._values, self._deepest
+        self._deepest = depth
+        self._count(event, 1, depth)
+        if not isinstance(event, yaml.ScalarEvent):
+            read = self._map if isinstance(event, yaml.MappingStartEvent) else self._items
+            value = read(event, depth + 1)
+        elif event.implicit[0]:
+            value = None if event.value in _NULLS else Plain(event.value)
+        else:
+            value = event.value
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._values - values, self._deepest - depth
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _items(self, start: yaml.Event, depth: int) -> Items:
+        items = Items()
+        items.line, items.lines = _line(start), []
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            items.lines.append(_line(event))
+            items.append(self._value(event, depth))
+        return items
+
+    def _map(self, start: yaml.Event, depth: int) -> Map:
+        fields = Map()
+        fields.line, fields.lines = _line(start), {}
+        merged: list[Map] = []
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            line = _line(event)
+            key = self._value(event, depth)
+            value = self._value(next(self._events), depth)
+            if not isinstance(key, str):
+                raise self._error(line, "a key must be text")
+            if key == "<<":
+                merged += value if isinstance(value, list) else [value]
+                if not all(isinstance(each, Map) for each in merged):
+                    raise self._error(line, "`<<` takes an alias of a mapping, or a list of them")
+                continue
+            if key in fields:
+                message = f"{quoted(key)} is already set on line {fields.lines[key]}"
+                self._warnings.append(Problem(self._file, line, message))
+            fields[str(key)], fields.lines[str(key)] = value, line
+        for source in merged:
+            for key in source:
+                fields.setdefault(key, source[key])
+                fields.lines.setdefault(key, source.lines[key])
+        return fields

@@ -1,0 +1,38 @@
+"""Key names: `<prefix>rk1{<tag>}<algorithm's letter><hash>`.
+
+Stored counters depend on every detail here, so any change needs a new format version.
+Without a prefix a name has 30 bytes, the most that fits Redis's 32-byte allocation.
+"""
+
+from binascii import b2a_base64
+from hashlib import blake2b
+from typing import Final
+
+from ratekeeper_server.model import Algorithm, Limit, join
+
+FORMAT: Final = b"rk1"
+DIGEST_SIZE: Final = 16
+
+# Redis Cluster hash tags. The nth falls near the middle of the nth equal share of the slots.
+TAGS: Final = b"18 Bh dj 1C d2 Sj uh dI 5E St Fn q6 F6 5f Wl FM".split()
+
+
+class Keys:
+    def __init__(self, prefix: str = "", secret: str = "") -> None:
+        self._secret = blake2b(secret.encode()).digest() if secret else b""
+        # Indexed by a digest's first byte.
+        self.heads = {
+            algorithm: [
+                b"%b%b{%b}%b" % (prefix.encode(), FORMAT, TAGS[byte % len(TAGS)], algorithm.value)
+                for byte in range(256)
+            ]
+            for algorithm in Algorithm
+        }
+
+    def hasher(self, limit: Limit) -> blake2b:
+        """A hash that is waiting for a subject. Copy it for each one."""
+        return blake2b(join(limit.counter), digest_size=DIGEST_SIZE, key=self._secret)
+
+
+def key_name(heads: list[bytes], digest: bytes) -> bytes:
+    return heads[digest[0]] + b2a_base64(digest)[:22]

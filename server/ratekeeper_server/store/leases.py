@@ -1,0 +1,38 @@
+"""Lease ids. An id names its own keys, so any instance can release it with nothing else."""
+
+import base64
+import os
+import struct
+from typing import Final
+
+from ratekeeper_server.model import MAX_CHARGES, Algorithm, Charge, Limit
+from ratekeeper_server.store.keys import DIGEST_SIZE
+
+# A hold is one limit's part in a lease: the key's digest, then the note for semaphore.lua.
+_HOLD: Final = struct.Struct(f"{DIGEST_SIZE}s6s6s12s")
+_ANY_SEMAPHORE: Final = Limit(counter=b"", algorithm=Algorithm.semaphore, size=0)
+
+
+def new_hold(digest: bytes, slots: int, lease_us: int) -> bytes:
+    lease_ms = (lease_us // 1000).to_bytes(6, "little")
+    return _HOLD.pack(digest, lease_ms, slots.to_bytes(6, "little"), os.urandom(12))
+
+
+def lease_id(holds: list[bytes]) -> str:
+    return base64.urlsafe_b64encode(b"".join(holds)).decode().rstrip("=")
+
+
+def read_lease_id(lease: bytes) -> list[bytes]:
+    """The holds of a lease; none if this is not a lease id."""
+    try:
+        packed = base64.urlsafe_b64decode(lease + b"==")
+    except ValueError:
+        return []
+    if len(packed) % _HOLD.size or len(packed) > MAX_CHARGES * _HOLD.size:
+        return []
+    return [packed[at : at + _HOLD.size] for at in range(0, len(packed), _HOLD.size)]
+
+
+def hold_charges(holds: list[bytes], action: int) -> list[Charge]:
+    """Charges that release or renew these holds."""
+    return [(_ANY_SEMAPHORE, hold, 0, action) for hold in holds]

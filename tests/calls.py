@@ -1,0 +1,71 @@
+"""Calls ShouldRateLimit with grpcio."""
+
+from functools import cache
+
+import grpc
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from ratekeeper.v1.envoy_pb2 import RateLimitDescriptor, RateLimitRequest, RateLimitResponse
+
+METHOD = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
+OK, OVER = RateLimitResponse.OK, RateLimitResponse.OVER_LIMIT
+
+
+def as_bytes(text):
+    return text if isinstance(text, bytes) else str(text).encode()
+
+
+def descriptor(*entries, cost=None, **fields):
+    """Entries are "key=value", or pairs."""
+    pairs = [entry.split("=", 1) if isinstance(entry, str) else entry for entry in entries]
+    return RateLimitDescriptor(
+        entries=[{"key": as_bytes(key), "value": as_bytes(value)} for key, value in pairs],
+        hits_addend=None if cost is None else {"value": cost},
+        **fields,
+    )
+
+
+def request(*descriptors, domain="test", **fields):
+    descriptors = [descriptor(*d.split()) if isinstance(d, str) else d for d in descriptors]
+    return RateLimitRequest(domain=as_bytes(domain), descriptors=descriptors, **fields)
+
+
+@cache
+def channel(address):
+    return grpc.insecure_channel(address)
+
+
+def method(service):
+    return channel(service.grpc).unary_unary(
+        METHOD, RateLimitRequest.SerializeToString, RateLimitResponse.FromString
+    )
+
+
+def ask(service, *descriptors, timeout=10, **fields):
+    """Descriptors are "key=value key=value", or messages."""
+    return method(service)(request(*descriptors, **fields), timeout=timeout)
+
+
+def passes(service, *descriptors, **fields):
+    return ask(service, *descriptors, **fields).overall_code == OK
+
+
+def remaining(service, entries, **fields):
+    """What is left, without spending any."""
+    reply = ask(service, descriptor(*entries.split(), cost=0), **fields)
+    return reply.statuses[0].limit_remaining
+
+
+def error_of(call, *arguments, **options):
+    """The gRPC error that the call ends in, or None."""
+    try:
+        call(*arguments, **options)
+    except grpc.RpcError as error:
+        return error
+
+
+def metric(service, name):
+    families = text_string_to_metric_families(httpx.get(f"{service.http}/metrics").text)
+    samples = [sample for family in families for sample in family.samples]
+    return sum(sample.value for sample in samples if sample.name == f"ratekeeper_{name}")

@@ -1,0 +1,96 @@
+import os
+import textwrap
+import time
+from contextlib import ExitStack, closing
+
+import docker
+import pytest
+import redis
+from testcontainers.core.container import DockerContainer
+
+from harness.processes import find_program, wait_until
+from harness.proxy import FaultyProxy
+from harness.servers import local_redis, ratekeeper
+
+
+def docker_answers():
+    try:
+        with closing(docker.from_env(timeout=3)) as client:
+            return client.ping()
+    except (docker.errors.DockerException, OSError):
+        return False
+
+
+def redis_answers(url):
+    try:
+        return redis.Redis.from_url(url).ping()
+    except redis.RedisError:
+        return False
+
+
+@pytest.fixture(scope="session")
+def redis_url(tmp_path_factory):
+    """The throwaway Redis: a container where Docker answers, otherwise a local process."""
+    if not docker_answers():
+        with local_redis(tmp_path_factory.mktemp("redis")) as url:
+            yield url
+        return
+    with DockerContainer("redis:7", ports=[6379]) as container:
+        url = f"redis://{container.get_container_host_ip()}:{container.get_exposed_port(6379)}"
+        wait_until(lambda: redis_answers(url))
+        yield url
+
+
+@pytest.fixture
+def db(redis_url):
+    """A client of that Redis, which is now empty."""
+    with redis.Redis.from_url(redis_url, protocol=2) as client:
+        # Windows of a day or more all turn at midnight UTC, which would reset a test's counts.
+        if (until_midnight := -time.time() % 86400) < 30:
+            time.sleep(until_midnight + 0.1)
+        client.flushall()
+        yield client
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def proxy(redis_url, stack):
+    return stack.enter_context(closing(FaultyProxy(redis_url)))
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(text, name="rules.yaml"):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else textwrap.dedent(text).encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def serve(db, redis_url, write, tmp_path, stack):
+    """Starts an instance, given the text of its rules or their path."""
+
+    def serve(rules, *options, redis=redis_url, **details):
+        path = write(rules) if isinstance(rules, str) else rules
+        running = ratekeeper(tmp_path, path, "--redis", redis, *options, **details)
+        return stack.enter_context(running)
+
+    return serve
+
+
+@pytest.fixture(scope="session")
+def program():
+    def program(name):
+        if path := find_program(name):
+            return path
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+
+    return program
