@@ -36,6 +36,13 @@ function window.load(state, limit, stored, now_us)
   end
 end
 
+function window.refund(state, amount)
+  if amount == state.used then
+    state.end_us = state.limit.end_us
+  end
+  return amount
+end
+
 function window.wait(state, _, now_us)
   return state.end_us - now_us
 end

@@ -1,0 +1,43 @@
+"""Runs the benchmarks, on Linux. docs/performance.md explains the method."""
+
+import platform
+import tempfile
+from pathlib import Path
+
+import click
+
+from bench import memory, versus
+from bench.rig import Rig
+from harness.servers import local_redis
+
+PARTS = ("versus", "memory")
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(PARTS))
+@click.option(
+    "--peer",
+    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
+    help="The binary of envoyproxy/ratelimit.",
+)
+@click.option("--calls", type=click.IntRange(1000, 2_000_000), default=100_000, help="In each run.")
+@click.option("--rounds", type=click.IntRange(1, 20), default=3, help="The median is shown.")
+def main(parts: tuple[str, ...], peer: Path | None, calls: int, rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as folder, local_redis(Path(folder)) as url:
+        rig = Rig(Path(folder), url)
+        info = rig.redis.info()
+        redis = (
+            f"Valkey {info['valkey_version']}"
+            if "valkey_version" in info
+            else f"Redis {info['redis_version']}"
+        )
+        print(f"Python {platform.python_version()}, {redis}, {platform.machine()}")
+        runs = {
+            "versus": lambda: versus.run(rig, peer, calls, rounds),
+            "memory": lambda: memory.run(rig),
+        }
+        for part in parts or PARTS:
+            runs[part]()
+
+
+main()

@@ -1,0 +1,66 @@
+"""ShouldRateLimit traffic, and the check of every reply to it."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from random import Random
+
+from bench.load import Run, Shape, drive
+from bench.rig import Figures, Rig, Server
+from ratekeeper.v1.envoy_pb2 import RateLimitRequest, RateLimitResponse
+
+PATH = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
+KEYS = (b"user", b"remote_address", b"api_key")
+
+
+@dataclass
+class Traffic:
+    """Calls whose descriptors each have their own limit of `limit`, which must not refill."""
+
+    callers: list[int]
+    descriptors: int
+    limit: int
+    domain: bytes = b"bench"
+
+    def __post_init__(self) -> None:
+        encoded = {caller: self._encode(caller) for caller in set(self.callers)}
+        self.messages = [encoded[caller] for caller in self.callers]
+
+    def _encode(self, caller: int) -> bytes:
+        request = RateLimitRequest(domain=self.domain)
+        values = (
+            b"user-%d" % caller,
+            b"10.%d.%d.%d" % tuple(caller.to_bytes(3)),
+            b"%032x" % (caller * 0x9E3779B97F4A7C15),
+        )
+        for key, value in zip(KEYS[: self.descriptors], values, strict=False):
+            request.descriptors.add().entries.add(key=key, value=value)
+        return request.SerializeToString()
+
+    def measure(self, rig: Rig, server: Server, shape: Shape) -> Figures:
+        figures, run = rig.measure(server, lambda: drive(server.port, PATH, shape, self.messages))
+        self._check(server, run)
+        return figures
+
+    def _check(self, server: Server, run: Run) -> None:
+        """Each counter must have given each count exactly once, and then refused."""
+        seen = defaultdict(list)
+        for caller, encoded in zip(self.callers, run.replies, strict=True):
+            reply = RateLimitResponse.FromString(encoded or b"")
+            codes = [status.code for status in reply.statuses]
+            if len(codes) != self.descriptors or reply.overall_code != max(codes):
+                raise AssertionError(f"{server.name} gave a wrong reply, or none: {reply}")
+            for index, status in enumerate(reply.statuses):
+                seen[caller, index].append(
+                    status.limit_remaining if status.code == reply.OK else -1
+                )
+        for counter, counts in seen.items():
+            expected = [max(self.limit - 1 - call, -1) for call in range(len(counts))]
+            if sorted(counts, reverse=True) != expected:
+                raise AssertionError(f"{server.name} miscounted {counter}")
+
+
+def callers(calls: int, distinct: int) -> list[int]:
+    """Every caller in turn, shuffled."""
+    order = [call % distinct for call in range(calls)]
+    Random(0).shuffle(order)
+    return order

@@ -1,0 +1,216 @@
+"""Timelines: the real Lua, at chosen times."""
+
+from dataclasses import replace
+
+import pytest
+
+from ratekeeper_server.model import FORCE, MAX_COST, REFUND, RELEASE, RENEW, TAKE, Algorithm
+from tests.lua_calls import START_US, Lua, Request, limit
+
+ALL = [each.name for each in Algorithm]
+RATED = [name for name in ALL if name != "semaphore"]
+S = 1_000_000
+
+
+@pytest.fixture
+def lua(db):
+    return Lua(db)
+
+
+def commands_run(db):
+    return sum(each["calls"] for each in db.info("commandstats").values())
+
+
+@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("count", [1, 10])
+def test_exactly_the_limit_passes_at_one_instant(lua, algorithm, count):
+    assert lua.passed(limit(algorithm, f"{count}/m"), [0] * 50) == count
+
+
+@pytest.mark.parametrize("algorithm", ALL)
+def test_an_oversized_request_burns_nothing(lua, algorithm):
+    results = [lua.take(limit(algorithm), cost) for cost in (8, 5, MAX_COST, 1)]
+
+    assert [(each.allowed, each.remaining) for each in results] == [
+        *((True, 2), (False, 2), (False, 2), (True, 1))
+    ]
+    assert [each.never for each in results] == [False, False, True, False]
+
+
+@pytest.mark.parametrize("algorithm", ALL)
+def test_a_look_spends_nothing_and_is_refused_when_nothing_is_left(lua, db, algorithm):
+    made = limit(algorithm)
+    assert lua.take(made, 0)[:2] == (0, 10)
+    assert db.dbsize() == 0
+
+    lua.take(made, 10)
+    assert not lua.take(made, 0).allowed
+    assert lua.take(replace(made, peer=True), 0).allowed
+
+
+@pytest.mark.parametrize("algorithm", ALL)
+def test_a_lowered_limit_applies_to_what_is_used(lua, algorithm):
+    lua.take(limit(algorithm, "100/h"), 3)
+
+    assert lua.passed(limit(algorithm, "5/h"), [0] * 9) == 2
+
+
+@pytest.mark.parametrize("algorithm", RATED)
+def test_a_slower_rate_keeps_the_key_longer_even_if_all_is_refused(lua, db, algorithm):
+    lua.take(limit(algorithm, "10/m"), 10)
+
+    assert not lua.take(limit(algorithm, "10/h")).allowed
+    assert db.ttl(db.randomkey()) >= 3600
+
+
+def test_each_algorithm_has_its_own_state(lua):
+    assert [lua.take(limit(algorithm), 10).allowed for algorithm in ALL] == [True] * len(ALL)
+
+
+@pytest.mark.parametrize("algorithm", ALL)
+def test_a_key_expires_when_it_has_nothing_to_say(lua, db, algorithm):
+    request = Request([(limit(algorithm, "10/d"), b"", 4, TAKE)])
+    [[result]] = lua.batch([request], None)
+
+    assert db.pttl(db.randomkey()) == pytest.approx(result.reset_us / 1000, abs=5000)
+
+
+@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("step", [1, 5, 86_400 * 400])
+def test_a_clock_that_steps_back_gives_nothing_and_locks_nobody_out(lua, algorithm, step):
+    made = limit(algorithm, "10/m")
+    lua.take(made, 10, at=0.5)
+
+    assert lua.passed(made, [0.5 - step + second for second in range(6)]) == 0
+    assert lua.take(made, 10, at=125 - step).allowed
+
+
+@pytest.mark.parametrize("algorithm", RATED)
+def test_a_refund_stops_at_zero_and_makes_no_key(lua, db, algorithm):
+    made = limit(algorithm)
+    assert lua.take(made, 3, action=REFUND).remaining == 10
+    assert db.dbsize() == 0
+
+    lua.take(made, 5)
+    assert [lua.take(made, 3, action=REFUND).remaining for _ in range(2)] == [8, 10]
+    assert db.dbsize() == 0
+
+
+@pytest.mark.parametrize("algorithm", RATED)
+@pytest.mark.parametrize("action", [TAKE, FORCE])
+def test_huge_costs_never_wrap_round(lua, algorithm, action):
+    made = limit(algorithm, count_denied=True)
+    for second in range(3):
+        lua.batch([Request([(made, b"", MAX_COST, action)])] * 128, START_US + second * S)
+
+    assert lua.take(made, at=4)[:2] == (3, 0)
+
+
+def test_tokens_return_steadily_under_traffic(lua):
+    assert lua.passed(limit("token_bucket", "10/30s"), range(60)) == 29
+
+
+def test_a_bucket_does_not_jump_back_to_full(lua):
+    assert lua.passed(limit("token_bucket", "3/s"), [tenth / 10 for tenth in range(100)]) == 32
+
+
+@pytest.mark.parametrize("rate", ["2000/s", "1000000/s", "90000000/s"])
+def test_high_rates_still_limit(lua, rate):
+    assert lua.passed(limit("token_bucket", rate, size=5), [0] * 6) == 5
+
+
+def test_one_a_year_is_exact_to_the_microsecond(lua):
+    made = limit("token_bucket", "1/y")
+    lua.take(made)
+
+    assert lua.take(made, at=1).retry_us == (365 * 86_400 - 1) * S
+
+
+def test_refused_attempts_shut_a_bucket_for_a_bounded_time(lua):
+    made = limit("token_bucket", "5/m", count_denied=True)
+
+    assert lua.passed(made, [0] * 200) == 5
+    assert lua.take(made).retry_us == 72 * S
+
+
+def test_every_window_admits_its_count_under_steady_traffic(lua):
+    made = limit("fixed_window", "5/2s")
+
+    for start in range(0, 10, 2):
+        assert lua.passed(made, [start + tenth / 10 for tenth in range(20)]) == 5
+
+
+def test_a_log_has_no_double_burst_at_a_boundary(lua):
+    made = limit("sliding_log", "5/m")
+
+    assert lua.passed(made, [59] * 5 + [61] * 5 + [118.999999]) == 5
+    assert lua.passed(made, [119] * 9) == 5
+
+
+def test_a_flood_does_not_grow_a_log(lua, db):
+    lua.passed(limit("sliding_log", "5/h", count_denied=True), range(200))
+
+    assert db.llen(db.randomkey()) == 5 + 1
+
+
+def test_a_long_log_takes_few_steps_even_when_most_of_it_expires(lua, db):
+    made = limit("sliding_log", "100000/d")
+    with db.pipeline(transaction=False) as pipeline:
+        for index in range(100_000):
+            request = Request([(made, b"", 1, TAKE)])
+            pipeline.execute_command(*lua.script.command([request], START_US + index * 1000))
+        pipeline.execute()
+
+    for at, cost, left in (200, 70_000, 0), (86_499, 1, 99_000), (86_600, 1, 99_998):
+        before = commands_run(db)
+        assert lua.take(made, cost, at).remaining == left
+        assert commands_run(db) - before < 80
+    assert db.llen(db.randomkey()) == 2 + 1
+
+
+def test_dead_holders_free_their_slots_under_constant_traffic(lua):
+    made = limit("semaphore", "2/10s")
+
+    assert [at for at in range(25) if lua.take(made, at=at).allowed] == [0, 1, 10, 11, 20, 21]
+
+
+def test_a_double_release_frees_one_slot(lua):
+    made = limit("semaphore", "2/10s")
+    leases = [lua.take(made).allowed and lua.last.holds for _ in range(2)]
+    for at in 8, 16:
+        assert [lua.on_lease(holds, RENEW, at) for holds in leases] == [True, True]
+    assert lua.passed(made, [20] * 10) == 0
+
+    assert [lua.on_lease(leases[0], RELEASE, 20) for _ in range(2)] == [True, False]
+    assert lua.passed(made, [20] * 10) == 1
+
+
+def test_a_lease_that_ran_out_cannot_be_renewed(lua):
+    lua.take(limit("semaphore", "1/10s"))
+
+    assert not lua.on_lease(lua.last.holds, RENEW, at=10)
+
+
+def test_a_lease_returns_as_many_slots_as_it_took(lua):
+    made = limit("semaphore", "10/m")
+    lua.take(made, 1)
+    lua.take(made, 7)
+    lua.on_lease(lua.last.holds, RELEASE)
+
+    assert lua.take(made, 0).remaining == 9
+
+
+def test_many_leases_that_end_together_are_cleared_over_a_few_calls(lua):
+    made = limit("semaphore", "2560/m")
+    for _ in range(20):
+        lua.batch([Request([(made, b"", 1, TAKE)]) for _ in range(128)], START_US)
+
+    assert [lua.take(made, 0, at=60).remaining for _ in range(3)] == [1000, 2000, 2560]
+
+
+def test_a_batch_reads_a_key_once_and_writes_it_once(lua, db):
+    db.config_resetstat()
+    lua.batch([Request([(limit("token_bucket", "500/m"), b"", 1, TAKE)])] * 128, START_US)
+
+    stats = db.info("commandstats")
+    assert (stats["cmdstat_mget"]["calls"], stats["cmdstat_set"]["calls"]) == (1, 1)
