@@ -171,6 +171,8 @@ local function apply(at, first, last, refused)
     used = state.used
     local retry_us = 0
     if denied then
+      -- If the limit was made stricter, its key must not expire on the old schedule.
+      state.dirty = state.dirty or (flags == OVER and used > 0)
       if needs > size then
         flags = flags + NEVER
       elseif used + needs > size then

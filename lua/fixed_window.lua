@@ -16,7 +16,7 @@ function window.prepare(limit, now_us)
 end
 
 function window.load(state, limit, stored, now_us)
-  state.end_us = limit.end_us
+  state.end_us, state.expires_us = limit.end_us, false
   if not stored then
     return
   end
@@ -25,7 +25,7 @@ function window.load(state, limit, stored, now_us)
   if end_us <= now_us then
     return
   end
-  state.used = used
+  state.used, state.expires_us = used, end_us
   if end_us ~= limit.end_us then
     -- The clock stepped back or the period changed. The count stands, but at most through
     -- the next window.
@@ -49,7 +49,12 @@ end
 
 function window.save(state, now_us)
   local end_us = state.end_us
-  call('SET', state.key, pack(STORED, end_us / 1000, state.used), 'PX', lifetime(end_us - now_us))
+  local stored = pack(STORED, end_us / 1000, state.used)
+  if end_us == state.expires_us then
+    call('SET', state.key, stored, 'KEEPTTL')
+  else
+    call('SET', state.key, stored, 'PX', lifetime(end_us - now_us))
+  end
 end
 
 return window

@@ -11,7 +11,7 @@ local shared = ...
 local integer = shared.integer
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 local ENTRY = '<I7I7' -- time, running total
-local SUMMARY = '<I7I7I7I6I7I4' -- time, clock skew, running total, used, period, entries
+local SUMMARY = '<I7I7I7I6I4' -- time, clock skew, running total, used, entries
 local WRAP = 2 ^ 52 -- running totals wrap, since a busy key never expires
 
 local log = {}
@@ -65,9 +65,8 @@ function log.load(state, limit, _, now_us)
     state.now_us, state.skew_us, state.total, state.last, state.stored = now_us, 0, 0, -1, 0
     return
   end
-  local written_us, skew_us, total, used, period_us, length = unpack(SUMMARY, summary)
+  local written_us, skew_us, total, used, length = unpack(SUMMARY, summary)
   state.total, state.last, state.stored = total, length - 1, length
-  state.dirty = period_us ~= limit.period_us
   shared.resume_clock(state, now_us, written_us, skew_us)
   state.first = search(state, is_after, state.now_us - limit.period_us)
   if state.first <= state.last then
@@ -96,9 +95,7 @@ function log.save(state)
   local key, last = state.key, state.last
   local first = search(state, is_within, state.used - 1) - 1
   local lifetime = shared.lifetime(log.wait(state, 0))
-  local summary = pack(
-    SUMMARY, state.now_us, state.skew_us, state.total, state.used, state.limit.period_us, last - first + 1
-  )
+  local summary = pack(SUMMARY, state.now_us, state.skew_us, state.total, state.used, last - first + 1)
   if state.stored > 0 then
     call('LTRIM', key, integer(first), '-2')
   end

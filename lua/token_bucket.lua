@@ -1,14 +1,15 @@
 -- Token bucket: what was used drains away at `count` per `period_us`.
 --
--- Stored: a string of the time, the tokens in use (rounded up), how far the next one has drained
--- (in parts of `interval_us`), and the rate that this was measured in. Storing the use, and not
--- what is left, makes a changed limit apply to it.
+-- Stored: a string of the tokens in use, rounded up, and the time at which the first of them
+-- began to drain, with what is left over from rounding that time. Storing the use, and not what
+-- is left, makes a changed limit apply to it.
 -- Expires: when the bucket is full again.
 
 local shared = ...
 local multiply_divide, lifetime, MAX_WAIT_US = shared.multiply_divide, shared.lifetime, shared.MAX_WAIT_US
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
-local STORED = '<I7I6I6I6I3'
+-- A value of up to 12 bytes takes 16 bytes less of Redis's memory.
+local SHORT, LONG = '<I7I3I2', '<I7I6I6'
 
 local bucket = {}
 
@@ -21,27 +22,25 @@ function bucket.prepare(limit)
     a, b = b, a % b
   end
   limit.tokens, limit.interval_us = count / a, limit.period_us / a
-  limit.stamp = limit.tokens % 2 ^ 24
   -- A flood of refused attempts must not shut a caller out for months.
   limit.denied_cap = 2 * limit.size
 end
 
+-- `drained` is the part of the first token that has gone, in units of 1 / interval_us.
 function bucket.load(state, limit, stored, now_us)
   state.drained = 0
   if not stored then
     return
   end
-  local written_us, used, drained, interval_us, stamp = unpack(STORED, stored)
-  if interval_us ~= limit.interval_us or stamp ~= limit.stamp then
-    -- The rate has changed, and with it the time at which the key may expire.
-    drained = multiply_divide(drained, limit.interval_us, interval_us)
-    interval_us, state.dirty = limit.interval_us, true
+  local began_us, used, left_over = unpack(#stored == 12 and SHORT or LONG, stored)
+  if now_us < began_us then
+    began_us, state.dirty = now_us, true
   end
-  if now_us < written_us then
-    written_us, state.dirty = now_us, true
+  local tokens, interval_us = limit.tokens, limit.interval_us
+  local freed, drained = multiply_divide(now_us - began_us, tokens, interval_us)
+  if left_over < tokens and left_over < interval_us then -- always, unless the rate has changed
+    drained = drained + left_over
   end
-  local freed, part = multiply_divide(now_us - written_us, limit.tokens, interval_us)
-  drained = drained + part
   if drained >= interval_us then
     freed, drained = freed + 1, drained - interval_us
   end
@@ -71,8 +70,10 @@ end
 bucket.wait = wait
 
 function bucket.save(state, now_us)
-  local limit = state.limit
-  local stored = pack(STORED, now_us, state.used, state.drained, limit.interval_us, limit.stamp)
+  local used, drained, tokens = state.used, state.drained, state.limit.tokens
+  local left_over = drained % tokens
+  local layout = used < 2 ^ 24 and left_over < 2 ^ 16 and SHORT or LONG
+  local stored = pack(layout, now_us - (drained - left_over) / tokens, used, left_over)
   call('SET', state.key, stored, 'PX', lifetime(wait(state, 0)))
 end
 

@@ -7,13 +7,15 @@ request waits for company: a lone one leaves at once.
 import asyncio
 import logging
 from collections import deque
+from itertools import chain
 from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
 from ratekeeper_server.model import REFUSED, RELEASE, SECOND_US, TAKE, Charge, Outcome
-from ratekeeper_server.store.connection import Store, StoreError, StoreSilent, StoreUnfit
+from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.leases import hold_charges
+from ratekeeper_server.store.link import Link, StoreError
 from ratekeeper_server.store.script import outcomes
 
 log = logging.getLogger(__name__)
@@ -52,10 +54,12 @@ class Engine:
         self.failures = 0
         self._store = store
         self._loop = asyncio.get_running_loop()
+        self._link: Link | None = None
+        self._down = False  # while true, calls fail at once
         self._queue: deque[Job] = deque()
+        self._round_due = False
         self._in_flight: list[list[Job]] = []
-        self._outage = ""
-        self._work: asyncio.Future[None] | None = None
+        self._round_deadline = inf
         # One timer serves every deadline.
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = inf
@@ -67,87 +71,80 @@ class Engine:
         job.deadline = deadline = monotonic() + timeout * PATIENCE
         if len(self._queue) >= MAX_QUEUED:
             return self._fail(job, "too many requests are waiting")
-        if self._outage:
-            self._fail(job, self._outage)
+        if self._down:
+            self._fail(job)
             if not _must_run(job):
                 return
         self._queue.append(job)
         if deadline < self._alarm_at:
             self._set_alarm(deadline)
-        if self._work is not None:
-            if not self._work.cancelled():
-                self._work.set_result(None)
-            self._work = None
+        if not self._round_due:
+            # After this turn of the loop, which may bring more requests.
+            self._round_due = True
+            self._loop.call_soon(self._start_round)
 
     async def drain(self, grace: float) -> None:
         """Wait for queued work, such as releases, to be done."""
         give_up_at = monotonic() + grace
-        while (self._queue or self._in_flight) and not self._outage and monotonic() < give_up_at:
+        while (self._queue or self._in_flight) and not self._down and monotonic() < give_up_at:
             await asyncio.sleep(0.01)
 
     async def run(self) -> NoReturn:
-        """Serve the queue for ever. Raises StoreUnfit if Redis is wrong for us from the start."""
-        await self._connect()
-        self.ready.set()
-        while True:
-            if not self._queue:
-                self._work = self._loop.create_future()
-                await self._work
-            if await self._store.is_stale():
-                await self._connect()
-            try:
-                await self._round()
-            except StoreError as error:
-                log.warning("a call to Redis failed: %s", error)
-                for batch in self._in_flight:
-                    for job in batch:
-                        self._fail(job, "Redis is unavailable")
-                        self._give_back(job)
-                self._in_flight = []
-                if isinstance(error, StoreSilent):
-                    self._begin_outage(error)
-                await self._connect()
-
-    async def _connect(self) -> None:
+        """Keep a connection open. Raises StoreUnfit if Redis is wrong for us from the start."""
         while True:
             try:
-                await self._store.connect()
-                break
+                self._link = await self._store.connect(self._finish_round)
             except StoreError as error:
                 if isinstance(error, StoreUnfit) and not self.ready.is_set():
                     raise
-                self._begin_outage(error)
+                self._go_down(error)
                 await asyncio.sleep(RECONNECT_PAUSE)
-        if self._outage:
-            log.warning("Redis is available")
-            self._outage = ""
+                continue
+            if self._down:
+                log.warning("Redis is available")
+                self._down = False
+            self.ready.set()
+            self._start_round()
+            cause = await self._link.ended
+            self._link, self._round_deadline = None, inf
+            batches, self._in_flight = self._in_flight, []
+            if batches:
+                log.warning("a call to Redis failed: %s", cause)
+            for job in chain(*batches):
+                self._fail(job)
+                self._give_back(job)
 
-    def _begin_outage(self, error: StoreError) -> None:
-        if self._outage:
-            return
-        log.error("Redis is unavailable, and calls fail until it answers: %s", error)
-        self._outage = "Redis is unavailable"
-        for job in list(self._queue):
-            self._fail(job, self._outage)
-        self._queue = deque(filter(_must_run, self._queue))
+    def _go_down(self, error: StoreError) -> None:
+        if not self._down:
+            log.error("Redis is unavailable, and calls fail until it answers: %s", error)
+            self._down = True
+            for job in list(self._queue):
+                self._fail(job)
+            self._queue = deque(filter(_must_run, self._queue))
 
-    def _next_batch(self) -> list[Job]:
-        queue = self._queue
-        batch = []
-        room = BATCH_CHARGES
-        while queue and room > 0:
-            job = queue.popleft()
-            if job.waiting or _must_run(job):
-                batch.append(job)
-                room -= len(job.charges)
-        return batch
+    def _start_round(self) -> None:
+        if self._in_flight or not self._link or self._link.ended.done():
+            return  # whatever ends that wait starts the next round
+        queue, batches = self._queue, self._in_flight
+        while queue and len(batches) < ROUND_BATCHES:
+            batch = []
+            room = BATCH_CHARGES
+            while queue and room > 0:
+                job = queue.popleft()
+                if job.waiting or _must_run(job):
+                    batch.append(job)
+                    room -= len(job.charges)
+            batches.append(batch)
+        self._round_due = bool(batches)
+        if batches:
+            self._link.send([self._store.script.command(batch) for batch in batches])
+            self._round_deadline = monotonic() + self._store.timeout
+            if self._round_deadline < self._alarm_at:
+                self._set_alarm(self._round_deadline)
 
-    async def _round(self) -> None:
-        batches = self._in_flight = []
-        while self._queue and len(batches) < ROUND_BATCHES:
-            batches.append(self._next_batch())
-        replies = await self._store.run([self._store.script.command(batch) for batch in batches])
-        self._in_flight = []
+    def _finish_round(self, replies: list[bytes]) -> None:
+        batches, self._in_flight, self._round_deadline = self._in_flight, [], inf
+        self._start_round()  # first, so that Redis works while we answer
         for batch, reply in zip(batches, replies, strict=True):
             self.decisions += len(batch)
             results = outcomes(reply)
@@ -170,7 +167,7 @@ class Engine:
         if job.holds:
             self.submit(Job(), hold_charges(job.holds, RELEASE))
 
-    def _fail(self, job: Job, reason: str) -> None:
+    def _fail(self, job: Job, reason: str = "Redis is unavailable") -> None:
         if job.waiting:
             job.waiting = False
             self.failures += 1
@@ -185,12 +182,18 @@ class Engine:
 
     def _expire(self) -> None:
         now = monotonic()
-        self._alarm_at = soonest = inf
-        for job in [job for jobs in (*self._in_flight, self._queue) for job in jobs]:
+        self._alarm_at = inf
+        if self._link and self._round_deadline <= now:
+            self._round_deadline = inf
+            error = StoreError(f"no answer within {self._store.timeout:g} s")
+            self._link.end(error)
+            self._go_down(error)
+        soonest = self._round_deadline
+        for job in list(chain(*self._in_flight, self._queue)):
             if job.deadline <= now:
                 self._fail(job, "Redis did not answer in time")
-            elif job.waiting:
-                soonest = min(soonest, job.deadline)
+            elif job.waiting and job.deadline < soonest:
+                soonest = job.deadline
         if soonest < self._alarm_at:
             self._set_alarm(soonest)
 

@@ -9,7 +9,8 @@ from prometheus_client.registry import Collector
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.frontends.envoy import EnvoyService
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.store.connection import Store, StoreError
+from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.link import StoreError
 
 
 class Metrics(Collector):

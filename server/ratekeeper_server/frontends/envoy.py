@@ -1,5 +1,7 @@
 """Envoy's ShouldRateLimit."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Final, Protocol
 
 from google.protobuf.message import DecodeError
@@ -17,20 +19,27 @@ from ratekeeper_server.model import (
     RELEASE,
     TAKE,
     UNITS_US,
+    Algorithm,
+    Charge,
     Outcome,
 )
 from ratekeeper_server.rpc.server import MAX_MESSAGE, Method, Status
-from ratekeeper_server.rules.descriptor_tree import NO_RULE, Descriptor, Rule
+from ratekeeper_server.rules.descriptor_tree import NO_RULE, DescriptorTree, Rule, without_replaced
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.store.leases import hold_charges, lease_id, read_lease_id
 
 SERVICE: Final = "envoy.service.ratelimit.v3.RateLimitService"
 MAX_ENTRIES: Final = 4096  # in all the descriptors of a request
 
-_LEASE: Final = b"ratekeeper.lease"
-_SETTLE: Final = b"ratekeeper.settle"
-_MARKS: Final = frozenset((_LEASE, _SETTLE))
+_MARK: Final = b"ratekeeper."
+_LEASE: Final = _MARK + b"lease"
+_SETTLE: Final = _MARK + b"settle"
+_NO_MARKS: Final[tuple[list[bytes], list[int]]] = [], []
 _LONGEST_US: Final = 100 * UNITS_US["year"]
+
+
+class _NoUnit(Exception):
+    pass
 
 
 class Caller(Protocol):
@@ -41,11 +50,10 @@ class Caller(Protocol):
 
 
 class _Check(Job):
-    __slots__ = ("caller", "extras", "request", "rules")
+    __slots__ = ("caller", "extend", "rules")
 
     caller: Caller
-    extras: Extras | None
-    request: RateLimitRequest
+    extend: Callable[[bytes, list[Rule]], bytes] | None
     rules: list[Rule]
 
     def decided(self, outcomes: list[Outcome]) -> bool:
@@ -53,8 +61,8 @@ class _Check(Job):
         reply = envoy_reply.verdict(refused, self.rules, outcomes)
         if self.holds and not refused:
             reply += envoy_reply.lease(lease_id(self.holds))
-        if self.extras:
-            reply = self.extras.add(reply, self.request, self.rules)
+        if self.extend:
+            reply = self.extend(reply, self.rules)
         return self.caller.reply(reply)
 
     def failed(self, reason: str) -> None:
@@ -79,68 +87,87 @@ class EnvoyService:
             request = RateLimitRequest.FromString(message)
         except DecodeError:
             return caller.fail(Status.INVALID_ARGUMENT, "not a RateLimitRequest")
-        domain, sent = request.domain, request.descriptors
-        if not domain or not sent:
+        domain, descriptors = request.domain, request.descriptors[:]  # a list is faster to read
+        if not domain or not descriptors:
             what = "descriptor list" if domain else "domain"
             return caller.fail(Status.INVALID_ARGUMENT, f"the {what} must not be empty")
-        if len(sent) > MAX_CHARGES:
+        if len(descriptors) > MAX_CHARGES:
             return self.too_large(caller, f"{MAX_CHARGES} descriptors")
-
-        descriptors: list[Descriptor] = []
-        holds: list[bytes] = []
-        usual_cost = request.hits_addend or 1
-        room = MAX_ENTRIES
-        for descriptor in sent[:]:  # a slice is faster to go through
-            fields = descriptor.ListFields()
-            listed = descriptor.entries
-            room -= len(listed)
-            if room < 0:
-                return self.too_large(caller, f"{MAX_ENTRIES} entries")
-            entries = []
-            cost, action, override = usual_cost, TAKE, None
-            for entry in listed[:]:
-                key = entry.key
-                if key not in _MARKS:
-                    entries.append((key, entry.value))
-                elif key == _LEASE:
-                    action = RELEASE
-                    holds += read_lease_id(entry.value)
-                elif action != RELEASE:
-                    action = FORCE
-            if action == RELEASE:
-                entries = []
-            elif len(fields) > 1 or not listed:
-                if descriptor.HasField("hits_addend"):
-                    cost = min(descriptor.hits_addend.value, MAX_COST)
-                if descriptor.is_negative_hits:
-                    action = REFUND
-                if descriptor.HasField("limit") and not (override := _override(descriptor.limit)):
-                    return caller.fail(Status.INVALID_ARGUMENT, "a limit override needs a unit")
-            descriptors.append((entries, cost, action, override))
+        if len(message) > MAX_ENTRIES and sum(len(d.entries) for d in descriptors) > MAX_ENTRIES:
+            return self.too_large(caller, f"{MAX_ENTRIES} entries")
+        holds, settled = _take_marks(descriptors) if message.find(_MARK) >= 0 else _NO_MARKS
+        if len(holds) > MAX_CHARGES:
+            return self.too_large(caller, f"{MAX_CHARGES} slots to release")
 
         check = _Check()
-        check.caller, check.request, check.extras = caller, request, self._extras
+        check.caller = caller
+        check.extend = partial(self._extras.add, request) if self._extras else None
         if tree := self._rules.current.domains.get(domain):
-            check.rules, charges = tree.match(descriptors)
+            try:
+                check.rules, charges = _match(tree, descriptors, request.hits_addend or 1, settled)
+            except _NoUnit:
+                return caller.fail(Status.INVALID_ARGUMENT, "a limit override needs a unit")
         else:
             check.rules, charges = [NO_RULE] * len(descriptors), []
-        if holds:
-            if len(holds) > MAX_CHARGES:
-                return self.too_large(caller, f"{MAX_CHARGES} slots to release")
-            if charges:  # apart, so that the release is finished whatever becomes of the rest
-                self._engine.submit(Job(), hold_charges(holds, RELEASE))
-            else:
-                charges = hold_charges(holds, RELEASE)
-        if charges:
-            self._engine.submit(check, charges, caller.timeout)
+        if holds and charges:  # apart, so that the release is finished whatever becomes of the rest
+            self._engine.submit(Job(), hold_charges(holds, RELEASE))
+        if charges or holds:
+            self._engine.submit(check, charges or hold_charges(holds, RELEASE), caller.timeout)
         else:
             self.unmatched += 1
             check.holds = None
             check.decided([])
 
 
-def _override(limit: RateLimitDescriptor.RateLimitOverride) -> tuple[int, int] | None:
+def _take_marks(descriptors: list[RateLimitDescriptor]) -> tuple[list[bytes], list[int]]:
+    """Remove the entries that mark Envoy's end-of-stream calls.
+
+    Returns the holds to release, and the positions of the descriptors to settle.
+    """
+    holds, settled = [], []
+    for position, descriptor in enumerate(descriptors):
+        entries = descriptor.entries[:]
+        if leases := [entry.value for entry in entries if entry.key == _LEASE]:
+            holds += [hold for lease in leases for hold in read_lease_id(lease)]
+            descriptor.Clear()
+        elif any(entry.key == _SETTLE for entry in entries):
+            settled.append(position)
+            del descriptor.entries[:]
+            descriptor.entries.extend(entry for entry in entries if entry.key != _SETTLE)
+    return holds, settled
+
+
+def _match(
+    tree: DescriptorTree,
+    descriptors: list[RateLimitDescriptor],
+    usual_cost: int,
+    settled: list[int],
+) -> tuple[list[Rule], list[Charge]]:
+    """The rule of each descriptor, and a charge for each of those that has a limit."""
+    rules: list[Rule] = []
+    charges = []
+    for descriptor in descriptors:
+        if descriptor.HasField("limit"):
+            rule, subject = tree.override(descriptor.entries, *_override(descriptor.limit))
+        else:
+            rule, subject = tree.match(descriptor.entries[:])
+        if limit := rule.limit:
+            cost = usual_cost
+            if descriptor.HasField("hits_addend"):
+                cost = min(descriptor.hits_addend.value, MAX_COST)
+            action = (
+                REFUND if descriptor.is_negative_hits else FORCE if len(rules) in settled else TAKE
+            )
+            if action == TAKE or limit.algorithm is not Algorithm.semaphore:
+                charges.append((limit, subject, cost, action))
+            else:  # a slot goes back only by its lease
+                rule = NO_RULE
+        rules.append(rule)
+    return without_replaced(rules, charges) if tree.any_replaces else (rules, charges)
+
+
+def _override(limit: RateLimitDescriptor.RateLimitOverride) -> tuple[int, int]:
     unit_us = envoy_reply.UNIT_LENGTHS_US.get(limit.unit)
     if not unit_us:
-        return None
+        raise _NoUnit
     return limit.requests_per_unit, min(unit_us * (limit.unit_multiplier.value or 1), _LONGEST_US)

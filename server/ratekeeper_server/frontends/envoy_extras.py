@@ -12,7 +12,7 @@ class Extras:
     headers: bool
     metadata: bool
 
-    def add(self, encoded: bytes, request: RateLimitRequest, rules: list[Rule]) -> bytes:
+    def add(self, request: RateLimitRequest, encoded: bytes, rules: list[Rule]) -> bytes:
         reply = RateLimitResponse.FromString(encoded)
         if self.headers:
             _add_headers(reply, rules)

@@ -8,8 +8,6 @@ from functools import lru_cache
 from math import lcm
 from typing import Final
 
-from google.protobuf.duration_pb2 import Duration
-
 from ratekeeper.v1.envoy_pb2 import RateLimitResponse as _Reply
 from ratekeeper.v1.envoy_pb2 import Unit
 from ratekeeper_server.frontends.varint import varint
@@ -29,33 +27,30 @@ _UNLIMITED: Final = _Reply(
 
 
 def verdict(refused: bool, rules: list[Rule], outcomes: list[Outcome]) -> bytes:
-    reply = _OVER_LIMIT if refused else _OK
+    reply = [_OVER_LIMIT if refused else _OK]
     index = 0
     for rule in rules:
-        if rule.limit:
-            reply += _status(rule.limit, outcomes[index])
-            index += 1
-        else:
-            reply += _UNLIMITED if rule.unlimited else _NO_LIMIT
-    return reply
-
-
-def _status(limit: Limit, outcome: Outcome) -> bytes:
-    flags, remaining, retry_us, wait_us = outcome
-    over = flags & OVER and not limit.shadow
-    if over and not limit.peer:
-        wait_us = max(wait_us, limit.period_us, 1) if flags & NEVER else retry_us
-    # Envoy drops fractions of a second, so round up. Field 3 is limit_remaining.
-    status = b"%b\x18%b%b" % (
-        _code_and_limit(limit, over),
-        varint(remaining if remaining < _MAX_UINT32 else _MAX_UINT32),
-        _reset(-(-wait_us // SECOND_US)),
-    )
-    return b"\x12%b%b" % (varint(len(status)), status)  # field 2, statuses
+        limit = rule.limit
+        if limit is None:
+            reply.append(_UNLIMITED if rule.unlimited else _NO_LIMIT)
+            continue
+        flags, left, retry_us, wait_us = outcomes[index]
+        index += 1
+        over = flags & OVER and not limit.shadow
+        if over and not limit.peer:
+            wait_us = max(wait_us, limit.period_us, 1) if flags & NEVER else retry_us
+        status = (
+            _code_and_limit(limit)[over]
+            + _remaining(left)
+            + _reset(-(-wait_us // SECOND_US))  # rounded up, since Envoy drops fractions
+        )
+        reply += _status_of_length(len(status)), status
+    return b"".join(reply)
 
 
 @lru_cache(maxsize=16_384)
-def _code_and_limit(limit: Limit, over: int) -> bytes:
+def _code_and_limit(limit: Limit) -> list[bytes]:
+    """The start of a status within the limit, and of one over it."""
     stated = _Reply.RateLimit(name=limit.name)
     count = limit.size
     if limit.period_us:
@@ -68,14 +63,24 @@ def _code_and_limit(limit: Limit, over: int) -> bytes:
         if period_us > unit_us:
             stated.unit_multiplier.value = min(period_us // unit_us, _MAX_UINT32)
     stated.requests_per_unit = min(count, _MAX_UINT32)
-    return _Status(
-        code=_Reply.OVER_LIMIT if over else _Reply.OK, current_limit=stated
-    ).SerializeToString()
+    codes = _Reply.OK, _Reply.OVER_LIMIT
+    return [_Status(code=code, current_limit=stated).SerializeToString() for code in codes]
+
+
+@lru_cache(maxsize=4096)
+def _status_of_length(length: int) -> bytes:
+    return b"\x12" + varint(length)  # field 2
+
+
+@lru_cache(maxsize=4096)
+def _remaining(count: int) -> bytes:
+    return b"\x18" + varint(min(count, _MAX_UINT32))  # field 3
 
 
 @lru_cache(maxsize=4096)
 def _reset(seconds: int) -> bytes:
-    return _Status(duration_until_reset=Duration(seconds=seconds)).SerializeToString()
+    duration = b"\x08" + varint(seconds)
+    return b"\x22%c%b" % (len(duration), duration)  # field 4
 
 
 def lease(lease_id: str) -> bytes:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from math import inf
-from typing import Final, cast
+from typing import Any, Final, cast
 from urllib.parse import quote
 
 import ngh2
@@ -116,7 +116,7 @@ class Call:
         connection.flush_soon()
 
 
-_UNKNOWN_METHOD: Final = Method(lambda call, _: call.fail(Status.UNIMPLEMENTED, "unknown method"))
+_UNKNOWN_METHOD: Final = Method(lambda call, message: None)
 
 
 class _Connection(asyncio.Protocol):
@@ -162,24 +162,28 @@ class _Connection(asyncio.Protocol):
         except NGH2Error:
             return self.abort()
         calls = self.calls
+        event: Any
         for event in self.http2.events():
-            if type(event) is RequestReceived:
+            kind = type(event)
+            if kind is RequestReceived:
                 if event.headers != self._headers:
                     self._read_headers(event.headers)
                 stream = event.stream_id
-                calls[stream] = opened = Call(self, stream, self._method, self._timeout)
-                if event.end_stream or self._method is _UNKNOWN_METHOD:
-                    self._receive(opened, b"", ended=True)
-            elif type(event) is DataReceived:
-                if call := calls.get(event.stream_id):
-                    self._receive(call, event.data, event.end_stream)
-            elif type(event) is StreamClosed:
+                calls[stream] = call = Call(self, stream, self._method, self._timeout)
+                if self._method is _UNKNOWN_METHOD:
+                    call.fail(Status.UNIMPLEMENTED, "unknown method")
+                elif event.end_stream:
+                    self._receive(call, b"", ended=True)
+            elif kind is DataReceived:
+                if event.stream_id in calls:
+                    self._receive(calls[event.stream_id], event.data, event.end_stream)
+            elif kind is StreamClosed:
                 if event.stream_id in calls:
                     self._cancel(event.stream_id)
-            elif type(event) is ngh2.TrailersReceived:
-                if call := calls.get(event.stream_id):
-                    self._receive(call, b"", ended=True)
-            elif type(event) is ngh2.PingAcknowledged and self._closing:
+            elif kind is ngh2.TrailersReceived:
+                if event.stream_id in calls:
+                    self._receive(calls[event.stream_id], b"", ended=True)
+            elif kind is ngh2.PingAcknowledged and self._closing:
                 self.http2.send_goaway()
         if not self.flush_due and self.http2.want_write:
             self.flush_soon()
@@ -202,8 +206,6 @@ class _Connection(asyncio.Protocol):
                 and not method.streams_requests
             ):
                 method.on_message(call, data[5:])
-            elif method is _UNKNOWN_METHOD:
-                method.on_message(call, b"")
             else:
                 self._assemble(call, data, ended)
         except Exception:

@@ -1,13 +1,13 @@
 """Matches Envoy's descriptors against a tree, as envoyproxy/ratelimit does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, Protocol
 
 import yaml
 
-from ratekeeper_server.model import TAKE, Algorithm, Charge, Limit, join
+from ratekeeper_server.model import Algorithm, Charge, Limit, join
 from ratekeeper_server.rules.descriptor_spec import Descriptor as DescriptorSpec
 from ratekeeper_server.rules.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.patterns import Patterns
@@ -15,8 +15,10 @@ from ratekeeper_server.rules.problems import Problem, RulesError, quoted
 from ratekeeper_server.rules.spec import line_of
 from ratekeeper_server.rules.yaml_reader import Plain
 
-Descriptor: TypeAlias = tuple[list[tuple[bytes, bytes]], int, int, tuple[int, int] | None]
-"""(entries, cost, action, the count and period in µs that override the rules)"""
+
+class Entry(Protocol):
+    key: bytes
+    value: bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +37,8 @@ class _Node:
     rule: Rule = NO_RULE
     position: int = 0
     shared_as: tuple[bytes, bytes] | None = None  # the entry under which all its matches count
-    # A child that takes any value has the empty one.
-    children: dict[tuple[bytes, bytes], "_Node"] = field(default_factory=dict)
+    by_value: dict[tuple[bytes, bytes], "_Node"] = field(default_factory=dict)
+    by_key: dict[bytes, "_Node"] = field(default_factory=dict)  # those that take any value
     wildcards: "Patterns[_Node] | None" = None
 
     def wildcard_for(self, key: bytes, value: bytes) -> "_Node | None":
@@ -48,7 +50,7 @@ class _Node:
 class DescriptorTree:
     def __init__(self, spec: DescriptorFile, file: str, document: Any) -> None:
         self._domain = spec.domain.encode()
-        self._any_replaces = False
+        self.any_replaces = False
         self._override = lru_cache(maxsize=1024)(self._new_override)
         self.limits: list[Limit] = []
         self._root = _Node()
@@ -71,11 +73,14 @@ class DescriptorTree:
         for position, spec in enumerate(specs):
             here = (*path, "descriptors", position)
             key, value = entry = spec.key.encode(), spec.value.encode()
-            if entry in parent.children:
+            if entry in parent.by_value or (not value and key in parent.by_key):
                 what = f"the value {quoted(spec.value)}" if value else "no value"
                 report(here, f"the key {quoted(spec.key)} with {what} is here twice; remove one")
             node = _Node(self._rule(spec), position, entry if spec.share_threshold else None)
-            parent.children[entry] = node
+            if value:
+                parent.by_value[entry] = node
+            else:
+                parent.by_key[key] = node
             if spec.is_wildcard:
                 parent.wildcards = parent.wildcards or Patterns()
                 parent.wildcards.add(key + b"\0" + (value or b"*"), node)
@@ -86,7 +91,7 @@ class DescriptorTree:
         if settings is None:
             return NO_RULE
         replaces = tuple(replaced.name for replaced in settings.replaces)
-        self._any_replaces |= bool(replaces)
+        self.any_replaces |= bool(replaces)
         if settings.unlimited:
             return Rule(unlimited=True, replaces=replaces)
         rate = settings.stated_rate()
@@ -118,46 +123,32 @@ class DescriptorTree:
         )
         return Rule(limit)
 
-    def match(self, descriptors: list[Descriptor]) -> tuple[list[Rule], list[Charge]]:
-        """The rule of each descriptor, and a charge for each of those that has a limit."""
-        rules = []
-        charges = []
-        for entries, cost, action, override in descriptors:
-            if override:
-                rule = self._override(*override)
-                subject = join(*[part for entry in entries for part in entry])
-            else:
-                rule, subject = self._walk(entries)
-            if limit := rule.limit:
-                if action == TAKE or limit.algorithm is not Algorithm.semaphore:
-                    charges.append((limit, subject, cost, action))
-                else:  # a slot goes back only by its lease
-                    rule = NO_RULE
-            rules.append(rule)
-        if self._any_replaces and len(rules) > 1:
-            return _without_replaced(rules, charges)
-        return rules, charges
-
-    def _walk(self, entries: list[tuple[bytes, bytes]]) -> tuple[Rule, bytes]:
+    def match(self, entries: Sequence[Entry]) -> tuple[Rule, bytes]:
+        """A descriptor's rule, and whose count it is."""
         node = self._root
         subject = b""
         for entry in entries:
-            key, value = entry
-            child = node.children.get(entry) if value else None
+            key, value = entry.key, entry.value
+            child = node.by_value.get((key, value)) if node.by_value else None
             if child is None and node.wildcards:
                 child = node.wildcard_for(key, value)
                 if child and child.shared_as:
                     key, value = child.shared_as
             if child is None:
-                child = node.children.get((key, b""))
+                child = node.by_key.get(key)
                 if child is None:
                     return NO_RULE, b""
             node = child
-            subject += b"%d:%b%d:%b" % (len(key), key, len(value), value)  # as `join`, but faster
+            subject += b"%d:%b%d:%b" % (len(key), key, len(value), value)  # `join`, but faster
         return node.rule, subject
 
+    def override(self, entries: Sequence[Entry], count: int, period_us: int) -> tuple[Rule, bytes]:
+        """As `match`, for a descriptor that brings its own limit."""
+        subject = join(*[part for entry in entries for part in (entry.key, entry.value)])
+        return self._override(count, period_us), subject
 
-def _without_replaced(rules: list[Rule], charges: list[Charge]) -> tuple[list[Rule], list[Charge]]:
+
+def without_replaced(rules: list[Rule], charges: list[Charge]) -> tuple[list[Rule], list[Charge]]:
     names = {name for rule in rules for name in rule.replaces}
     return (
         [NO_RULE if rule.limit and rule.limit.name in names else rule for rule in rules],

@@ -1,11 +1,10 @@
-"""The connection to Redis. It never sends a script call twice, unless Redis says it did not run."""
+"""Opens connections to Redis, and checks that the server will do."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any, Final, cast
 
-import hiredis
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis
 from redis.asyncio.connection import parse_url
@@ -13,19 +12,11 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.maint_notifications import MaintNotificationsConfig
 
+from ratekeeper_server.store.link import Link, StoreError
 from ratekeeper_server.store.script import SOURCE, Script
 
-_pack: Final = cast(Callable[[tuple[bytes, ...]], bytes], hiredis.pack_command)
 _OLDEST: Final = 7
 _NEEDS: Final = f"Ratekeeper needs Redis {_OLDEST} or later, or Valkey"
-
-
-class StoreError(Exception):
-    """Redis did not answer, or answered with an error."""
-
-
-class StoreSilent(StoreError):
-    """Redis did not answer in time."""
 
 
 class StoreUnfit(StoreError):
@@ -35,28 +26,25 @@ class StoreUnfit(StoreError):
 class Store:
     def __init__(self, url: str, script: Script, timeout: float) -> None:
         self.script = script
-        self._timeout = timeout
+        self.timeout = timeout
         options: dict[str, Any] = {
             **parse_url(url),
-            # After the URL's options, since a retry could charge twice.
-            "retry": Retry(NoBackoff(), 0),
-            "retry_on_timeout": False,
-            "retry_on_error": [],
+            "retry": Retry(NoBackoff(), 0),  # the engine tries again, and sooner
             "decode_responses": False,
             "protocol": 2,
             "driver_info": None,
             "maint_notifications_config": MaintNotificationsConfig(enabled=False),
-            "socket_timeout": None,  # costs a task for each write; we time whole rounds
         }
         self._pool = ConnectionPool(**options)
         self._connection = self._pool.connection_class(**self._pool.connection_kwargs)
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def _attempt(self) -> AsyncIterator[None]:
         try:
-            yield
+            async with asyncio.timeout(self.timeout):
+                yield
         except TimeoutError:
-            raise StoreSilent(f"no answer within {self._timeout:g} s") from None
+            raise StoreError(f"no answer within {self.timeout:g} s") from None
         except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
             raise StoreUnfit(f"Redis refused our credentials: {error}") from None
         except (exceptions.RedisError, OSError) as error:
@@ -66,15 +54,18 @@ class Store:
         await self._connection.send_command(*command)
         return await self._connection.read_response()
 
-    async def connect(self) -> None:
+    async def connect(self, on_replies: Callable[[list[bytes]], None]) -> Link:
         """Open a new connection, and see the script run on it."""
-        with self._errors():
+        async with self._attempt():
             await self._connection.disconnect(nowait=True)
-            async with asyncio.timeout(self._timeout):
-                await self._connection.connect_check_health(check_health=False)
-                await self._check_server()
-                await self._ask("SCRIPT", "LOAD", SOURCE)
-                await self._ask(*self.script.command([]))
+            await self._connection.connect_check_health(check_health=False)
+            await self._check_server()
+            await self._ask("SCRIPT", "LOAD", SOURCE)
+            await self._ask(*self.script.command([]))
+        writer = cast(asyncio.StreamWriter, self._connection._writer)
+        if writer.is_closing():
+            raise StoreError("the connection was closed")
+        return Link(cast(asyncio.Transport, writer.transport), on_replies)
 
     async def _check_server(self) -> None:
         try:
@@ -84,44 +75,15 @@ class Store:
                 raise
             raise StoreUnfit(f"this server is older than Redis 6; {_NEEDS}") from None
         hello = dict(zip(fields[::2], fields[1::2], strict=True))
-        version = hello[b"version"].decode()
+        version, mode = hello[b"version"].decode(), hello[b"mode"].decode()
         if int(version.split(".")[0]) < _OLDEST:
             raise StoreUnfit(f"this server is Redis {version}; {_NEEDS}")
-        if hello[b"mode"] != b"standalone":
-            raise StoreUnfit(
-                f"this server runs in {hello[b'mode'].decode()} mode; use a single Redis"
-            )
-
-    async def is_stale(self) -> bool:
-        """Whether Redis closed the connection while it was idle."""
-        try:
-            return bool(await self._connection.can_read())
-        except exceptions.RedisError:
-            return True
-
-    async def run(self, commands: list[tuple[bytes, ...]]) -> list[bytes]:
-        """Run script calls, in one round trip. After an error, connect again."""
-        connection = self._connection
-        with self._errors():
-            async with asyncio.timeout(self._timeout):
-                await connection.send_packed_command(map(_pack, commands), False)
-                replies = []
-                unsent = []
-                for index in range(len(commands)):
-                    try:
-                        replies.append(await connection.read_response())
-                    except exceptions.NoScriptError:
-                        replies.append(b"")
-                        unsent.append(index)
-                for index in unsent:
-                    # EVAL caches the script, and cannot lose a race with another flush.
-                    replies[index] = await self._ask("EVAL", SOURCE, *commands[index][2:])
-                return replies
+        if mode != "standalone":
+            raise StoreUnfit(f"this server runs in {mode} mode; use a single Redis")
 
     async def evicted_keys(self) -> int:
-        with self._errors():
-            async with asyncio.timeout(self._timeout):
-                return int((await Redis(connection_pool=self._pool).info("stats"))["evicted_keys"])
+        async with self._attempt():
+            return int((await Redis(connection_pool=self._pool).info("stats"))["evicted_keys"])
 
     async def close(self) -> None:
         await self._connection.disconnect(nowait=True)

@@ -40,6 +40,7 @@ class Request(Protocol):
     holds: list[bytes] | None  # set here: the slots that the request asks for
 
 
+Command = tuple[bytes, ...]
 _Prepared = tuple[bytes, hashlib.blake2b, list[bytes], bool]
 
 
@@ -57,7 +58,7 @@ class Script:
             limit.algorithm is Algorithm.semaphore,
         )
 
-    def command(self, batch: Sequence[Request], now_us: int | None = None) -> tuple[bytes, ...]:
+    def command(self, batch: Sequence[Request], now_us: int | None = None) -> Command:
         """The command that decides these requests. A time is given only in tests and replay."""
         keys: list[bytes] = []
         numbers: list[int] = []
