@@ -67,7 +67,7 @@ def _throughput(contest: _Contest, calls: int, with_peer: bool) -> dict[int, flo
     """Returns the last entrant's peak rate, by the number of descriptors."""
     rows, peak = [], {}
     for shape in MANY, WIDE:
-        servers = contest.entrants(shape, calls // 4, "per_cpu_second")
+        servers = contest.entrants(shape, calls // 10, "per_cpu_second")
         for distinct, descriptors in (100_000, 1), (100_000, 3), (1, 1), (1, 3):
             traffic = Traffic(callers(calls, distinct), descriptors, LIMIT)
             results = contest.figures(servers, shape, traffic)
@@ -91,7 +91,7 @@ def _latency(contest: _Contest, calls: int, peak: dict[int, float], with_peer: b
     rows = []
     for descriptors, rate in peak.items():
         paced = Shape(f"{rate / 2:,.0f} a second", 4, 0, rate / 2)
-        for shape, by, count in (paced, "p99_us", calls // 2), (LONE, "median_us", calls // 10):
+        for shape, by, count in (paced, "p99_us", calls // 4), (LONE, "median_us", calls // 20):
             servers = contest.entrants(shape, count // 4, by)
             results = contest.figures(
                 servers, shape, Traffic(callers(count, count), descriptors, LIMIT)

@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.processes import Child, child, free_port, is_listening
+from redis import Redis
+
+from harness.processes import Child, child, free_port, is_listening, wait_until
 from ratekeeper_server.store.embedded import find_server, run_server
 
 RATEKEEPER = Path(sys.executable).with_name("ratekeeper")
@@ -50,3 +52,22 @@ def ratekeeper(
     with child(command, folder / f"ratekeeper-{http_port}.log", env) as running:
         running.wait_until(lambda: "ready:" in running.log if ready else is_listening(http_port))
         yield Service(running.process, running.log_file, grpc_port, http_port)
+
+
+@contextmanager
+def local_cluster(folder: Path, shards: int = 3) -> Iterator[list[str]]:
+    """A Redis Cluster whose shards have equal runs of slots. Gives their URLs, in that order."""
+    with ExitStack() as stack:
+        nodes: list[tuple[str, Redis]] = []
+        for shard in range(shards):
+            port, bus_port = free_port(), free_port()
+            options = "--cluster-enabled", "yes", "--cluster-port", str(bus_port)
+            url = stack.enter_context(local_redis(folder / f"node-{port}", *options, port=port))
+            node = stack.enter_context(Redis.from_url(url))
+            first, last = (16384 * each // shards for each in (shard, shard + 1))
+            node.execute_command("CLUSTER", "ADDSLOTSRANGE", first, last - 1)
+            for _, other in nodes:
+                other.execute_command("CLUSTER", "MEET", "127.0.0.1", port, bus_port)
+            nodes.append((url, node))
+        wait_until(lambda: all(node.cluster("info")["cluster_state"] == "ok" for _, node in nodes))
+        yield [url for url, _ in nodes]

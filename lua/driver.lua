@@ -17,25 +17,23 @@
 --   refund(state, amount)               optional: `used` is about to fall; return by how much
 --   release(state, note), renew(...)    for leases: return whether the lease was still held
 
-local shared, algorithms = ...
-local call, MAX_USED = redis.call, shared.MAX_USED
+local load_shared, algorithms = ...
+local call, unpack_fields, keys, arguments = redis.call, struct.unpack, KEYS, ARGV
 
 local TAKE, REFUND, FORCE, RELEASE = 0, 1, 2, 3 -- and RENEW, 4
 local OVER, REFUSED, NEVER = 1, 2, 4
+local MAX_USED = 2 ^ 47
 
-local now_us = tonumber(ARGV[1])
-if now_us then
-  -- Redis expires keys by its own clock, which may run ahead of a given one.
-  shared.grace_ms = 60000
-else
-  local time = call('TIME')
-  now_us = time[1] * 1000000 + time[2]
-end
+local time, given_us = call('TIME'), tonumber(arguments[1])
+local clock_us = time[1] * 1000000 + time[2]
+local now_us = given_us or clock_us
+-- Redis expires keys by its own clock, which may run faster than a given one.
+local shared = load_shared(given_us and clock_us + 60000000 or clock_us)
 
-local loaded = {}
-
-local function read_limit(packed)
-  local size, flags, letter, count, period_us = struct.unpack('<dBc1dd', packed)
+local limits, loaded = {}, {}
+local last_note = 3 + arguments[3]
+for i = 4, last_note do
+  local size, flags, letter, count, period_us = unpack_fields('<dBc1dd', arguments[i])
   local algorithm = loaded[letter] or algorithms[letter](shared)
   loaded[letter] = algorithm
   local limit = {
@@ -43,7 +41,7 @@ local function read_limit(packed)
     size = size,
     count = count,
     period_us = period_us,
-    shape = string.sub(packed, 10), -- all that `load` may depend on
+    shape = string.sub(arguments[i], 10), -- all that `load` may depend on
     count_denied = flags % 2 >= 1,
     shadow = flags % 4 >= 2,
     quota = flags % 8 >= 4,
@@ -53,13 +51,7 @@ local function read_limit(packed)
   if algorithm.prepare then
     algorithm.prepare(limit, now_us)
   end
-  return limit
-end
-
-local limits = {}
-local last_note = 3 + ARGV[3]
-for i = 4, last_note do
-  limits[i - 3] = read_limit(ARGV[i])
+  limits[i - 3] = limit
 end
 
 local function save(state)
@@ -70,88 +62,72 @@ local function save(state)
   end
 end
 
--- The rule changed within this batch: act as if a new call began here.
-local function reload(state, limit)
-  if state.dirty then
-    save(state)
-  end
-  state.limit, state.used, state.dirty = limit, 0, false
-  limit.algorithm.load(state, limit, call('MGET', state.key)[1], now_us)
-end
-
-local keys = KEYS
-local states, distinct, distinct_count = {}, {}, 0
+local states, distinct, key_count = {}, {}, 0
 for i = 1, #keys do
   local key = keys[i]
   if not states[key] then
-    distinct_count = distinct_count + 1
-    distinct[distinct_count] = key
-    states[key] = { key = key, limit = false, used = 0, asked = 0, dirty = false, value = distinct_count }
+    key_count = key_count + 1
+    distinct[key_count] = key
+    states[key] = { key = key, place = key_count, limit = false, used = 0, asked = 0, dirty = false }
   end
 end
-local values = distinct_count > 0 and call('MGET', unpack(distinct))
+local values = key_count > 0 and call('MGET', unpack(distinct))
 
-local numbers = { struct.unpack('<' .. string.rep('d', #ARGV[2] / 8), ARGV[2]) }
-local reply = {}
+local numbers = { unpack_fields('<' .. string.rep('d', #arguments[2] / 8), arguments[2]) }
+local at, done, reply, replied = 1, 0, { 0, 0, 0, 0 }, 0
+local needs_of, is_over = { 0 }, { false } -- from the first pass over a request, for the second
 
--- Finds which charges are over their limit, and returns whether that refuses the request.
--- `asked` adds up the request's charges to one key. Until `apply`, the reply holds whether
--- each charge is over, and the room that it needs.
-local function judge(at, first, last)
+while done < #keys do
+  local count = numbers[at]
+
+  -- Judge every charge before any is made. `asked` adds up the request's charges to one key.
   local refused, quota_over, quota_has_room = false, false, false
-  for i = first, last do
-    local limit, cost, action = limits[numbers[at + 1]], numbers[at + 2], numbers[at + 3]
-    at = at + 3
-    local state = states[keys[i]]
-    if not state.limit then
-      state.limit = limit
-      limit.algorithm.load(state, limit, values[state.value], now_us)
-    elseif state.limit.shape ~= limit.shape then
-      reload(state, limit)
-    end
-
-    local flags, needs = 0, 0
-    if action == REFUND then
-      state.asked = math.max(state.asked - cost, -state.used)
-    else
-      state.asked = state.asked + cost
-    end
-    if action == TAKE then
-      needs = cost > 0 and state.asked or state.asked + limit.look_needs
-      if state.used + needs > limit.size then
-        flags = OVER
+  for i = 1, count do
+    local field, state = at + 3 * i, states[keys[done + i]]
+    local limit, cost, action = limits[numbers[field - 2]], numbers[field - 1], numbers[field]
+    if state.limit ~= limit then
+      if not state.limit then
+        state.limit = limit
+        limit.algorithm.load(state, limit, values[state.place], now_us)
+      elseif state.limit.shape ~= limit.shape then
+        -- The rule changed within this batch: act as if a new call began here.
+        if state.dirty then
+          save(state)
+        end
+        state.limit, state.used, state.dirty = limit, 0, false
+        limit.algorithm.load(state, limit, call('MGET', state.key)[1], now_us)
       end
     end
-    if flags == OVER and not limit.shadow then
+
+    local asked = action == REFUND and math.max(state.asked - cost, -state.used) or state.asked + cost
+    local needs = cost > 0 and asked or asked + limit.look_needs
+    local over = action == TAKE and state.used + needs > limit.size
+    state.asked, needs_of[i], is_over[i] = asked, needs, over
+    if over and not limit.shadow then
       quota_over, refused = quota_over or limit.quota, refused or not limit.quota
     elseif limit.quota then
       quota_has_room = true
     end
-    i = i * 4
-    reply[i - 3], reply[i - 2], reply[i - 1], reply[i] = flags, 0, needs, 0
   end
-  return refused or (quota_over and not quota_has_room)
-end
+  refused = refused or (quota_over and not quota_has_room)
 
-local function apply(at, first, last, refused)
-  for i = first, last do
-    local limit, cost, action = limits[numbers[at + 1]], numbers[at + 2], numbers[at + 3]
-    at = at + 3
-    local state, algorithm, size = states[keys[i]], limit.algorithm, limit.size
-    i = i * 4
-    local flags, needs, used, note = reply[i - 3], reply[i - 1], state.used, nil
+  for i = 1, count do
+    local field, state = at + 3 * i, states[keys[done + i]]
+    local limit, cost, action = limits[numbers[field - 2]], numbers[field - 1], numbers[field]
+    local algorithm, size, used, over, note = limit.algorithm, limit.size, state.used, is_over[i], nil
     state.asked = 0
     if algorithm.has_note then
       last_note = last_note + 1
-      note = ARGV[last_note]
+      note = arguments[last_note]
     end
 
-    local denied = action == TAKE and (refused or flags == OVER)
+    local denied = over or (refused and action == TAKE)
     if action == TAKE or action == FORCE then
-      if cost > 0 and (limit.count_denied or not denied) then
+      if cost > 0 and (not denied or limit.count_denied) then
         local raised = used + cost
         if raised > size then
-          raised = math.min(raised, MAX_USED, denied and math.max(used, limit.denied_cap) or raised)
+          local cap = denied and limit.denied_cap or MAX_USED
+          raised = math.max(used, math.min(raised, cap, MAX_USED))
         end
         state.used, state.dirty = raised, true
         if algorithm.keep then
@@ -164,39 +140,39 @@ local function apply(at, first, last, refused)
         amount = algorithm.refund and algorithm.refund(state, amount) or amount
         state.used, state.dirty = used - amount, true
       end
-    elseif not algorithm[action == RELEASE and 'release' or 'renew'](state, note) then
-      flags = OVER
+    else
+      over = not algorithm[action == RELEASE and 'release' or 'renew'](state, note)
     end
 
+    local flags, retry_us = refused and REFUSED or 0, 0
     used = state.used
-    local retry_us = 0
-    if denied then
+    if over then
+      flags = flags + OVER
       -- If the limit was made stricter, its key must not expire on the old schedule.
-      state.dirty = state.dirty or (flags == OVER and used > 0)
+      state.dirty = state.dirty or (denied and used > 0)
+    end
+    if denied then
+      local needs = needs_of[i]
       if needs > size then
         flags = flags + NEVER
       elseif used + needs > size then
         retry_us = algorithm.wait(state, size - needs, now_us)
       end
     end
-    reply[i - 3] = refused and flags + REFUSED or flags
-    reply[i - 2] = used < size and size - used or 0
-    reply[i - 1] = retry_us
-    reply[i] = algorithm.wait(state, 0, now_us)
+    reply[replied + 1] = flags
+    reply[replied + 2] = used < size and size - used or 0
+    reply[replied + 3] = retry_us
+    replied = replied + 4
+    reply[replied] = algorithm.wait(state, 0, now_us)
   end
-end
 
-local at, done = 1, 0
-while done < #keys do
-  local count = numbers[at]
-  apply(at, done + 1, done + count, judge(at, done + 1, done + count))
   at, done = at + 1 + 3 * count, done + count
 end
 
-for i = 1, distinct_count do
+for i = 1, key_count do
   local state = states[distinct[i]]
   if state.dirty then
     save(state)
   end
 end
-return struct.pack('<' .. string.rep('i8', #reply), unpack(reply))
+return struct.pack('<' .. string.rep('i8', replied), unpack(reply))

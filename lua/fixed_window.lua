@@ -4,18 +4,16 @@
 -- Expires: at the window's end.
 
 local shared = ...
-local lifetime = shared.lifetime
+local expiry = shared.expiry
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 local STORED = '<I6I6'
 
-local window = {}
-
-function window.prepare(limit, now_us)
+local function prepare(limit, now_us)
   limit.end_us = now_us - now_us % limit.period_us + limit.period_us
   limit.next_end_us = limit.end_us + limit.period_us
 end
 
-function window.load(state, limit, stored, now_us)
+local function load(state, limit, stored, now_us)
   state.end_us, state.expires_us = limit.end_us, false
   if not stored then
     return
@@ -36,25 +34,25 @@ function window.load(state, limit, stored, now_us)
   end
 end
 
-function window.refund(state, amount)
+local function refund(state, amount)
   if amount == state.used then
     state.end_us = state.limit.end_us
   end
   return amount
 end
 
-function window.wait(state, _, now_us)
+local function wait(state, _, now_us)
   return state.end_us - now_us
 end
 
-function window.save(state, now_us)
+local function save(state, now_us)
   local end_us = state.end_us
   local stored = pack(STORED, end_us / 1000, state.used)
   if end_us == state.expires_us then
-    call('SET', state.key, stored, 'KEEPTTL')
+    call('SETRANGE', state.key, '0', stored) -- in place, which keeps the expiry
   else
-    call('SET', state.key, stored, 'PX', lifetime(end_us - now_us))
+    call('SET', state.key, stored, 'PXAT', expiry(end_us - now_us))
   end
 end
 
-return window
+return { prepare = prepare, load = load, refund = refund, wait = wait, save = save }

@@ -13,8 +13,6 @@ local SUMMARY = '<I7I7I6'
 -- reported wait is that for the last lease.
 local MAX_REAPED, MAX_SEARCHED = '1000', '64'
 
-local semaphore = { has_note = true }
-
 local function slots(name)
   return (unpack('<I6', name))
 end
@@ -28,7 +26,7 @@ local function reap(state)
   state.dirty = true
 end
 
-function semaphore.load(state, _, _, now_us)
+local function load(state, _, _, now_us)
   local head = call('ZRANGE', state.key, '0', '1', 'WITHSCORES')
   state.summary, state.soonest = head[1], nil
   if not state.summary then
@@ -47,7 +45,7 @@ local function read_note(state, note)
   return string.sub(note, 7), state.now_us + unpack('<I6', note) * 1000
 end
 
-function semaphore.keep(state, _, note)
+local function keep(state, _, note)
   local name, end_us = read_note(state, note)
   call('ZADD', state.key, end_us, name)
   state.soonest = nil
@@ -59,7 +57,7 @@ local function changed(state)
   return true
 end
 
-function semaphore.release(state, note)
+local function release(state, note)
   local name = read_note(state, note)
   if call('ZREM', state.key, name) == 0 then
     return false
@@ -68,7 +66,7 @@ function semaphore.release(state, note)
   return changed(state)
 end
 
-function semaphore.renew(state, note)
+local function renew(state, note)
   local name, end_us = read_note(state, note)
   if not call('ZSCORE', state.key, name) then
     return false
@@ -78,7 +76,7 @@ function semaphore.renew(state, note)
 end
 
 -- Assumes that no holder releases or renews.
-function semaphore.wait(state, level)
+local function wait(state, level)
   local excess = state.used - level
   if excess <= 0 then
     return 0
@@ -103,13 +101,13 @@ function semaphore.wait(state, level)
   return math.max(end_us - state.now_us, 1)
 end
 
-function semaphore.save(state)
+local function save(state)
   local key = state.key
   if state.summary then
     call('ZREM', key, state.summary)
   end
   call('ZADD', key, '0', pack(SUMMARY, state.now_us, state.skew_us, state.used))
-  call('PEXPIRE', key, shared.lifetime(semaphore.wait(state, 0)))
+  call('PEXPIREAT', key, shared.expiry(wait(state, 0)))
 end
 
-return semaphore
+return { load = load, keep = keep, release = release, renew = renew, wait = wait, save = save, has_note = true }

@@ -2,14 +2,10 @@
 -- Lua's numbers are doubles, so whole numbers are exact only below 2^53.
 
 local format, ceil = string.format, math.ceil
-local shared = {}
-
--- The most that a counter holds, and the longest wait that is reported (100 years).
-shared.MAX_USED = 2 ^ 47
-shared.MAX_WAIT_US = 3153600000000000
+local expiry_base_us = ...
 
 -- The quotient and remainder of (a * b) / divisor, exact even where a * b is not.
-function shared.multiply_divide(a, b, divisor)
+local function multiply_divide(a, b, divisor)
   local product = a * b
   if product < 2 ^ 52 then
     local remainder = product % divisor
@@ -37,7 +33,7 @@ end
 
 -- Gives a key with many timestamps a clock of its own, `skew_us` ahead of Redis's. When Redis's
 -- steps back, the skew grows, so the key's time neither repeats nor stands still.
-function shared.resume_clock(state, now_us, written_us, skew_us)
+local function resume_clock(state, now_us, written_us, skew_us)
   if now_us + skew_us < written_us then
     skew_us = written_us - now_us
     state.dirty = true
@@ -46,22 +42,26 @@ function shared.resume_clock(state, now_us, written_us, skew_us)
 end
 
 -- Redis 7.2.0 to 7.2.4 pass round numbers to commands as 1e+8, which is not an integer.
-function shared.integer(number)
+local function integer(number)
   return format('%d', number)
 end
 
 -- Keys of one batch mostly share a lifetime, and formatting is slow.
-local lifetimes = {}
-shared.grace_ms = 0
+local expiries = {}
 
--- The PX argument for a key that matters for this long.
-function shared.lifetime(duration_us)
-  local text = lifetimes[duration_us]
+-- The Unix time, in milliseconds, at which a key that matters for this long may go.
+local function expiry(duration_us)
+  local text = expiries[duration_us]
   if not text then
-    text = format('%d', ceil(duration_us / 1000) + shared.grace_ms)
-    lifetimes[duration_us] = text
+    text = format('%d', ceil((expiry_base_us + duration_us) / 1000))
+    expiries[duration_us] = text
   end
   return text
 end
 
-return shared
+return {
+  multiply_divide = multiply_divide,
+  resume_clock = resume_clock,
+  integer = integer,
+  expiry = expiry,
+}

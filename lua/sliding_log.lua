@@ -14,9 +14,7 @@ local ENTRY = '<I7I7' -- time, running total
 local SUMMARY = '<I7I7I7I6I4' -- time, clock skew, running total, used, entries
 local WRAP = 2 ^ 52 -- running totals wrap, since a busy key never expires
 
-local log = {}
-
-function log.prepare(limit)
+local function prepare(limit)
   -- Older attempts can change no verdict, and a flood must not grow the list.
   limit.denied_cap = limit.count
 end
@@ -58,7 +56,7 @@ local function search(state, test, bound)
   return low
 end
 
-function log.load(state, limit, _, now_us)
+local function load(state, limit, _, now_us)
   state.entries, state.first = {}, 0
   local summary = call('LINDEX', state.key, '-1')
   if not summary then
@@ -74,7 +72,7 @@ function log.load(state, limit, _, now_us)
   end
 end
 
-function log.keep(state, cost)
+local function keep(state, cost)
   if state.last < state.stored then
     state.last = state.last + 1
     state.entries[state.last] = { state.now_us, state.total }
@@ -83,7 +81,7 @@ function log.keep(state, cost)
   state.total = (state.entries[state.last][2] + units) % WRAP
 end
 
-function log.wait(state, level)
+local function wait(state, level)
   if state.used <= level then
     return 0
   end
@@ -91,10 +89,10 @@ function log.wait(state, level)
   return entry(state, index)[1] + state.limit.period_us - state.now_us
 end
 
-function log.save(state)
+local function save(state)
   local key, last = state.key, state.last
   local first = search(state, is_within, state.used - 1) - 1
-  local lifetime = shared.lifetime(log.wait(state, 0))
+  local expiry = shared.expiry(wait(state, 0))
   local summary = pack(SUMMARY, state.now_us, state.skew_us, state.total, state.used, last - first + 1)
   if state.stored > 0 then
     call('LTRIM', key, integer(first), '-2')
@@ -105,7 +103,7 @@ function log.save(state)
     local newest = state.entries[last]
     call('RPUSH', key, pack(ENTRY, newest[1], newest[2]), summary)
   end
-  call('PEXPIRE', key, lifetime)
+  call('PEXPIREAT', key, expiry)
 end
 
-return log
+return { prepare = prepare, load = load, keep = keep, wait = wait, save = save }

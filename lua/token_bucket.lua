@@ -6,14 +6,13 @@
 -- Expires: when the bucket is full again.
 
 local shared = ...
-local multiply_divide, lifetime, MAX_WAIT_US = shared.multiply_divide, shared.lifetime, shared.MAX_WAIT_US
+local multiply_divide, expiry = shared.multiply_divide, shared.expiry
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 -- A value of up to 12 bytes takes 16 bytes less of Redis's memory.
 local SHORT, LONG = '<I7I3I2', '<I7I6I6'
+local MAX_WAIT_US = 100 * 365 * 86400 * 1e6
 
-local bucket = {}
-
-function bucket.prepare(limit)
+local function prepare(limit)
   -- In lowest terms, most rates stay clear of long multiplication. A rate of 0 has no room at
   -- any level, so its use may as well drain.
   local count = math.max(limit.count, 1)
@@ -27,7 +26,7 @@ function bucket.prepare(limit)
 end
 
 -- `drained` is the part of the first token that has gone, in units of 1 / interval_us.
-function bucket.load(state, limit, stored, now_us)
+local function load(state, limit, stored, now_us)
   state.drained = 0
   if not stored then
     return
@@ -49,7 +48,7 @@ function bucket.load(state, limit, stored, now_us)
   end
 end
 
-function bucket.refund(state, amount)
+local function refund(state, amount)
   if amount == state.used then
     state.drained = 0
   end
@@ -67,14 +66,13 @@ local function wait(state, level)
   wait_us = wait_us + (part - part % tokens) / tokens
   return wait_us < MAX_WAIT_US and wait_us or MAX_WAIT_US
 end
-bucket.wait = wait
 
-function bucket.save(state, now_us)
+local function save(state, now_us)
   local used, drained, tokens = state.used, state.drained, state.limit.tokens
   local left_over = drained % tokens
   local layout = used < 2 ^ 24 and left_over < 2 ^ 16 and SHORT or LONG
   local stored = pack(layout, now_us - (drained - left_over) / tokens, used, left_over)
-  call('SET', state.key, stored, 'PX', lifetime(wait(state, 0)))
+  call('SET', state.key, stored, 'PXAT', expiry(wait(state, 0)))
 end
 
-return bucket
+return { prepare = prepare, load = load, refund = refund, wait = wait, save = save }

@@ -14,6 +14,7 @@ from ratekeeper.v1.envoy_pb2 import RateLimitRequest, RateLimitResponse
 from ratekeeper_server.frontends.envoy import MAX_ENTRIES, EnvoyService
 from ratekeeper_server.model import MAX_CHARGES
 from ratekeeper_server.rpc.server import MAX_MESSAGE, Status
+from ratekeeper_server.rules.problems import printable
 
 _MAX_OBJECTS: Final = MAX_ENTRIES + 2 * MAX_CHARGES + 1
 
@@ -35,7 +36,9 @@ class _Caller:
 
     def fail(self, status: Status, message: str) -> None:
         self._answer(
-            PlainTextResponse(f"{message}\n", 503 if status is Status.UNAVAILABLE else 400)
+            PlainTextResponse(
+                f"{printable(message)}\n", 503 if status is Status.UNAVAILABLE else 400
+            )
         )
 
     def _answer(self, response: Response) -> bool:
@@ -53,6 +56,8 @@ def _encode(body: bytes) -> bytes:
         objects += 1
         if objects > _MAX_OBJECTS:
             raise _TooMany
+        if not all(map(str.isascii, fields)):
+            raise ValueError(f"unknown field among {list(fields)!a}")
         # Our message has bytes where Envoy's has text, and JSON spells bytes in base64.
         for name in fields.keys() & {"domain", "key", "value"}:
             if isinstance(fields[name], str):

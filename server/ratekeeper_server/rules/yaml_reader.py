@@ -54,6 +54,8 @@ def _explain(file: str, content: bytes, error: yaml.MarkedYAMLError) -> Problem:
         message += f" ({error.context}, from line {error.context_mark.line + 1})"
     if b"\t" in text:
         message += "; use spaces, not tabs"
+    elif text.startswith(b"```"):
+        message += "; remove the Markdown fence"
     elif "\N{NO-BREAK SPACE}".encode() in content:
         message += "; the file has no-break spaces, which YAML does not take for spaces"
     elif "alias" in (error.context or ""):

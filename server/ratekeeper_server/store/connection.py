@@ -17,6 +17,13 @@ from ratekeeper_server.store.script import SOURCE, Script
 
 _OLDEST: Final = 7
 _NEEDS: Final = f"Ratekeeper needs Redis {_OLDEST} or later, or Valkey"
+_OPTIONS: Final[Any] = {
+    "retry": Retry(NoBackoff(), 0),  # the engine tries again, and sooner
+    "decode_responses": False,
+    "protocol": 2,
+    "driver_info": None,
+    "maint_notifications_config": MaintNotificationsConfig(enabled=False),
+}
 
 
 class StoreUnfit(StoreError):
@@ -27,16 +34,11 @@ class Store:
     def __init__(self, url: str, script: Script, timeout: float) -> None:
         self.script = script
         self.timeout = timeout
-        options: dict[str, Any] = {
-            **parse_url(url),
-            "retry": Retry(NoBackoff(), 0),  # the engine tries again, and sooner
-            "decode_responses": False,
-            "protocol": 2,
-            "driver_info": None,
-            "maint_notifications_config": MaintNotificationsConfig(enabled=False),
-        }
-        self._pool = ConnectionPool(**options)
-        self._connection = self._pool.connection_class(**self._pool.connection_kwargs)
+        try:
+            self._pool = ConnectionPool(**parse_url(url) | _OPTIONS)
+            self._connection = self._pool.connection_class(**self._pool.connection_kwargs)
+        except (TypeError, ValueError, exceptions.RedisError) as error:
+            raise StoreUnfit(f"the Redis URL has a bad option: {error}") from None
 
     @asynccontextmanager
     async def _attempt(self) -> AsyncIterator[None]:
@@ -58,7 +60,7 @@ class Store:
         """Open a new connection, and see the script run on it."""
         async with self._attempt():
             await self._connection.disconnect(nowait=True)
-            await self._connection.connect_check_health(check_health=False)
+            await self._connection.connect()
             await self._check_server()
             await self._ask("SCRIPT", "LOAD", SOURCE)
             await self._ask(*self.script.command([]))

@@ -5,6 +5,7 @@ Without a prefix a name has 30 bytes, the most that fits Redis's 32-byte allocat
 """
 
 from binascii import b2a_base64
+from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Final
 
@@ -18,12 +19,12 @@ TAGS: Final = b"18 Bh dj 1C d2 Sj uh dI 5E St Fn q6 F6 5f Wl FM".split()
 
 
 class Keys:
-    def __init__(self, prefix: str = "", secret: str = "") -> None:
+    def __init__(self, prefix: str = "", secret: str = "", tags: Sequence[bytes] = TAGS) -> None:
         self._secret = blake2b(secret.encode()).digest() if secret else b""
         # Indexed by a digest's first byte.
         self.heads = {
             algorithm: [
-                b"%b%b{%b}%b" % (prefix.encode(), FORMAT, TAGS[byte % len(TAGS)], algorithm.value)
+                b"%b%b{%b}%b" % (prefix.encode(), FORMAT, tags[byte % len(tags)], algorithm.value)
                 for byte in range(256)
             ]
             for algorithm in Algorithm

@@ -22,8 +22,7 @@ def _assemble() -> bytes:
     # With a shebang, a replica or a full Redis refuses the script before it starts, and so
     # can neither answer from stale counts nor stop halfway.
     return (
-        f"#!lua\nlocal shared = ({_function('shared')})()\n"
-        f"return ({_function('driver')})(shared, {{\n{algorithms}}})\n"
+        f"#!lua\nreturn ({_function('driver')})({_function('shared')}, {{\n{algorithms}}})\n"
     ).encode()
 
 
