@@ -23,6 +23,7 @@ LIMIT = Limit(
 class _Request:
     charges: list[Charge]
     lease_us: int = 0
+    max_delay_us: float = 0
     holds: list[bytes] | None = None
 
 

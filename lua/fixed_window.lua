@@ -1,4 +1,5 @@
--- Fixed window: a count that starts again every `period_us`, aligned to the Unix epoch.
+-- Fixed window: a count that starts again every `period_us`, aligned to the Unix epoch, or at
+-- the calendar boundaries that come in `limit.rest`.
 --
 -- Stored: a string of the window's end, in milliseconds, and the count.
 -- Expires: at the window's end.
@@ -9,8 +10,15 @@ local call, pack, unpack = redis.call, struct.pack, struct.unpack
 local STORED = '<I6I6'
 
 local function prepare(limit, now_us)
-  limit.end_us = now_us - now_us % limit.period_us + limit.period_us
-  limit.next_end_us = limit.end_us + limit.period_us
+  local period_us = limit.period_us
+  local start_us = now_us - now_us % period_us
+  limit.start_us, limit.end_us, limit.next_end_us = start_us, start_us + period_us, start_us + 2 * period_us
+  for at = 1, #limit.rest - 23, 8 do
+    local from_us, to_us, next_us = unpack('<ddd', limit.rest, at)
+    if from_us <= now_us and now_us < to_us then
+      limit.start_us, limit.end_us, limit.next_end_us = from_us, to_us, next_us
+    end
+  end
 end
 
 local function load(state, limit, stored, now_us)
@@ -34,8 +42,10 @@ local function load(state, limit, stored, now_us)
   end
 end
 
-local function refund(state, amount)
-  if amount == state.used then
+local function refund(state, amount, taken_us)
+  if taken_us and taken_us < state.limit.start_us then
+    return 0 -- it was charged to an earlier window
+  elseif amount == state.used then
     state.end_us = state.limit.end_us
   end
   return amount

@@ -9,10 +9,12 @@
 
 local shared = ...
 local integer = shared.integer
+local unpack_list = unpack
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 local ENTRY = '<I7I7' -- time, running total
 local SUMMARY = '<I7I7I7I6I4' -- time, clock skew, running total, used, entries
 local WRAP = 2 ^ 52 -- running totals wrap, since a busy key never expires
+local MAX_REWRITTEN = 1000 -- a refund further back than this forgets the oldest units instead
 
 local function prepare(limit)
   -- Older attempts can change no verdict, and a flood must not grow the list.
@@ -59,6 +61,7 @@ end
 local function load(state, limit, _, now_us)
   state.entries, state.first = {}, 0
   local summary = call('LINDEX', state.key, '-1')
+  state.exists = summary
   if not summary then
     state.now_us, state.skew_us, state.total, state.last, state.stored = now_us, 0, 0, -1, 0
     return
@@ -66,19 +69,59 @@ local function load(state, limit, _, now_us)
   local written_us, skew_us, total, used, length = unpack(SUMMARY, summary)
   state.total, state.last, state.stored = total, length - 1, length
   shared.resume_clock(state, now_us, written_us, skew_us)
+  if written_us == state.now_us then
+    entry(state, state.last)
+  end
   state.first = search(state, is_after, state.now_us - limit.period_us)
   if state.first <= state.last then
     state.used = math.min(used, since(state, state.first))
   end
 end
 
+-- Entries from index `stored` on are not in Redis yet.
 local function keep(state, cost)
-  if state.last < state.stored then
+  if cost == 0 then
+    return
+  end
+  -- Only a known entry can be of this instant.
+  local newest = state.last >= state.first and state.entries[state.last]
+  if not newest or newest[1] < state.now_us then
     state.last = state.last + 1
     state.entries[state.last] = { state.now_us, state.total }
   end
   local units = math.min(since(state, state.last) + cost, state.used)
   state.total = (state.entries[state.last][2] + units) % WRAP
+end
+
+-- Takes from the entry of `taken_us`, which shifts the running totals of all later ones.
+local function refund(state, amount, taken_us)
+  if not taken_us then
+    return amount
+  end
+  local index, last = search(state, is_after, taken_us + state.skew_us) - 1, state.last
+  if index < state.first then
+    return 0
+  end
+  local counted = math.min(since(state, index), state.used)
+  local units = counted - (index < last and since(state, index + 1) or 0)
+  amount = math.max(math.min(amount, units), 0)
+  if amount == 0 or last - index > MAX_REWRITTEN then
+    return amount
+  end
+
+  local entries = state.entries
+  if index < state.stored then
+    for i, packed in ipairs(call('LRANGE', state.key, integer(index), integer(state.stored - 1))) do
+      entries[index + i - 1] = { unpack(ENTRY, packed) }
+    end
+    state.stored = index
+  end
+  local gap = amount == since(state, index) - (counted - units) and 1 or 0 -- 1 if it is now empty
+  for i = index + 1, last do
+    entries[i - gap] = { entries[i][1], (entries[i][2] - amount) % WRAP }
+  end
+  state.total, state.last = (state.total - amount) % WRAP, last - gap
+  return amount
 end
 
 local function wait(state, level)
@@ -90,20 +133,21 @@ local function wait(state, level)
 end
 
 local function save(state)
-  local key, last = state.key, state.last
+  local key, last, stored = state.key, state.last, state.stored
   local first = search(state, is_within, state.used - 1) - 1
   local expiry = shared.expiry(wait(state, 0))
-  local summary = pack(SUMMARY, state.now_us, state.skew_us, state.total, state.used, last - first + 1)
-  if state.stored > 0 then
-    call('LTRIM', key, integer(first), '-2')
+  local items = {}
+  for index = math.max(first, stored), last do
+    items[#items + 1] = pack(ENTRY, state.entries[index][1], state.entries[index][2])
   end
-  if last < state.stored then
-    call('RPUSH', key, summary)
-  else
-    local newest = state.entries[last]
-    call('RPUSH', key, pack(ENTRY, newest[1], newest[2]), summary)
+  items[#items + 1] = pack(SUMMARY, state.now_us, state.skew_us, state.total, state.used, last - first + 1)
+  if first < stored then
+    call('LTRIM', key, integer(first), integer(stored - 1))
+  elseif state.exists then
+    call('UNLINK', key)
   end
+  call('RPUSH', key, unpack_list(items))
   call('PEXPIREAT', key, expiry)
 end
 
-return { prepare = prepare, load = load, keep = keep, wait = wait, save = save }
+return { prepare = prepare, load = load, keep = keep, refund = refund, wait = wait, save = save }

@@ -1,6 +1,7 @@
 """Runs the real script on a real Redis, at times that the test chooses."""
 
 from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
 from ratekeeper_server.model import NEVER, OVER, REFUSED, SECOND_US, TAKE, Algorithm, Limit
@@ -9,7 +10,10 @@ from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.leases import hold_charges
 from ratekeeper_server.store.script import SOURCE, Script, outcomes
 
+RATED = ["token_bucket", "fixed_window", "sliding_log", "sliding_window", "leaky_bucket"]
+ALGORITHMS = [*RATED, "semaphore"]
 START_US = 20_454 * 86_400 * SECOND_US  # a midnight in 2026
+RECEIPT = Limit(counter=b"", algorithm=Algorithm.receipt, size=1, period_us=3600 * SECOND_US)
 
 
 class Result(NamedTuple):
@@ -35,6 +39,7 @@ class Result(NamedTuple):
 class Request:
     charges: list
     lease_us: int = 60 * SECOND_US
+    max_delay_us: float = inf
     holds: list | None = None
 
 
@@ -62,13 +67,13 @@ class Lua:
         results = iter(outcomes(reply))
         return [[Result(*next(results)) for _ in request.charges] for request in requests]
 
-    def request(self, charges, at=0):
+    def request(self, charges, at=0, **fields):
         """`at` is in seconds from START_US."""
-        self.last = Request(charges)
+        self.last = Request(charges, **fields)
         return self.batch([self.last], START_US + round(at * SECOND_US))[0]
 
-    def take(self, limit, cost=1, at=0, subject=b"", action=TAKE):
-        return self.request([(limit, subject, cost, action)], at)[0]
+    def take(self, limit, cost=1, at=0, subject=b"", action=TAKE, **fields):
+        return self.request([(limit, subject, cost, action)], at, **fields)[0]
 
     def passed(self, limit, times):
         return sum(self.take(limit, at=at).allowed for at in times)

@@ -1,9 +1,10 @@
 """What the algorithms must do, in exact arithmetic and with no thought for speed."""
 
+from collections import defaultdict
 from fractions import Fraction
 from math import ceil
 
-from ratekeeper_server.model import FORCE, NEVER, OVER, REFUND, REFUSED, TAKE
+from ratekeeper_server.model import BANNED, NEVER, OVER, REFUND, REFUSED, TAKE
 
 LONGEST_WAIT_US = 100 * 365 * 86_400 * 10**6
 
@@ -68,11 +69,21 @@ class SlidingLog:
                 cost -= part
 
 
+class SlidingWindow(SlidingLog):
+    def add(self, cost, now, denied):
+        part = ceil(Fraction(self.period, 32))
+        if cost:
+            self.spent = [[now if at // part == now // part else at, n] for at, n in self.spent]
+            super().add(cost, now, denied=False)
+
+
 # Leases that nobody releases are a log with the lease's length for a period.
 COUNTERS = {
     "token_bucket": TokenBucket,
+    "leaky_bucket": TokenBucket,
     "fixed_window": FixedWindow,
     "sliding_log": SlidingLog,
+    "sliding_window": SlidingWindow,
     "semaphore": SlidingLog,
 }
 
@@ -89,44 +100,67 @@ def wait(counter, level, now):
 class Reference:
     def __init__(self):
         self.counters = {}
+        self.banned_until = defaultdict(int)
 
-    def counter(self, limit, subject):
-        return self.counters.setdefault((limit, subject), COUNTERS[limit.algorithm.name](limit))
-
-    def _needs(self, charges, now):
-        """For each charge, the room that it needs once the earlier ones have had theirs."""
-        trial = {}
-        for limit, subject, cost, action in charges:
-            before = self.counter(limit, subject).used(now)
-            level = trial.get((limit, subject), before)
-            level = trial[limit, subject] = (
-                max(level - cost, 0) if action == REFUND else level + cost
-            )
-            yield level - before + (cost == 0 and not limit.peer)
-
-    def decide(self, charges, now):
-        needs = list(self._needs(charges, now))
-        over = [
-            action == TAKE and self.counter(limit, subject).used(now) + need > limit.size
-            for (limit, subject, _, action), need in zip(charges, needs, strict=True)
-        ]
-        blocks = [(c[0].quota, o and not c[0].shadow) for c, o in zip(charges, over, strict=True)]
+    def decide(self, request, now):
+        steps = [Step(self, request, now, *charge) for charge in request.charges]
+        levels = {}
+        for step in steps:
+            step.judge(levels)
+        blocks = [(step.limit.quota, step.over and not step.limit.shadow) for step in steps]
         quotas = [blocked for is_quota, blocked in blocks if is_quota]
         refused = (False, True) in blocks or bool(quotas and all(quotas))
+        return [step.apply(refused) for step in steps]
 
-        results = []
-        for (limit, subject, cost, action), need, is_over in zip(charges, needs, over, strict=True):
-            counter = self.counter(limit, subject)
-            denied = action == TAKE and (refused or is_over)
-            if action == REFUND:
-                counter.refund(cost, now)
-            elif action == FORCE or not denied or limit.count_denied:
-                counter.add(cost, now, denied)
-            never = denied and need > limit.size
-            retry = wait(counter, limit.size - need, now) if denied and not never else 0
-            reset = wait(counter, 0, now)
-            if isinstance(counter, FixedWindow):
-                reset = counter.period - now % counter.period
-            flags = OVER * is_over | REFUSED * refused | NEVER * never
-            results.append((flags, max(limit.size - counter.used(now), 0), retry, reset))
-        return results
+
+class Step:
+    """One charge."""
+
+    def __init__(self, world, request, now, limit, subject, cost, action):
+        self.bans, self.now, self.max_delay = world.banned_until, now, request.max_delay_us
+        self.limit, self.key, self.cost, self.action = limit, (limit, subject), cost, action
+        self.counter = world.counters.setdefault(self.key, COUNTERS[limit.algorithm.name](limit))
+
+    def delay(self):
+        if self.limit.algorithm.name != "leaky_bucket" or self.action != TAKE or not self.cost:
+            return 0
+        backlog = max(self.counter.exact(self.now) + self.ahead, 0)
+        return min(ceil(backlog / self.counter.rate), LONGEST_WAIT_US)
+
+    def judge(self, levels):
+        """`levels` is what each counter would hold after the request's earlier charges."""
+        used, cost = self.counter.used(self.now), self.cost
+        before = levels.get(self.key, used)
+        level = levels[self.key] = max(before - cost, 0) if self.action == REFUND else before + cost
+        self.ahead = before - used
+        self.need = level - used + (cost == 0 and not self.limit.peer)
+        self.full = used + self.need > self.limit.size
+        self.turn = self.delay()
+        barred = self.turn > self.max_delay or self.bans[self.key] > self.now
+        self.over = self.action == TAKE and (self.full or barred)
+
+    def apply(self, refused):
+        limit, counter, now = self.limit, self.counter, self.now
+        denied = self.action == TAKE and (refused or self.over)
+        if self.action == REFUND:
+            counter.refund(self.cost, now)
+        elif not denied or limit.count_denied:
+            counter.add(self.cost, now, denied)
+
+        never = denied and self.need > limit.size
+        pause = self.turn
+        if denied:
+            pause = 0 if never else wait(counter, limit.size - self.need, now)
+            pause = max(pause, self.delay() - self.max_delay)
+        reset = wait(counter, 0, now)
+        if isinstance(counter, FixedWindow):
+            reset = counter.period - now % counter.period
+
+        ban = 0
+        if self.action == TAKE:
+            if self.full and self.cost and self.bans[self.key] <= now:
+                self.bans[self.key] = now + limit.block_us
+            ban = max(self.bans[self.key] - now, 0)
+        flags = OVER * self.over | REFUSED * refused | NEVER * never | BANNED * bool(ban)
+        left = 0 if ban else max(limit.size - counter.used(now), 0)
+        return flags, left, max(pause, ban), max(reset, ban)

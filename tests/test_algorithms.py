@@ -4,11 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from ratekeeper_server.model import FORCE, MAX_COST, REFUND, RELEASE, RENEW, TAKE, Algorithm
-from tests.lua_calls import START_US, Lua, Request, limit
+from ratekeeper_server.model import FORCE, MAX_COST, REFUND, RELEASE, RENEW, TAKE
+from tests.lua_calls import ALGORITHMS, RATED, START_US, Lua, Request, limit
 
-ALL = [each.name for each in Algorithm]
-RATED = [name for name in ALL if name != "semaphore"]
 S = 1_000_000
 
 
@@ -21,13 +19,13 @@ def commands_run(db):
     return sum(each["calls"] for each in db.info("commandstats").values())
 
 
-@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("count", [1, 10])
 def test_exactly_the_limit_passes_at_one_instant(lua, algorithm, count):
     assert lua.passed(limit(algorithm, f"{count}/m"), [0] * 50) == count
 
 
-@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_an_oversized_request_burns_nothing(lua, algorithm):
     results = [lua.take(limit(algorithm), cost) for cost in (8, 5, MAX_COST, 1)]
 
@@ -37,7 +35,7 @@ def test_an_oversized_request_burns_nothing(lua, algorithm):
     assert [each.never for each in results] == [False, False, True, False]
 
 
-@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_look_spends_nothing_and_is_refused_when_nothing_is_left(lua, db, algorithm):
     made = limit(algorithm)
     assert lua.take(made, 0)[:2] == (0, 10)
@@ -48,7 +46,7 @@ def test_a_look_spends_nothing_and_is_refused_when_nothing_is_left(lua, db, algo
     assert lua.take(replace(made, peer=True), 0).allowed
 
 
-@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_lowered_limit_applies_to_what_is_used(lua, algorithm):
     lua.take(limit(algorithm, "100/h"), 3)
 
@@ -64,10 +62,12 @@ def test_a_slower_rate_keeps_the_key_longer_even_if_all_is_refused(lua, db, algo
 
 
 def test_each_algorithm_has_its_own_state(lua):
-    assert [lua.take(limit(algorithm), 10).allowed for algorithm in ALL] == [True] * len(ALL)
+    assert [lua.take(limit(algorithm), 10).allowed for algorithm in ALGORITHMS] == [True] * len(
+        ALGORITHMS
+    )
 
 
-@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_a_key_expires_when_it_has_nothing_to_say(lua, db, algorithm):
     request = Request([(limit(algorithm, "10/d"), b"", 4, TAKE)])
     [[result]] = lua.batch([request], None)
@@ -75,7 +75,7 @@ def test_a_key_expires_when_it_has_nothing_to_say(lua, db, algorithm):
     assert db.pttl(db.randomkey()) == pytest.approx(result.reset_us / 1000, abs=5000)
 
 
-@pytest.mark.parametrize("algorithm", ALL)
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("step", [1, 5, 86_400 * 400])
 def test_a_clock_that_steps_back_gives_nothing_and_locks_nobody_out(lua, algorithm, step):
     made = limit(algorithm, "10/m")

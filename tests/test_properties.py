@@ -1,15 +1,15 @@
 """Seeded random traffic through the real Lua."""
 
 from dataclasses import replace
+from math import inf
 from random import Random
 
 import pytest
 
-from ratekeeper_server.model import FORCE, REFUND, TAKE, Algorithm
-from tests.lua_calls import START_US, Lua, Request, limit
+from ratekeeper_server.model import FORCE, REDEEM, REFUND, TAKE, Algorithm
+from tests.lua_calls import ALGORITHMS, RECEIPT, START_US, Lua, Request, limit
 from tests.reference import Reference
 
-ALGORITHMS = [each.name for each in Algorithm]
 RATES = [
     *("0/s", "1/s", "3/s", "5/m", "7/h", "20/10s", "13/777ms", "100/d", "1/y"),
     *("1000003/y", "999999937/d", "7000001/s", "50000000/s", "999999999989/mo"),
@@ -19,10 +19,12 @@ SEEDS = range(12)
 
 def random_limit(random, algorithm, name, **fields):
     made = limit(algorithm, random.choice(RATES), counter=name, **fields)
-    if algorithm == "token_bucket" and made.count and random.random() < 0.5:
+    if algorithm.endswith("bucket") and made.count and random.random() < 0.5:
         made = replace(made, size=random.choice([1, 5, made.count * 3]))
     if algorithm != "semaphore" and random.random() < 0.3:
         made = replace(made, count_denied=True)
+    if random.random() < 0.2:
+        made = replace(made, block_us=random.choice([1000, made.period_us or made.lease_us]))
     return made
 
 
@@ -49,7 +51,7 @@ def random_batches(random, limits, count):
                 action = TAKE if leased else random.choice([TAKE] * 8 + [REFUND, FORCE])
                 subject = random.choice([b"a", b"a", b"b"])
                 charges.append((made, subject, random_cost(random, made), action))
-            requests.append(Request(charges))
+            requests.append(Request(charges, max_delay_us=random.choice([0, 10**6, inf, inf])))
         yield now, requests
 
 
@@ -70,7 +72,7 @@ def test_results_equal_the_reference(db, algorithm, seed):
     )
     lua, reference = Lua(db), Reference()
     for now, requests in random_batches(random, limits, 60):
-        expected = [reference.decide(request.charges, now) for request in requests]
+        expected = [reference.decide(request, now) for request in requests]
         assert lua.batch(requests, now) == expected
 
 
@@ -91,7 +93,8 @@ def test_a_batch_equals_its_requests_one_by_one(db, seed):
 def test_waiting_retry_after_passes_and_waiting_less_does_not(db, algorithm):
     random, lua, checked = Random(algorithm), Lua(db), 0
     for round_ in range(30):
-        made = random_limit(random, algorithm, b"%d" % round_)
+        # An early try would earn a new ban.
+        made = replace(random_limit(random, algorithm, b"%d" % round_), block_us=0)
         now = START_US + random.randrange(10**9)
         for _ in range(20):
             now += random_step_us(random, made) // 50
@@ -126,3 +129,30 @@ def test_a_refused_request_takes_nothing(db, seed):
             refusals += 1
             assert lua.batch(looks, now) == before
     assert refusals
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("algorithm", ["sliding_log", "sliding_window"])
+def test_a_settled_refund_comes_off_the_request_that_was_charged(db, algorithm, seed):
+    """Afterwards the limit behaves as if the true cost had been known from the start."""
+    random, lua = Random(seed), Lua(db)
+    estimated, known = (limit(algorithm, "100000/m", counter=name) for name in (b"a", b"b"))
+    now, unsettled = START_US, []
+    for step in range(150):
+        now += random.choice([0, 1, 500_000, 4_000_000])
+        # A window's part keeps the time of a request that comes to nothing.
+        cost = random.randint(algorithm == "sliding_window", 2)
+        receipt = (RECEIPT, b"%d" % step)
+        requests = [
+            Request([(estimated, b"", cost + 7, TAKE), (*receipt, 1, TAKE)]),
+            Request([(known, b"", cost, TAKE)]),
+        ]
+        unsettled.append(Request([(*receipt, 0, REDEEM), (estimated, b"", 7, REFUND)]))
+        if random.random() < 0.2:
+            random.shuffle(unsettled)
+            looks = [Request([(each, b"", 0, TAKE)]) for each in (estimated, known)]
+            *_, first, second = lua.batch(requests + unsettled * 2 + looks, now)
+            assert first == second
+            unsettled = []
+        else:
+            lua.batch(requests, now)

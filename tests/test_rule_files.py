@@ -11,7 +11,7 @@ from harness.servers import RATEKEEPER
 from ratekeeper_server.rules.loader import load
 from ratekeeper_server.rules.patterns import Patterns
 from ratekeeper_server.rules.problems import RulesError
-from ratekeeper_server.rules.quantities import Rate, rate
+from ratekeeper_server.rules.quantities import rate
 
 CLEAN = """\
 domain: café
@@ -207,7 +207,7 @@ def test_validate(write):
     ],
 )
 def test_rates(text, count, seconds):
-    assert rate(text) == Rate(count, seconds * 10**6)
+    assert (rate(text).count, rate(text).period_us) == (count, seconds * 10**6)
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,13 @@ def ratekeeper() -> None:
     help="How long Redis may be silent before it counts as down.",
 )
 @option(
+    "--max-delay",
+    type=click.FloatRange(0, 3600),
+    metavar="SECONDS",
+    default=5.0,
+    help="The longest that a leaky bucket holds a check that has no deadline.",
+)
+@option(
     "--data-dir",
     type=click.Path(file_okay=False, path_type=Path),
     default=".ratekeeper",
@@ -121,3 +128,11 @@ def validate(rules: tuple[Path, ...]) -> None:
     for warning in loaded.warnings:
         click.echo(f"warning: {warning}", err=True)
     click.echo(f"OK: {loaded}")
+
+
+@ratekeeper.command()
+def schema() -> None:
+    """Print the JSON Schema of rule files, for editors."""
+    from ratekeeper_server.rules.schema import json_schema
+
+    click.echo(json_schema(), nl=False)

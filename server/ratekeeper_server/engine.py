@@ -7,6 +7,7 @@ request waits for company: a lone one leaves at once.
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Callable
 from itertools import chain
 from math import inf
 from time import monotonic
@@ -30,13 +31,14 @@ PATIENCE: Final = 0.8  # the share of a caller's timeout after which we answer w
 class Job:
     """One request. A front end subclasses this to hear the result, which comes exactly once."""
 
-    __slots__ = ("charges", "deadline", "holds", "waiting")
+    __slots__ = ("charges", "deadline", "holds", "max_delay_us", "waiting")
 
     lease_us = 600 * SECOND_US  # long, because a gateway cannot renew
 
     charges: list[Charge]
     deadline: float
     holds: list[bytes] | None
+    max_delay_us: float  # needed only by requests that may meet a leaky bucket
     waiting: bool
 
     def decided(self, outcomes: list[Outcome]) -> bool:
@@ -52,6 +54,7 @@ class Engine:
         self.ready = asyncio.Event()  # set once Redis has run the script
         self.decisions = 0
         self.failures = 0
+        self.unmatched = 0
         self._store = store
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
@@ -67,6 +70,10 @@ class Engine:
     def submit(self, job: Job, charges: list[Charge], timeout: float = inf) -> None:
         job.charges = charges
         job.holds = None
+        if not charges:
+            self.unmatched += 1
+            job.decided([])
+            return
         job.waiting = True
         job.deadline = deadline = monotonic() + timeout * PATIENCE
         if len(self._queue) >= MAX_QUEUED:
@@ -112,7 +119,7 @@ class Engine:
                 log.warning("a call to Redis failed: %s", cause)
             for job in chain(*batches):
                 self._fail(job)
-                self._give_back(job)
+                self.give_back(job)
 
     def _go_down(self, error: StoreError) -> None:
         if not self._down:
@@ -160,9 +167,19 @@ class Engine:
                     except Exception:
                         log.exception("could not answer a request")
                 if not heard and not results[start][0] & REFUSED:
-                    self._give_back(job)
+                    self.give_back(job)
 
-    def _give_back(self, job: Job) -> None:
+    def answer_later(self, job: Job, delay_us: int, answer: Callable[[], bool]) -> bool:
+        """For `Job.decided`: hold the answer back until the request's turn."""
+
+        def at_its_turn() -> None:
+            if not answer():
+                self.give_back(job)
+
+        self._loop.call_later(min(delay_us / 1e6, job.deadline - monotonic()), at_its_turn)
+        return True
+
+    def give_back(self, job: Job) -> None:
         """Free slots whose lease nobody has learnt of."""
         if job.holds:
             self.submit(Job(), hold_charges(job.holds, RELEASE))

@@ -7,18 +7,16 @@ from prometheus_client.core import CounterMetricFamily, InfoMetricFamily
 from prometheus_client.registry import Collector
 
 from ratekeeper_server.engine import Engine
-from ratekeeper_server.frontends.envoy import EnvoyService
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
 
 
 class Metrics(Collector):
-    def __init__(self, rules: LiveRules, engine: Engine, store: Store, envoy: EnvoyService):
+    def __init__(self, rules: LiveRules, engine: Engine, store: Store):
         self._rules = rules
         self._engine = engine
         self._store = store
-        self._envoy = envoy
         self._evicted: int | None = None
 
     async def scrape(self) -> bytes:
@@ -34,7 +32,7 @@ class Metrics(Collector):
         for name, meaning, value in (
             ("decisions", "Requests decided in Redis", self._engine.decisions),
             ("unavailable", "Requests that got no verdict in time", self._engine.failures),
-            ("unmatched", "Requests that met no limit", self._envoy.unmatched),
+            ("unmatched", "Requests that met no limit", self._engine.unmatched),
             ("reload_failures", "Reloads refused for bad rules", self._rules.failed_reloads),
             ("redis_evicted_keys", "Keys that Redis dropped for lack of memory", self._evicted),
         ):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Final, TypeAlias
+from typing import Final, NamedTuple, TypeAlias
 
 SECOND_US: Final = 1_000_000
 DAY_US: Final = 86_400 * SECOND_US
@@ -18,6 +18,7 @@ UNITS_US: Final = {
 
 MAX_COST: Final = 2**47  # above any limit; larger costs are cut to this
 MAX_CHARGES: Final = 256  # in one request
+MAX_ENTRIES: Final = 4096  # attributes or descriptor entries, in one request
 
 
 class Algorithm(Enum):
@@ -26,7 +27,30 @@ class Algorithm(Enum):
     token_bucket = b"t"
     fixed_window = b"f"
     sliding_log = b"l"
+    sliding_window = b"w"
+    leaky_bucket = b"k"
     semaphore = b"s"
+    # State that serves the others.
+    ban = b"b"
+    receipt = b"r"
+
+
+class Calendar(NamedTuple):
+    """Windows of one day, of one week from Monday, or of some months from January."""
+
+    zone: str
+    days: int = 0
+    months: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """What the end user should get in place of the page."""
+
+    status: int = 429
+    headers: tuple[tuple[str, str], ...] = ()
+    body: str = ""
+    drop: bool = False  # close the connection without an answer
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -37,7 +61,11 @@ class Limit:
     count: int = 0  # the rate, with period_us; a semaphore has none
     period_us: int = 0
     lease_us: int = 0  # 0 leaves it to the kind of caller
+    block_us: int = 0
+    calendar: Calendar | None = None
+    fixed_cost: int = 0  # if set, used in place of the caller's
     name: str = ""
+    response: Response = Response()
     count_denied: bool = False
     shadow: bool = False
     quota: bool = False  # refuses only when all the request's quotas are over
@@ -48,20 +76,25 @@ class Limit:
 TAKE: Final = 0  # spend the cost if the request passes; a cost of 0 only looks
 REFUND: Final = 1
 FORCE: Final = 2  # spend even past the limit
-RELEASE: Final = 3
-RENEW: Final = 4
+REDEEM: Final = 3  # use up a receipt; if it is gone, the request's other charges are void
+RELEASE: Final = 4
+RENEW: Final = 5
 
 # These two are plain tuples because the hot path makes one of each for every limit it meets.
 Charge: TypeAlias = tuple[Limit, bytes, int, int]
 """(limit, subject, cost, action). The subject says whose count it is."""
 
 Outcome: TypeAlias = tuple[int, int, int, int]
-"""(flags, remaining, retry_us, reset_us) of one charge."""
+"""(flags, remaining, wait_us, reset_us) of one charge.
+
+The wait is until a retry would pass or, if the request passes, until its turn.
+"""
 
 # An outcome's flags.
 OVER: Final = 1  # this limit has no room; for a lease, it was no longer held
 REFUSED: Final = 2  # the request as a whole is refused
 NEVER: Final = 4  # the cost is above the limit's size, so no wait will help
+BANNED: Final = 8
 
 
 def join(*parts: bytes) -> bytes:

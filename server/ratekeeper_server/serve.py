@@ -14,8 +14,9 @@ import uvicorn
 import uvloop
 from grpc_health.v1 import health_pb2
 
+from ratekeeper.v1 import limiter_pb2
 from ratekeeper_server.engine import Engine
-from ratekeeper_server.frontends import envoy, envoy_schema
+from ratekeeper_server.frontends import api, envoy, envoy_schema
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.frontends.http import http_app
 from ratekeeper_server.metrics import Metrics
@@ -84,13 +85,18 @@ async def _run(
     store = Store(url, Script(Keys(settings.prefix, settings.secret)), settings.redis_timeout)
     engine = Engine(store)
     wanted = settings.envoy_headers, settings.envoy_metadata
-    service = envoy.EnvoyService(rules, engine, Extras(*wanted) if any(wanted) else None)
-    health = Health(["ratelimit", envoy.SERVICE])
-    described = reflection([envoy_schema.public_file(), health_pb2.DESCRIPTOR])
-    grpc_server = Server(service.methods | health.methods | described)
+    extras = Extras(*wanted) if any(wanted) else None
+    service = envoy.EnvoyService(rules, engine, extras, settings.max_delay)
+    health = Health(["ratelimit", envoy.SERVICE, api.SERVICE])
+    described = reflection(
+        [envoy_schema.public_file(), limiter_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
+    )
+    grpc_server = Server(
+        service.methods | api.ApiService(rules, engine).methods | health.methods | described
+    )
     http_server = _HttpServer(
         uvicorn.Config(
-            http_app(service, health, Metrics(rules, engine, store, service).scrape),
+            http_app(service, health, Metrics(rules, engine, store).scrape),
             lifespan="off",
             ws="none",
             proxy_headers=False,

@@ -18,6 +18,7 @@ class Settings:
     rules: tuple[Path, ...]
     redis: str
     redis_timeout: float
+    max_delay: float
     data_dir: Path
     prefix: str
     secret: str

@@ -11,8 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from ratekeeper.v1.envoy_pb2 import RateLimitRequest, RateLimitResponse
-from ratekeeper_server.frontends.envoy import MAX_ENTRIES, EnvoyService
-from ratekeeper_server.model import MAX_CHARGES
+from ratekeeper_server.frontends.envoy import EnvoyService
+from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
 from ratekeeper_server.rpc.server import MAX_MESSAGE, Status
 from ratekeeper_server.rules.problems import printable
 

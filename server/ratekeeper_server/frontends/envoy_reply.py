@@ -4,14 +4,17 @@ Building a message object costs as much as all the rest of a decision. Encoded m
 when they are joined, so replies are joined from encoded parts, most of them cached.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import lcm
 from typing import Final
 
 from ratekeeper.v1.envoy_pb2 import RateLimitResponse as _Reply
 from ratekeeper.v1.envoy_pb2 import Unit
-from ratekeeper_server.frontends.varint import varint
-from ratekeeper_server.model import NEVER, OVER, SECOND_US, UNITS_US, Limit, Outcome
+from ratekeeper_server.decision import Decision
+from ratekeeper_server.frontends.headers import headers_for
+from ratekeeper_server.frontends.wire import field, varint
+from ratekeeper_server.model import NEVER, OVER, SECOND_US, UNITS_US, Limit, Outcome, Response
 from ratekeeper_server.rules.descriptor_tree import Rule
 
 UNIT_LENGTHS_US: Final = {Unit.Value(name.upper()): us for name, us in UNITS_US.items()}
@@ -21,31 +24,43 @@ _MAX_UINT32: Final = 2**32 - 1
 _OK: Final = _Reply(overall_code=_Reply.OK).SerializeToString()
 _OVER_LIMIT: Final = _Reply(overall_code=_Reply.OVER_LIMIT).SerializeToString()
 _NO_LIMIT: Final = _Reply(statuses=[_Status(code=_Reply.OK)]).SerializeToString()
+_BARRED: Final = _Reply(statuses=[_Status(code=_Reply.OVER_LIMIT)]).SerializeToString()
+_LEASE_KEY: Final = field(1, b"lease")
 _UNLIMITED: Final = _Reply(
     statuses=[_Status(code=_Reply.OK, limit_remaining=_MAX_UINT32)]
 ).SerializeToString()
 
 
-def verdict(refused: bool, rules: list[Rule], outcomes: list[Outcome]) -> bytes:
+def by_descriptor(refused: int, rules: list[Rule], outcomes: list[Outcome]) -> bytes:
     reply = [_OVER_LIMIT if refused else _OK]
     index = 0
     for rule in rules:
-        limit = rule.limit
-        if limit is None:
+        if rule.limit:
+            reply.append(_status(rule.limit, outcomes[index]))
+            index += 1
+        else:
             reply.append(_UNLIMITED if rule.unlimited else _NO_LIMIT)
-            continue
-        flags, left, retry_us, wait_us = outcomes[index]
-        index += 1
-        over = flags & OVER and not limit.shadow
-        if over and not limit.peer:
-            wait_us = max(wait_us, limit.period_us, 1) if flags & NEVER else retry_us
-        status = (
-            _code_and_limit(limit)[over]
-            + _remaining(left)
-            + _reset(-(-wait_us // SECOND_US))  # rounded up, since Envoy drops fractions
-        )
-        reply += _status_of_length(len(status)), status
     return b"".join(reply)
+
+
+def as_a_whole(decision: Decision, statuses: int) -> bytes:
+    status = _NO_LIMIT if decision.allowed else _BARRED
+    if decision.limit:
+        flags, left, _, reset_us = decision.outcome
+        status = _status(decision.limit, (flags, left, decision.retry_us, reset_us))
+    if decision.allowed:
+        return _OK + status * statuses + _headers(headers_for(decision))
+    return _OVER_LIMIT + status * statuses + response(decision.response, headers_for(decision))
+
+
+def _status(limit: Limit, outcome: Outcome) -> bytes:
+    flags, left, retry_us, wait_us = outcome
+    over = flags & OVER and not limit.shadow
+    if over and not limit.peer:
+        wait_us = max(wait_us, limit.period_us, 1) if flags & NEVER else retry_us
+    # Rounded up, since Envoy drops fractions.
+    status = _code_and_limit(limit)[over] + _remaining(left) + _reset(-(-wait_us // SECOND_US))
+    return _status_of_length(len(status)) + status
 
 
 @lru_cache(maxsize=16_384)
@@ -83,11 +98,30 @@ def _reset(seconds: int) -> bytes:
     return b"\x22%c%b" % (len(duration), duration)  # field 4
 
 
-def lease(lease_id: str) -> bytes:
-    reply = _Reply()
-    reply.dynamic_metadata["lease"] = lease_id
+def _headers(headers: Sequence[tuple[str, str]]) -> bytes:
+    return b"".join(
+        [field(3, _header_key(name) + field(2, text.encode())) for name, text in headers]
+    )
+
+
+@lru_cache(maxsize=1024)
+def _header_key(name: str) -> bytes:
+    return field(1, name.encode())
+
+
+def response(wanted: Response, headers: Sequence[tuple[str, str]]) -> bytes:
+    return _headers(headers) + _body_and_status(wanted)
+
+
+@lru_cache(maxsize=1024)
+def _body_and_status(wanted: Response) -> bytes:
+    reply = _Reply(raw_body=wanted.body.encode())
+    if wanted.status != 429:
+        # The protocol has no field for it. Envoy's local_reply_config can read it from here.
+        reply.dynamic_metadata["status"] = wanted.status
     return reply.SerializeToString()
 
 
-def refusal(body: str) -> bytes:
-    return _Reply(overall_code=_Reply.OVER_LIMIT, raw_body=body.encode()).SerializeToString()
+def lease(lease_id: str) -> bytes:
+    """dynamic_metadata {fields {key: "lease", value {string_value}}}"""
+    return field(6, field(1, _LEASE_KEY + field(2, field(3, lease_id.encode()))))

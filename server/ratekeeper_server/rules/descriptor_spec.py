@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from ratekeeper_server.model import UNITS_US, Algorithm
 from ratekeeper_server.rules.limit_settings import LimitSettings
 from ratekeeper_server.rules.quantities import MAX_PERIOD_US, Rate, whole_number
-from ratekeeper_server.rules.spec import BadKey, Count, Spec, from_text, one_of
+from ratekeeper_server.rules.spec import WHOLE, BadKey, Count, Spec, Text, from_text, one_of
 
 _OTHER_BASE: Final = re.compile(r"0[0-7]+|0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+")
 
@@ -32,15 +32,15 @@ class _PeerSpec(Spec):
 
 
 class Replaced(_PeerSpec):
-    name: str = Field(min_length=1)
+    name: Text = Field(min_length=1)
 
 
 class RateLimit(_PeerSpec, LimitSettings):
     unit: Annotated[str, one_of(UNITS_US)] | None = None
-    requests_per_unit: Annotated[int, from_text(_uint32)] | None = None
+    requests_per_unit: Annotated[int, from_text(_uint32), WHOLE] | None = None
     unit_multiplier: Count | None = None
     unlimited: bool = False
-    name: str = ""
+    name: Text = ""
     replaces: list[Replaced] = Field(default_factory=list)
 
     @model_validator(mode="before")
@@ -89,8 +89,8 @@ class RateLimit(_PeerSpec, LimitSettings):
 
 
 class Descriptor(_PeerSpec):
-    key: str = Field(min_length=1)
-    value: str = ""
+    key: Text = Field(min_length=1)
+    value: Text = ""
     rate_limit: RateLimit | None = None
     descriptors: "list[Descriptor]" = Field(default_factory=list)
     shadow_mode: bool = False
@@ -112,5 +112,5 @@ class Descriptor(_PeerSpec):
 
 
 class DescriptorFile(_PeerSpec):
-    domain: str = Field(min_length=1)
+    domain: Text = Field(min_length=1)
     descriptors: list[Descriptor] = Field(default_factory=list)

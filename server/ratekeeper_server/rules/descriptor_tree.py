@@ -1,13 +1,16 @@
 """Matches Envoy's descriptors against a tree, as envoyproxy/ratelimit does."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Final, Protocol
+from typing import Any, Final, NamedTuple, Protocol
 
 import yaml
 
-from ratekeeper_server.model import Algorithm, Charge, Limit, join
+from ratekeeper_server.model import Algorithm, Charge, Limit, Response, join
+from ratekeeper_server.rules.attributes import AttributeReader, Pairs
+from ratekeeper_server.rules.charges import Match
+from ratekeeper_server.rules.conditions import Privilege
 from ratekeeper_server.rules.descriptor_spec import Descriptor as DescriptorSpec
 from ratekeeper_server.rules.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.patterns import Patterns
@@ -17,6 +20,13 @@ from ratekeeper_server.rules.yaml_reader import Plain
 
 
 class Entry(Protocol):
+    @property
+    def key(self) -> bytes: ...
+    @property
+    def value(self) -> bytes: ...
+
+
+class _Pair(NamedTuple):
     key: bytes
     value: bytes
 
@@ -27,6 +37,9 @@ class Rule:
     unlimited: bool = False
     replaces: tuple[str, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)
+    reserve: "tuple[AttributeReader, Privilege, Rule] | None" = (
+        None  # and the rule that includes it
+    )
 
 
 NO_RULE: Final = Rule()
@@ -51,7 +64,7 @@ class DescriptorTree:
     def __init__(self, spec: DescriptorFile, file: str, document: Any) -> None:
         self._domain = spec.domain.encode()
         self.any_replaces = False
-        self._override = lru_cache(maxsize=1024)(self._new_override)
+        self.is_plain = True  # no limit delays a request or has a response of its own
         self.limits: list[Limit] = []
         self._root = _Node()
         problems: list[Problem] = []
@@ -96,32 +109,24 @@ class DescriptorTree:
             return Rule(unlimited=True, replaces=replaces)
         rate = settings.stated_rate()
         is_window = settings.unit and settings.chosen_algorithm() is Algorithm.fixed_window
-        limit = settings.compile(
-            self._counter(rate.period_us if rate and is_window else 0),
+        limit, whole = settings.compile(
+            _counter(self._domain, rate.period_us if rate and is_window else 0),
             name=settings.name,
             shadow=spec.shadow_mode,
             quota=spec.quota_mode,
             peer=settings.is_peer,
         )
-        self.limits.append(limit)
-        return Rule(limit, False, replaces, _typed(spec.metadata))
-
-    def _counter(self, window_us: int) -> bytes:
-        # The entries decide the rule, so they are all that tells counters apart. Only the
-        # window is added: an override shares the count of a rule with the same unit.
-        return join(b"descriptors", self._domain, b"%d" % window_us)
-
-    def _new_override(self, count: int, period_us: int) -> Rule:
-        limit = Limit(
-            counter=self._counter(period_us),
-            algorithm=Algorithm.fixed_window,
-            size=count,
-            count=count,
-            period_us=period_us,
-            count_denied=True,
-            peer=True,
+        self.limits.append(whole)
+        self.is_plain &= (
+            limit.response == Response() and limit.algorithm is not Algorithm.leaky_bucket
         )
-        return Rule(limit)
+        rule = Rule(whole, False, replaces, _typed(spec.metadata))
+        if settings.reserve:
+            when = settings.reserve.when
+            return replace(
+                rule, limit=limit, reserve=(AttributeReader(when), Privilege(when), rule)
+            )
+        return rule
 
     def match(self, entries: Sequence[Entry]) -> tuple[Rule, bytes]:
         """A descriptor's rule, and whose count it is."""
@@ -145,7 +150,40 @@ class DescriptorTree:
     def override(self, entries: Sequence[Entry], count: int, period_us: int) -> tuple[Rule, bytes]:
         """As `match`, for a descriptor that brings its own limit."""
         subject = join(*[part for entry in entries for part in (entry.key, entry.value)])
-        return self._override(count, period_us), subject
+        return _override(self._domain, count, period_us), subject
+
+    def with_reserve(self, rule: Rule, pairs: Pairs) -> Rule:
+        """The rule as a request with these entries meets it."""
+        if rule.reserve:
+            reader, privilege, whole = rule.reserve
+            return whole if privilege.is_met(reader.read(pairs)) else rule
+        return rule
+
+    def matches(self, pairs: list[tuple[bytes, bytes]]) -> list[Match]:
+        """For a caller with attributes: they are the entries of one descriptor."""
+        rule, subject = self.match(list(map(_Pair._make, pairs)))
+        limit = self.with_reserve(rule, pairs).limit
+        return [(limit, subject)] if limit else []
+
+
+def _counter(domain: bytes, window_us: int) -> bytes:
+    # The entries decide the rule, so they are all that tells counters apart. Only the window
+    # is added: an override shares the count of a rule with the same unit.
+    return join(b"descriptors", domain, b"%d" % window_us)
+
+
+@lru_cache(maxsize=4096)
+def _override(domain: bytes, count: int, period_us: int) -> Rule:
+    limit = Limit(
+        counter=_counter(domain, period_us),
+        algorithm=Algorithm.fixed_window,
+        size=count,
+        count=count,
+        period_us=period_us,
+        count_denied=True,
+        peer=True,
+    )
+    return Rule(limit)
 
 
 def without_replaced(rules: list[Rule], charges: list[Charge]) -> tuple[list[Rule], list[Charge]]:

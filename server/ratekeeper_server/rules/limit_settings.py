@@ -1,33 +1,83 @@
-"""The settings that say how much a limit allows."""
+"""The settings that say how much a limit allows, and what happens past it."""
 
+from dataclasses import replace
+from fractions import Fraction
+from functools import cache
 from math import ceil
 from typing import Annotated, Any, Final
+from zoneinfo import available_timezones
 
-from ratekeeper_server.model import Algorithm, Limit
-from ratekeeper_server.rules.quantities import Rate
-from ratekeeper_server.rules.spec import BadKey, Count, DurationUs, RateText, Spec, one_of
+from ratekeeper_server.model import UNITS_US, Algorithm, Calendar, Limit, Response
+from ratekeeper_server.rules.condition_spec import WhenText
+from ratekeeper_server.rules.problems import quoted
+from ratekeeper_server.rules.quantities import Rate, share
+from ratekeeper_server.rules.response_spec import ResponseText
+from ratekeeper_server.rules.spec import (
+    BadKey,
+    Count,
+    DurationUs,
+    RateText,
+    Spec,
+    from_text,
+    one_of,
+)
 
-RATE_ALGORITHMS: Final = [each.name for each in Algorithm if each is not Algorithm.semaphore]
+_ALGORITHMS: Final = (
+    *("token_bucket", "sliding_log", "sliding_window", "fixed_window", "leaky_bucket"),
+)
+_USUAL_RESPONSES: Final = {status: Response(status) for status in (429, 503)}
+
+
+@cache
+def _zones() -> dict[str, str]:
+    return {name.lower(): name for name in available_timezones()}
+
+
+def _zone(text: str) -> str:
+    if name := _zones().get(text.strip().lower().replace(" ", "_")):
+        return name
+    raise ValueError(f"unknown time zone {quoted(text)}; write a name such as Europe/Berlin")
+
+
+class Reserve(Spec):
+    share: Annotated[Fraction, from_text(share)]
+    """Such as 20%."""
+    when: WhenText
+    """The requests that may use it."""
 
 
 class LimitSettings(Spec):
     rate: RateText | None = None
     """Such as 100/m, 20/10s or 5 per minute. 0/s refuses all."""
-    algorithm: Annotated[str, one_of(RATE_ALGORITHMS)] | None = None
+    algorithm: Annotated[str, one_of(_ALGORITHMS)] | None = None
     """How the rate is kept. The default is token_bucket."""
     burst: Count | None = None
-    """The size of a token bucket. The default is the rate's count."""
+    """A token bucket's size; by default the rate's count. For a leaky bucket, how many may wait."""
+    timezone: Annotated[str, from_text(_zone)] | None = None
+    """Whose days, weeks, months or years a fixed window follows. The default is UTC."""
     concurrency: Count | None = None
     """How many slots may be held at once."""
     lease: DurationUs | None = None
-    """How long a silent holder keeps a slot."""
+    """How long a silent holder keeps a slot. The default is 60s, and 10m for gateways."""
+    cost: Count | None = None
+    """What a request costs this limit, whatever cost the caller states."""
+    reserve: Reserve | None = None
+    """A share that only some requests may use."""
     count_denied: bool = False
     """Whether refused attempts count too."""
+    block_for: DurationUs | None = None
+    """Once a key goes over the limit, refuse it for this long."""
+    shadow: bool = False
+    """Count and report, but never refuse."""
+    response: ResponseText | None = None
+    """What a refused request gets."""
 
     def stated_rate(self) -> Rate | None:
         return self.rate
 
     def chosen_algorithm(self) -> Algorithm:
+        if self.concurrency is not None:
+            return Algorithm.semaphore
         return Algorithm[self.algorithm or "token_bucket"]
 
     def check_settings(self) -> None:
@@ -35,40 +85,83 @@ class LimitSettings(Spec):
         if self.concurrency is not None:
             if rate:
                 raise BadKey("concurrency", "a limit has a rate or `concurrency`; write two limits")
-            for key in ("algorithm", "burst", "count_denied"):
+            for key in ("algorithm", "burst", "count_denied", "timezone"):
                 if getattr(self, key):
                     raise BadKey(key, f"`{key}` goes with `rate`, not with `concurrency`")
-        elif not rate:
+        elif rate:
+            self._check_rate(rate)
+        else:
             raise BadKey("rate", "a limit needs `rate` or `concurrency`")
-        elif self.lease:
+        if self.cost == 0:
+            raise BadKey("cost", "a `cost` of 0 would never use the limit")
+        if self.reserve:
+            if self.count_denied or self.block_for:
+                message = "`count_denied` and `block_for` would let other requests use up `reserve`"
+                raise BadKey("reserve", message)
+            if self.reserve.share < 1 and not self._open_to_all(self._size()):
+                message = f"this limit has room for {self._size()}, and `reserve` would take it all"
+                raise BadKey("reserve", message)
+
+    def _check_rate(self, rate: Rate) -> None:
+        algorithm = self.chosen_algorithm()
+        if self.lease:
             raise BadKey("lease", "`lease` goes with `concurrency`, not with `rate`")
-        elif self.chosen_algorithm() is Algorithm.token_bucket:
+        if self.timezone and not self._calendar():
+            raise BadKey(
+                "timezone",
+                "`timezone` needs `algorithm: fixed_window` and a `rate` per day, week or month",
+            )
+        if self.burst and not rate.count:
+            raise BadKey("burst", "a rate of 0 refuses all; remove `burst`")
+        if algorithm is Algorithm.token_bucket:
             if self.burst == 0 and rate.count:
                 raise BadKey("burst", "a bucket of size 0 refuses all; for no bursts, write 1")
-            if self.burst and not rate.count:
-                raise BadKey("burst", "a rate of 0 refuses all; remove `burst`")
-        elif self.burst is not None:
-            raise BadKey("burst", f"`burst` does not apply to {self.algorithm}")
-        elif rate.count.denominator != 1:
-            raise BadKey("rate", "a window holds a whole number; for 1.5/s, write 3/2s")
+        elif algorithm is not Algorithm.leaky_bucket:
+            if self.burst is not None:
+                raise BadKey("burst", f"`burst` does not apply to {algorithm.name}")
+            if rate.count.denominator != 1:
+                raise BadKey("rate", "a window holds a whole number; for 1.5/s, write 3/2s")
 
-    def compile(self, counter: bytes, peer: bool = False, **fields: Any) -> Limit:
+    def _calendar(self) -> Calendar | None:
+        if self.rate and self.chosen_algorithm() is Algorithm.fixed_window:
+            days = {UNITS_US["day"]: 1, UNITS_US["week"]: 7}.get(self.rate.period_us, 0)
+            # Days in UTC are the epoch's own.
+            if self.rate.months or days > 1 or (days and self.timezone):
+                return Calendar(self.timezone or "UTC", days, self.rate.months)
+        return None
+
+    def _size(self) -> int:
         rate = self.stated_rate()
-        if rate is None:
-            return Limit(
-                counter=counter,
-                algorithm=Algorithm.semaphore,
-                size=self.concurrency or 0,
-                lease_us=self.lease or 0,
-                **fields,
-            )
-        return Limit(
+        if not rate or not rate.count:
+            return self.concurrency or 0
+        if self.chosen_algorithm() is Algorithm.leaky_bucket:
+            return (self.burst or 0) + 1
+        return self.burst or ceil(rate.count)
+
+    def _open_to_all(self, size: int) -> int:
+        return size - ceil(size * self.reserve.share) if self.reserve else size
+
+    def compile(
+        self, counter: bytes, name: str, shadow: bool = False, peer: bool = False, **fields: Any
+    ) -> tuple[Limit, Limit]:
+        """The limit as most requests meet it, and as those that may use its reserve do."""
+        rate = self.stated_rate() or Rate(Fraction(0), 0)
+        status = 503 if self.reserve else 429
+        whole = Limit(
             counter=counter,
             algorithm=self.chosen_algorithm(),
-            size=self.burst or ceil(rate.count),
+            size=self._size(),
             count=rate.count.numerator,
             period_us=rate.period_us * rate.count.denominator,
+            lease_us=self.lease or 0,
+            block_us=self.block_for or 0,
+            calendar=self._calendar(),
+            fixed_cost=self.cost or 0,
+            name=name,
+            response=self.response.compile(status) if self.response else _USUAL_RESPONSES[status],
             count_denied=self.count_denied or peer,
+            shadow=self.shadow or shadow,
             peer=peer,
             **fields,
         )
+        return replace(whole, size=self._open_to_all(whole.size)) if self.reserve else whole, whole

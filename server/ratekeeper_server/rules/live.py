@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Final, NoReturn
 
-from ratekeeper_server.rules.loader import find_files, load
+from ratekeeper_server.rules.loader import Loader, find_files, fingerprint
 from ratekeeper_server.rules.problems import RulesError
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,9 @@ class LiveRules:
         self.failed_reloads = 0
         self._paths = paths
         self._asked = asyncio.Event()
-        self._loaded_from = self._look()
-        self.current = load(paths)
+        self._loader = Loader()
+        self.current = self._loader.load(paths)
+        self._loaded_from = self._loader.read
         self._announce()
 
     def reload_now(self) -> None:
@@ -38,20 +39,20 @@ class LiveRules:
             # A file that is still changing may be half written.
             if self._asked.is_set() or self._loaded_from != now == before:
                 self._asked.clear()
-                self._loaded_from = now
                 await asyncio.to_thread(self._reload)
             before = now
 
-    def _look(self) -> object:
+    def _look(self) -> dict[Path, object]:
         try:
-            stats = [(path, path.stat()) for path in find_files(self._paths, [])]
-        except (OSError, RulesError) as error:
-            return str(error)
-        return [(path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats]
+            files = find_files(self._paths, [])
+        except RulesError:
+            files = []
+        return {path: fingerprint(path) for path in files + self._loader.list_files}
 
     def _reload(self) -> None:
+        self._loader = Loader()
         try:
-            self.current = load(self._paths)
+            self.current = self._loader.load(self._paths)
         except Exception as error:
             self.failed_reloads += 1
             log.error(
@@ -62,6 +63,7 @@ class LiveRules:
             )
         else:
             self._announce()
+        self._loaded_from = self._loader.read
 
     def _announce(self) -> None:
         for warning in self.current.warnings:

@@ -2,13 +2,18 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeAlias
 
+from ratekeeper_server.rules.addresses import Network
 from ratekeeper_server.rules.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.descriptor_tree import DescriptorTree
+from ratekeeper_server.rules.limit_list import LimitList
+from ratekeeper_server.rules.limit_spec import LimitFile
+from ratekeeper_server.rules.network_lists import read_networks
 from ratekeeper_server.rules.problems import Problem, RulesError, quoted
 from ratekeeper_server.rules.spec import check, line_of
 from ratekeeper_server.rules.yaml_reader import read_documents
@@ -18,9 +23,12 @@ _SUFFIXES: Final = (".yaml", ".yml", ".json")
 _NEVER_RULES: Final = (".md", ".txt", ".bak", ".orig", ".tmp", "~")
 
 
+Domain: TypeAlias = DescriptorTree | LimitList
+
+
 @dataclass(frozen=True)
 class Rules:
-    domains: dict[bytes, DescriptorTree]
+    domains: dict[bytes, Domain]
     version: str  # a hash of the files' contents
     warnings: list[Problem]
 
@@ -61,6 +69,15 @@ def find_files(paths: Sequence[Path], warnings: list[Problem]) -> list[Path]:
     return list(found.values())
 
 
+def fingerprint(path: Path) -> object:
+    """Something that changes when the file does."""
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
@@ -72,36 +89,81 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def load(paths: Sequence[Path]) -> Rules:
-    """Raises RulesError, with the problems of every file."""
-    warnings: list[Problem] = []
-    problems: list[Problem] = []
-    domains: dict[bytes, DescriptorTree] = {}
-    homes: dict[str, str] = {}
-    hashes = []
-    files = find_files(paths, warnings)
-    if not files:
-        message = "found no .yaml, .yml or .json file"
-        raise RulesError(*[Problem(str(path), 0, message) for path in paths])
-    for path in files:
+class Loader:
+    """One attempt to load the rules."""
+
+    def __init__(self) -> None:
+        self.list_files: list[Path] = []  # that the rules name, whether or not they load
+        self.read: dict[Path, object] = {}  # every file's fingerprint, from before it was read
+        self._warnings: list[Problem] = []
+        self._hashes: list[bytes] = []
+        self._domains: dict[bytes, Domain] = {}
+        self._homes: dict[str, str] = {}
+
+    def load(self, paths: Sequence[Path]) -> Rules:
+        """Raises RulesError, with the problems of every file."""
+        skipped: list[Problem] = []
+        problems: list[Problem] = []
+        files = find_files(paths, skipped)
+        if not files:
+            message = "found no .yaml, .yml or .json file"
+            raise RulesError(*[Problem(str(path), 0, message) for path in paths])
+        for path in files:
+            try:
+                self._add_file(path)
+            except RulesError as error:
+                problems += error.problems
+        if problems:
+            raise RulesError(*problems)
+        lists = set(map(os.path.realpath, self.list_files))
+        self._warnings += [each for each in skipped if os.path.realpath(each.file) not in lists]
+        version = hashlib.sha256(b"".join(sorted(self._hashes))).hexdigest()[:12]
+        return Rules(self._domains, version, sorted(set(self._warnings)))
+
+    def _content(self, path: Path) -> bytes:
+        self.read[path] = fingerprint(path)
+        content = _read(path)
+        self._hashes.append(hashlib.sha256(content).digest())
+        return content
+
+    def _add_file(self, path: Path) -> None:
         file = str(path)
-        try:
-            content = _read(path)
-            hashes.append(hashlib.sha256(content).digest())
-            documents = read_documents(file, content, warnings)
-            if not documents:
-                problems.append(Problem(file, 1, "the file is empty; it needs a `domain`"))
-            for document in documents:
-                spec = check(DescriptorFile, file, document, warnings)
-                line = line_of(document, ("domain",))
-                if spec.domain in homes:
-                    message = f"the domain {quoted(spec.domain)} is also in {homes[spec.domain]}"
-                    problems.append(Problem(file, line, f"{message}; join the two, or rename one"))
-                homes[spec.domain] = f"{file}:{line}"
-                domains[spec.domain.encode()] = DescriptorTree(spec, file, document)
-        except RulesError as error:
-            problems += error.problems
-    if problems:
-        raise RulesError(*problems)
-    version = hashlib.sha256(b"".join(sorted(hashes))).hexdigest()[:12]
-    return Rules(domains, version, sorted(set(warnings)))
+        repeats: list[Problem] = []
+        documents = read_documents(file, self._content(path), repeats)
+        if not documents:
+            raise RulesError(Problem(file, 1, "the file is empty; it needs a `domain`"))
+        if not any(map(_is_peers, documents)) and repeats:
+            raise RulesError(*repeats)
+        self._warnings += repeats  # envoyproxy/ratelimit lets the last one win
+
+        def read_list(name: str) -> Iterable[Network]:
+            self.list_files.append(path.parent / name)
+            return read_networks(str(path.parent / name), self._content(path.parent / name))
+
+        for document in documents:
+            domain: Domain
+            if _is_peers(document) and "limits" in document:
+                message = "a domain has `limits` or `descriptors`, not both"
+                raise RulesError(Problem(file, line_of(document, ("limits",)), message))
+            if _is_peers(document):
+                tree = check(DescriptorFile, file, document, self._warnings)
+                name, domain = tree.domain, DescriptorTree(tree, file, document)
+            else:
+                listed = check(LimitFile, file, document, self._warnings)
+                name, domain = listed.domain, LimitList(listed, file, document, read_list)
+            line = line_of(document, ("domain",))
+            if name in self._homes:
+                message = f"the domain {quoted(name)} is also in {self._homes[name]}"
+                raise RulesError(Problem(file, line, f"{message}; join the two, or rename one"))
+            self._homes[name] = f"{file}:{line}"
+            self._domains[name.encode()] = domain
+
+
+def _is_peers(document: object) -> bool:
+    """Whether it has `descriptors`, however that is misspelt."""
+    keys = list(document)[:100] if isinstance(document, dict) else []
+    return bool(get_close_matches("descriptors", keys))
+
+
+def load(paths: Sequence[Path]) -> Rules:
+    return Loader().load(paths)

@@ -38,6 +38,7 @@ _SPAN: Final = re.compile(r"([0-9.,]*)\s*([A-Za-z]+)\s*")
 class Rate:
     count: Fraction
     period_us: int
+    months: int = 0  # if the period was written in months or years
 
 
 def number(text: str) -> Fraction:
@@ -92,4 +93,14 @@ def rate(text: str) -> Rate:
         raise ValueError(f"{quoted(text)} has a count above {MAX_COUNT:,}, or too many digits")
     if period_us * count.denominator > MAX_PERIOD_US:
         raise ValueError(f"{quoted(text)} has too many decimals; use a longer period")
-    return Rate(count, period_us)
+    span = _SPAN.fullmatch(parts[2])
+    unit_us = _SPELLINGS_US[span[2].lower()] if span else period_us + 1
+    months = {UNITS_US["month"]: 1, UNITS_US["year"]: 12}.get(unit_us, 0)
+    return Rate(count, period_us, 0 if period_us % unit_us else period_us // unit_us * months)
+
+
+def share(text: str) -> Fraction:
+    digits, percent, rest = text.strip().partition("%")
+    if not percent or rest or not 0 < (value := number(digits)) <= 100:
+        raise ValueError(f"{quoted(text)} is not a percentage such as 20%")
+    return value / 100

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Final, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Final, Literal, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -19,6 +19,11 @@ from ratekeeper_server.rules import quantities
 from ratekeeper_server.rules.problems import Problem, RulesError, quoted, suggest
 from ratekeeper_server.rules.yaml_reader import Map
 
+_MAY_BE_BLANK: Final = {
+    "limits",
+    "access",
+    "trusted_proxies",
+}  # as when all items are commented out
 _EXPECTED: Final = {
     "bool_parsing": "true or false",
     "bool_type": "true or false",
@@ -29,13 +34,13 @@ _EXPECTED: Final = {
 }
 
 
-def from_text(parse: Callable[[str], Any]) -> PlainValidator:
+def from_text(parse: Callable[[str], Any], written_as: Any = str) -> PlainValidator:
     def validate(value: object) -> Any:
         if not isinstance(value, str):
             raise PydanticCustomError("string_type", "")
         return parse(value)
 
-    return PlainValidator(validate)
+    return PlainValidator(validate, json_schema_input_type=written_as)
 
 
 def one_of(choices: Collection[str]) -> PlainValidator:
@@ -45,15 +50,28 @@ def one_of(choices: Collection[str]) -> PlainValidator:
             raise ValueError(f"unknown value {quoted(text)}; {suggest(word, choices)}")
         return word
 
-    return from_text(choose)
+    return from_text(choose, Literal[tuple(sorted(choices))] | str)  # editors offer the first
 
 
-_TEXT: Final = WithJsonSchema({"type": "string"})
-Count = Annotated[
-    int, from_text(quantities.whole_number), WithJsonSchema({"type": ["integer", "string"]})
-]
-DurationUs = Annotated[int, from_text(quantities.duration_us), _TEXT]
-RateText = Annotated[quantities.Rate, from_text(quantities.rate), _TEXT]
+def texts(value: Any) -> list[str]:
+    """One value, or a list of them."""
+    values = value if isinstance(value, list) else [value]
+    if not values or not all(isinstance(each, str) for each in values):
+        raise ValueError("give a value, or a list of values")
+    return values
+
+
+def one_or_more(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"anyOf": [schema, {"type": "array", "items": schema, "minItems": 1}]}
+
+
+# We read every scalar as text, but an editor's YAML does not.
+SCALAR: Final = {"type": ["string", "number", "boolean"]}
+WHOLE: Final = WithJsonSchema({"type": ["integer", "string"]})
+Text = Annotated[str, WithJsonSchema(SCALAR)]
+Count = Annotated[int, from_text(quantities.whole_number), WHOLE]
+DurationUs = Annotated[int, from_text(quantities.duration_us)]
+RateText = Annotated[quantities.Rate, from_text(quantities.rate)]
 
 
 class BadKey(ValueError):
@@ -81,7 +99,7 @@ class Spec(BaseModel):
         known = cls.model_fields
         for key, value in fields.items():
             if key in known:
-                if value is not None or not cls.tolerated:
+                if value is not None or not (cls.tolerated or key in _MAY_BE_BLANK):
                     kept[key] = value
             elif key in cls.tolerated and info.context:
                 info.context(fields.lines[key], f"`{key}` has no effect at this level")

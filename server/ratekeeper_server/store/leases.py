@@ -22,6 +22,11 @@ def lease_id(holds: list[bytes]) -> str:
     return base64.urlsafe_b64encode(b"".join(holds)).decode().rstrip("=")
 
 
+def lease_ms(holds: list[bytes]) -> int:
+    """How long the shortest of these holds lasts."""
+    return min(int.from_bytes(_HOLD.unpack(hold)[1], "little") for hold in holds)
+
+
 def read_lease_id(lease: bytes) -> list[bytes]:
     """The holds of a lease; none if this is not a lease id."""
     try:

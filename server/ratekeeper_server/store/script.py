@@ -2,12 +2,14 @@
 
 import hashlib
 import struct
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from importlib.resources import files
 from typing import Final, Protocol
 
-from ratekeeper_server.model import RELEASE, Algorithm, Charge, Limit, Outcome
+from ratekeeper_server.model import RELEASE, SECOND_US, TAKE, Algorithm, Charge, Limit, Outcome
+from ratekeeper_server.store.calendar import boundaries
 from ratekeeper_server.store.keys import DIGEST_SIZE, Keys, key_name
 from ratekeeper_server.store.leases import new_hold
 
@@ -29,18 +31,24 @@ def _assemble() -> bytes:
 SOURCE: Final = _assemble()
 SHA: Final = hashlib.sha1(SOURCE, usedforsecurity=False).hexdigest().encode()
 
-_LIMIT: Final = struct.Struct("<dBcdd")
+_LIMIT: Final = struct.Struct("<ddBcdd")
+_DOUBLE: Final = struct.Struct("<d")
+# Reading an enum's member is slow.
+_SEMAPHORE: Final = Algorithm.semaphore
+_LEAKY_BUCKET: Final = Algorithm.leaky_bucket
 _OUTCOME: Final = struct.Struct("<4q")
 
 
 class Request(Protocol):
     charges: list[Charge]
     lease_us: int  # for limits that state none
+    max_delay_us: float  # the longest that a leaky bucket may make it wait
     holds: list[bytes] | None  # set here: the slots that the request asks for
 
 
 Command = tuple[bytes, ...]
-_Prepared = tuple[bytes, hashlib.blake2b, list[bytes], bool]
+# A limit's hash, the starts of its keys, and whether its charges need more than a key.
+_Prepared = tuple[hashlib.blake2b, list[bytes], bool]
 
 
 class Script:
@@ -48,14 +56,14 @@ class Script:
         self._keys = keys
         self._prepared = lru_cache(maxsize=16_384)(self._prepare)
 
-    def _prepare(self, limit: Limit) -> _Prepared:
+    def _prepare(self, limit: Limit) -> tuple[bytes, _Prepared]:
         flags = limit.count_denied | limit.shadow << 1 | limit.quota << 2 | limit.peer << 3
-        return (
-            _LIMIT.pack(limit.size, flags, limit.algorithm.value, limit.count, limit.period_us),
-            self._keys.hasher(limit),
-            self._keys.heads[limit.algorithm],
-            limit.algorithm is Algorithm.semaphore,
+        algorithm = limit.algorithm
+        packed = _LIMIT.pack(
+            limit.size, limit.block_us, flags, algorithm.value, limit.count, limit.period_us
         )
+        has_extras = bool(limit.block_us) or algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
+        return packed, (self._keys.hasher(limit), self._keys.heads[algorithm], has_extras)
 
     def command(self, batch: Sequence[Request], now_us: int | None = None) -> Command:
         """The command that decides these requests. A time is given only in tests and replay."""
@@ -69,24 +77,33 @@ class Script:
             for limit, subject, cost, action in request.charges:
                 known = seen.get(limit)
                 if known is None:
-                    packed, hasher, heads, leased = self._prepared(limit)
+                    packed, prepared = self._prepared(limit)
+                    if limit.calendar:
+                        now = time.time() if now_us is None else now_us / SECOND_US
+                        packed += boundaries(limit.calendar, int(now // 3600))
                     limits.append(packed)
-                    known = seen[limit] = len(limits), hasher, heads, leased
-                index, hasher, heads, leased = known
+                    known = seen[limit] = len(limits), *prepared
+                index, hasher, heads, has_extras = known
                 numbers += (index, cost, action)
-                if action < RELEASE:
-                    hasher = hasher.copy()
-                    hasher.update(subject)
-                    digest = hasher.digest()
-                    if leased:
-                        hold = new_hold(digest, cost, limit.lease_us or request.lease_us)
-                        notes.append(hold[DIGEST_SIZE:])
-                        if cost:
-                            request.holds = [*(request.holds or ()), hold]
-                else:
-                    digest = subject[:DIGEST_SIZE]
+                if action >= RELEASE:
+                    keys.append(key_name(heads, subject[:DIGEST_SIZE]))
                     notes.append(subject[DIGEST_SIZE:])
+                    continue
+                hasher = hasher.copy()
+                hasher.update(subject)
+                digest = hasher.digest()
                 keys.append(key_name(heads, digest))
+                if not has_extras:
+                    continue
+                if limit.block_us and action == TAKE:
+                    keys.append(key_name(self._keys.heads[Algorithm.ban], digest))
+                if limit.algorithm is _LEAKY_BUCKET:
+                    notes.append(_DOUBLE.pack(request.max_delay_us))
+                elif limit.algorithm is _SEMAPHORE:
+                    hold = new_hold(digest, cost, limit.lease_us or request.lease_us)
+                    notes.append(hold[DIGEST_SIZE:])
+                    if cost:
+                        request.holds = [*(request.holds or ()), hold]
         return (
             b"EVALSHA",
             SHA,

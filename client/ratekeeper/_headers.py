@@ -1,0 +1,40 @@
+"""The headers that tell an end user about a limit. The server sends the same ones."""
+
+from functools import lru_cache
+from math import ceil, lcm
+from urllib.parse import quote
+
+
+@lru_cache(maxsize=16_384)
+def _described(name: str, count: int, period_ms: int) -> tuple[str, str]:
+    label = '"' + quote(name or "default", safe=" !#$&'()*+,/:;<=>?@[]", errors="replace") + '"'
+    if not period_ms:
+        return label, f'{label};q={count};qu="concurrent-requests"'
+    window_ms = lcm(period_ms, 1000)  # a window has whole seconds
+    return label, f"{label};q={count * (window_ms // period_ms)};w={window_ms // 1000}"
+
+
+def limit_headers(
+    name: str,
+    count: int,
+    period_ms: int,
+    remaining: int,
+    reset_after: float,
+    retry_after: float | None,
+) -> list[tuple[str, str]]:
+    """`retry_after` is None unless the request was refused, and 0 if no wait would help."""
+    label, policy = _described(name, count, period_ms)
+    if retry_after is None:
+        seconds = ceil(reset_after) if period_ms else 0
+    else:
+        seconds = max(ceil(retry_after or period_ms / 1000), 1)
+    # Revision 12 of the IETF draft renamed r and t to a and w. Each reader ignores the other pair.
+    state = (
+        f"{label};r={remaining};t={seconds};a={remaining};w={seconds}"
+        if seconds
+        else f"{label};r={remaining};a={remaining}"
+    )
+    headers = [("RateLimit", state), ("RateLimit-Policy", policy)]
+    if retry_after is not None:
+        headers.append(("Retry-After", str(seconds)))
+    return headers

@@ -1,0 +1,23 @@
+"""The headers that an end user gets for a decision."""
+
+from ratekeeper._headers import limit_headers
+from ratekeeper_server.decision import Decision, Reason
+
+
+def headers_for(decision: Decision) -> list[tuple[str, str]]:
+    limit = decision.limit
+    if limit is None:
+        return []
+    _, left, _, reset_us = decision.outcome
+    retry_after = None
+    if not decision.allowed:
+        # A slot is mostly released long before its lease runs out.
+        retry_after = 1 if decision.reason is Reason.CONCURRENCY else decision.retry_us / 1e6
+    count = limit.count if limit.period_us else limit.size
+    headers = limit_headers(
+        limit.name, count, limit.period_us // 1000, left, reset_us / 1e6, retry_after
+    )
+    if retry_after is not None and (own := decision.response.headers):
+        replaced = {name.lower() for name, _ in own}
+        return [*(each for each in headers if each[0].lower() not in replaced), *own]
+    return headers

@@ -1,0 +1,42 @@
+"""From the limits that a request meets to what it is charged."""
+
+from typing import Final, TypeAlias
+
+from ratekeeper_server.model import TAKE, Algorithm, Charge, Limit
+
+Match: TypeAlias = tuple[Limit, bytes]
+"""A limit, and whose count it is."""
+
+_SEMAPHORE: Final = Algorithm.semaphore
+
+
+class Denied(Exception):
+    """The access list refuses the client."""
+
+
+class TooLarge(Exception):
+    """The request has more than this. It gets a refusal, since a gateway lets errors through."""
+
+
+def taking(matches: list[Match], cost: int, is_look: bool = False) -> list[Charge]:
+    return [
+        (limit, subject, 0 if is_look else limit.fixed_cost or cost, TAKE)
+        for limit, subject in matches
+    ]
+
+
+def follows_cost(limit: Limit) -> bool:
+    """Whether refunds and late charges apply. A slot goes back only by its lease."""
+    return limit.algorithm is not _SEMAPHORE and not limit.fixed_cost
+
+
+def adjusting(matches: list[Match], cost: int, action: int) -> list[Charge]:
+    return [(limit, subject, cost, action) for limit, subject in matches if follows_cost(limit)]
+
+
+def without_slots(charges: list[Charge]) -> list[Charge]:
+    """For callers that could not give a slot back: concurrency limits are only looked at."""
+    return [
+        (limit, subject, 0 if limit.algorithm is _SEMAPHORE else cost, action)
+        for limit, subject, cost, action in charges
+    ]

@@ -1,0 +1,27 @@
+"""Limits that come with a request."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from ratekeeper_server.model import Limit, join
+from ratekeeper_server.rules.attributes import CLIENT_IP, AttributeReader, Pairs
+from ratekeeper_server.rules.limit_spec import LimitSpec
+from ratekeeper_server.rules.problems import RulesError
+from ratekeeper_server.rules.spec import check
+
+_READER: Final = AttributeReader([])
+
+
+def inline_limit(domain: str, settings: Mapping[str, str]) -> Limit:
+    """Raises ValueError."""
+    unnamed = settings.get("rate") or f"{settings.get('concurrency')} at once"
+    try:
+        spec = check(LimitSpec, "", {"name": unnamed, **settings}, [])
+    except RulesError as error:
+        raise ValueError("; ".join(each.message for each in error.problems)) from None
+    return spec.compile(join(b"inline", domain.encode(), spec.name.encode()), spec.name)[0]
+
+
+def inline_subject(pairs: Pairs) -> bytes:
+    read = sorted((name, _READER.client(v)[1] if name == CLIENT_IP else v) for name, v in pairs)
+    return join(*[part for pair in read for part in pair])

@@ -1,0 +1,131 @@
+"""Matches a request's attributes against a list of limits."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from operator import attrgetter
+from typing import Any, Final
+
+from ratekeeper_server.model import MAX_CHARGES, Limit, join
+from ratekeeper_server.rules.addresses import UNKNOWN, Network, Networks
+from ratekeeper_server.rules.attributes import CLIENT_IP, AttributeReader, Attributes, Pairs, Value
+from ratekeeper_server.rules.charges import Denied, Match, TooLarge
+from ratekeeper_server.rules.conditions import Index, Privilege, When
+from ratekeeper_server.rules.limit_spec import LimitFile, LimitSpec
+from ratekeeper_server.rules.problems import Problem, RulesError, quoted
+from ratekeeper_server.rules.spec import line_of
+
+MAX_BUCKETS: Final = 16  # that one request charges in one limit, by repeating attributes
+_MISSING: Final[list[Value]] = [(UNKNOWN, b"")]
+
+
+@dataclass(slots=True, eq=False)
+class _Rule:
+    position: int
+    limit: Limit
+    per: tuple[bytes, ...]
+    unless: Privilege | None
+    reserved_for: Privilege | None
+    whole: Limit  # with its reserve
+
+
+_position: Final = attrgetter("position")
+
+
+class LimitList:
+    def __init__(
+        self,
+        spec: LimitFile,
+        file: str,
+        document: Any,
+        read_list: Callable[[str], Iterable[Network]],
+    ) -> None:
+        _check_names(spec, file, document)
+
+        def networks(sources: list[Network | str]) -> Iterator[Network]:
+            for source in sources:
+                yield from read_list(source) if isinstance(source, str) else [source]
+
+        self._verdicts = [next(iter(item.model_fields_set)) for item in spec.access]
+        self._access = Networks(
+            (each, position)
+            for position, item in enumerate(spec.access)
+            for each in networks(item.allow + item.deny + item.exempt)
+        )
+        names = {CLIENT_IP} if spec.access else set()
+        entries: list[tuple[When, _Rule]] = []
+        for position, each in enumerate(spec.limits):
+            names.update(
+                each.when, each.unless, each.per, each.reserve.when if each.reserve else ()
+            )
+            entries.append((each.when, _rule(spec.domain, position, each)))
+        self.limits = [rule.whole for _, rule in entries]
+        self._index = Index(entries)
+        trusted = networks(spec.trusted_proxies)
+        self._reader = AttributeReader(names, trusted, spec.ipv4_prefix, spec.ipv6_prefix)
+
+    def matches(self, pairs: Pairs) -> list[Match]:
+        """Raises Denied or TooLarge."""
+        attributes = self._reader.read(pairs)
+        if self._verdicts and self._is_exempt(attributes):
+            return []
+        rules = self._index.matching(attributes)
+        found = []
+        for rule in sorted(rules, key=_position) if len(rules) > 1 else rules:
+            if rule.unless and rule.unless.is_met(attributes):
+                continue
+            limit = rule.limit
+            if rule.reserved_for and rule.reserved_for.is_met(attributes):
+                limit = rule.whole
+            subject = b""
+            for name in rule.per:
+                values = attributes.get(name, _MISSING)
+                if len(values) > 1:
+                    found += [(limit, each) for each in _subjects(rule.per, attributes)]
+                    break
+                bucket = values[0][1]
+                subject += b"%d:%b" % (len(bucket), bucket)  # `join`, but faster
+            else:
+                found.append((limit, subject))
+        if len(found) >= MAX_CHARGES:  # a receipt takes the last place
+            raise TooLarge(f"{MAX_CHARGES - 1} limits that apply")
+        return found
+
+    def _is_exempt(self, attributes: Attributes) -> bool:
+        exempt = True
+        for number, _ in attributes.get(CLIENT_IP, _MISSING):
+            positions = self._access.covering(int(number))
+            verdict = self._verdicts[min(positions)] if positions else "allow"
+            if verdict == "deny":
+                raise Denied
+            exempt = exempt and verdict == "exempt"
+        return exempt
+
+
+def _subjects(per: tuple[bytes, ...], attributes: Attributes) -> list[bytes]:
+    buckets = [sorted({bucket for _, bucket in attributes.get(name, _MISSING)}) for name in per]
+    if prod(map(len, buckets)) > MAX_BUCKETS:
+        raise TooLarge(f"{MAX_BUCKETS} values for one limit")
+    return [join(*combination) for combination in product(*buckets)]
+
+
+def _rule(domain: str, position: int, spec: LimitSpec) -> _Rule:
+    counter = join(b"limits", domain.encode(), spec.name.encode(), *spec.per)
+    limit, whole = spec.compile(counter, spec.name)
+    unless = Privilege(spec.unless) if spec.unless else None
+    reserved_for = Privilege(spec.reserve.when) if spec.reserve else None
+    return _Rule(position, limit, spec.per, unless, reserved_for, whole)
+
+
+def _check_names(spec: LimitFile, file: str, document: Any) -> None:
+    lines: dict[str, int] = {}
+    problems = []
+    for position, each in enumerate(spec.limits):
+        line = line_of(document, ("limits", position, "name"))
+        if each.name in lines:
+            message = f"the name {quoted(each.name)} is also on line {lines[each.name]}; rename one"
+            problems.append(Problem(file, line, message))
+        lines[each.name] = line
+    if problems:
+        raise RulesError(*problems)
