@@ -1,7 +1,6 @@
 """What the number of hash tags costs on three shards: more tags mean thinner script calls."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from itertools import count
 
 from redis import Redis
@@ -9,22 +8,14 @@ from redis.crc import key_slot
 
 from bench.rig import Rig, cpu_seconds, print_table
 from harness.servers import local_cluster
-from ratekeeper_server.model import TAKE, UNITS_US, Algorithm, Charge, Limit
+from ratekeeper_server.model import TAKE, UNITS_US, Algorithm, Limit
 from ratekeeper_server.store.keys import Keys
-from ratekeeper_server.store.script import SOURCE, Script
+from ratekeeper_server.store.script import SOURCE, PlainRequest, Script
 
 DECISIONS = 51_200
 LIMIT = Limit(
     counter=b"", algorithm=Algorithm.token_bucket, size=100, count=100, period_us=UNITS_US["day"]
 )
-
-
-@dataclass
-class _Request:
-    charges: list[Charge]
-    lease_us: int = 0
-    max_delay_us: float = 0
-    holds: list[bytes] | None = None
 
 
 def _spread_tags(number: int) -> list[bytes]:
@@ -42,7 +33,7 @@ def _redis_us(nodes: list[Redis], tags: list[bytes], waiting: int) -> float:
     for start in range(0, DECISIONS, waiting):
         by_slot = defaultdict(list)
         for caller in range(start, start + waiting):
-            request = _Request([(LIMIT, b"%d" % caller, 1, TAKE)])
+            request = PlainRequest([(LIMIT, b"%d" % caller, 1, TAKE)])
             by_slot[key_slot(script.command([request])[3])].append(request)
         pipelines = [node.pipeline(transaction=False) for node in nodes]
         for slot, batch in by_slot.items():

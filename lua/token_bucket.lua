@@ -1,8 +1,9 @@
 -- Token bucket: what was used drains away at `count` per `period_us`.
+-- `limit.rest` has its whole size, with any reserve.
 --
 -- Stored: a string of the tokens in use, rounded up, and the time at which the first of them
 -- began to drain, with what is left over from rounding that time. Storing the use, and not what
--- is left, makes a changed limit apply to it.
+-- is left, makes a changed limit apply to it. A bit says whether it is a debt from a late charge.
 -- Expires: when the bucket is full again.
 
 local shared = ...
@@ -10,6 +11,7 @@ local multiply_divide, expiry = shared.multiply_divide, shared.expiry
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 -- A value of up to 12 bytes takes 16 bytes less of Redis's memory.
 local SHORT, LONG = '<I7I3I2', '<I7I6I6'
+local IN_DEBT = 2 ^ 52 -- added to the time, which stays below this until the year 2112
 local MAX_WAIT_US = 100 * 365 * 86400 * 1e6
 
 local function prepare(limit)
@@ -21,8 +23,8 @@ local function prepare(limit)
     a, b = b, a % b
   end
   limit.tokens, limit.interval_us = count / a, limit.period_us / a
-  -- A flood of refused attempts must not shut a caller out for months.
-  limit.denied_cap = 2 * limit.size
+  -- Neither refused attempts nor a lowered limit may shut a caller out for months.
+  limit.denied_cap = math.min(2 * math.max(unpack('<d', limit.rest), 1), limit.denied_cap)
 end
 
 -- `drained` is the part of the first token that has gone, in units of 1 / interval_us.
@@ -32,6 +34,11 @@ local function load(state, limit, stored, now_us)
     return
   end
   local began_us, used, left_over = unpack(#stored == 12 and SHORT or LONG, stored)
+  if began_us >= IN_DEBT then
+    began_us = began_us - IN_DEBT
+  elseif used > limit.denied_cap then
+    used = limit.denied_cap
+  end
   if now_us < began_us then
     began_us, state.dirty = now_us, true
   end
@@ -71,7 +78,8 @@ local function save(state, now_us)
   local used, drained, tokens = state.used, state.drained, state.limit.tokens
   local left_over = drained % tokens
   local layout = used < 2 ^ 24 and left_over < 2 ^ 16 and SHORT or LONG
-  local stored = pack(layout, now_us - (drained - left_over) / tokens, used, left_over)
+  local began_us = now_us - (drained - left_over) / tokens
+  local stored = pack(layout, used > state.limit.denied_cap and began_us + IN_DEBT or began_us, used, left_over)
   call('SET', state.key, stored, 'PXAT', expiry(wait(state, 0)))
 end
 

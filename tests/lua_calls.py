@@ -1,14 +1,12 @@
 """Runs the real script on a real Redis, at times that the test chooses."""
 
-from dataclasses import dataclass
-from math import inf
 from typing import NamedTuple
 
 from ratekeeper_server.model import NEVER, OVER, REFUSED, SECOND_US, TAKE, Algorithm, Limit
 from ratekeeper_server.rules.quantities import rate as parse_rate
 from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.leases import hold_charges
-from ratekeeper_server.store.script import SOURCE, Script, outcomes
+from ratekeeper_server.store.script import SOURCE, PlainRequest, Script, outcomes
 
 RATED = ["token_bucket", "fixed_window", "sliding_log", "sliding_window", "leaky_bucket"]
 ALGORITHMS = [*RATED, "semaphore"]
@@ -35,12 +33,7 @@ class Result(NamedTuple):
         return bool(self.flags & NEVER)
 
 
-@dataclass
-class Request:
-    charges: list
-    lease_us: int = 60 * SECOND_US
-    max_delay_us: float = inf
-    holds: list | None = None
+Request = PlainRequest
 
 
 def limit(algorithm, rate="10/m", size=None, counter=b"test", **fields):

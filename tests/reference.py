@@ -12,7 +12,7 @@ LONGEST_WAIT_US = 100 * 365 * 86_400 * 10**6
 class TokenBucket:
     def __init__(self, limit):
         self.rate = Fraction(max(limit.count, 1), limit.period_us)
-        self.most_denied = 2 * limit.size
+        self.most_denied = 2 * max(limit.size, 1)
         self.level, self.at = Fraction(0), 0
 
     def exact(self, now):

@@ -214,3 +214,16 @@ def test_a_batch_reads_a_key_once_and_writes_it_once(lua, db):
 
     stats = db.info("commandstats")
     assert (stats["cmdstat_mget"]["calls"], stats["cmdstat_set"]["calls"]) == (1, 1)
+
+
+def test_a_much_lower_rate_shuts_nobody_out_for_weeks(lua):
+    lua.take(limit("token_bucket", "10000/h"), 5000)
+
+    assert lua.take(limit("token_bucket", "10/h")).retry_us == 66 * 60 * S
+
+
+def test_a_debt_is_paid_in_full(lua):
+    made = limit("token_bucket", "10/h")
+    lua.take(made, 109, action=FORCE)
+
+    assert [lua.take(made, at=at).retry_us for at in (0, 3600)] == [36_000 * S, 32_400 * S]

@@ -12,7 +12,17 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from harness.processes import free_port, wait_until
 from harness.servers import local_redis
-from tests.calls import ask, channel, error_of, method, metric, passes, remaining, request
+from tests.calls import (
+    ask,
+    channel,
+    descriptor,
+    error_of,
+    method,
+    metric,
+    passes,
+    remaining,
+    request,
+)
 
 RULES = """
 domain: test
@@ -169,3 +179,33 @@ def test_sigterm_answers_the_calls_in_flight(serve, proxy, db):
     assert call.result().statuses[0].limit_remaining == 4
     assert service.process.wait(10) == 0
     assert "Traceback" not in service.log
+
+
+def test_an_outage_loses_no_release_and_makes_no_refund(serve, stack, tmp_path):
+    url = stack.enter_context(local_redis(tmp_path / "redis"))
+    service, admin = serve(RULES, redis=url), redis.Redis.from_url(url)
+    lease = ask(service, "slot=1", "user=kim").dynamic_metadata["lease"]
+    admin.config_set("maxmemory", 1)
+
+    # The release is the very call that finds Redis gone.
+    assert error_of(ask, service, f"ratekeeper.lease={lease}").code() == UNAVAILABLE
+    assert error_of(ask, service, descriptor("user=kim", is_negative_hits=True))
+    wait_until(lambda: "Redis is unavailable" in service.log)
+    assert error_of(ask, service, "many=1 ratekeeper.settle=1")
+    admin.config_set("maxmemory", 0)
+
+    recovered(service)
+    assert [remaining(service, each) for each in ("slot=1", "user=kim", "many=1")] == [1, 4, 99_999]
+
+
+def test_a_json_caller_that_leaves_frees_its_slot(serve, proxy, db):
+    service = serve(RULES, "--redis-timeout", "60", redis=proxy.url)
+    proxy.replies_flow.clear()
+    with pytest.raises(httpx.TimeoutException):
+        sent = {"domain": "test", "descriptors": [{"entries": [{"key": "slot"}]}]}
+        httpx.post(f"{service.http}/json", json=sent, timeout=0.3)
+    wait_until(db.dbsize)
+    httpx.get(f"{service.http}/livez")  # by now the server has seen it go
+    proxy.replies_flow.set()
+
+    wait_until(lambda: db.dbsize() == 0)

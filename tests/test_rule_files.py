@@ -52,11 +52,13 @@ def problem(path):
         f"---\n{CLEAN}---\n",
         CLEAN.replace("minute", "Minute").replace("5", '"5"'),
         CLEAN.replace("unit: minute", "<<: &per-minute {unit: minute, requests_per_unit: 9}"),
+        CLEAN.replace("      requests", "    rate_limit:\n      requests"),
+        CLEAN + "  - {key: b, rate_limit: {unlimited: true, unit: none}, metadata: {a: 0x_}}",
         CLEAN + "      name:\n    value: ~\n    descriptors:\n",
         '{"domain": "café", "descriptors": [{"key": "user", "rate_limit": '
         '{"unit": "MINUTE", "requests_per_unit": 5}}]}',
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_files_as_people_save_them(write, saved):
     assert limits_of(load([write(saved)])) == [("café", "fixed_window", 5, 60, True)]

@@ -409,9 +409,11 @@ def test_json_counts_text_that_is_not_unicode(service, value):
         ('{"domian": "test"}', "domian"),
         ('{"\\ud800": 1}', "not a RateLimitRequest"),
         ('{"domain": "test", "descriptors": [5]}', "descriptors"),
+        ('{"descriptors": [{"limit": {"unit": 1e400}}]}', "not a RateLimitRequest"),
+        ('{"descriptors": [["\\ud800"]]}', "not a RateLimitRequest"),
         ('{"domain": "test"}', "descriptor list must not be empty"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_bad_json_gets_its_cause(service, body, cause):
     reply = httpx.post(f"{service.http}/json", content=body)
@@ -424,7 +426,7 @@ def test_optional_headers_and_metadata(serve):
         """
         domain: test
         descriptors:
-          - {key: a, rate_limit: {unit: day, requests_per_unit: 9}, metadata: {x: {n: 1.5}, y: on}}
+          - {key: a, rate_limit: {unit: day, requests_per_unit: 9}, metadata: {x: {n: 1.5}, y: on, z: .inf}}
           - {key: b, rate_limit: {unit: day, requests_per_unit: 5}, metadata: {x: {n: 2, s: "2"}}}
         """,
         "--envoy-headers",
@@ -439,7 +441,7 @@ def test_optional_headers_and_metadata(serve):
         "domain": "test",
         "descriptors": [{"entries": ["a=1"]}, {"entries": ["b=2"], "hitsAddend": 1}],
         "hitsAddend": 3,
-        "metadata": {"x": {"n": 1.5, "s": "2"}, "y": True},
+        "metadata": {"x": {"n": 1.5, "s": "2"}, "y": True, "z": ".inf"},
     }
 
 

@@ -148,3 +148,26 @@ def test_the_embedded_redis_is_private_and_capped(serve, failed_start):
         *(("maxmemory", str(256 << 20)), ("maxmemory-policy", "volatile-lru"))
     }
     assert "another Ratekeeper is using" in failed_start("--redis", "embedded")
+
+
+def test_the_server_stops_if_its_embedded_redis_dies(serve):
+    service = serve(RULES, redis="embedded")
+    children = psutil.Process(service.process.pid).children(recursive=True)
+    next(each for each in children if each.name() != "sh").kill()
+
+    assert service.process.wait(20) == 1
+    assert "has stopped" in service.log
+
+
+def test_an_old_redis_on_the_path_is_passed_over(serve, write):
+    old = write("#!/bin/sh\necho Redis server v=6.2.6", "bin/redis-server")
+    old.chmod(0o755)
+
+    assert passes(serve(RULES, redis="embedded", env={"PATH": str(old.parent)}), "user=kim")
+
+
+def test_a_user_without_a_right_to_our_keys_stops_the_start(failed_start, stack, tmp_path):
+    url = stack.enter_context(local_redis(tmp_path / "redis"))
+    redis.Redis.from_url(url).execute_command("ACL SETUSER app on >pw ~app:* +@all")
+
+    assert "permission" in failed_start("--redis", url.replace("//", "//app:pw@"))

@@ -13,7 +13,7 @@ from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
-from ratekeeper_server.model import REFUSED, RELEASE, SECOND_US, TAKE, Charge, Outcome
+from ratekeeper_server.model import FORCE, REDEEM, REFUSED, RELEASE, SECOND_US, Charge, Outcome
 from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.leases import hold_charges
 from ratekeeper_server.store.link import Link, StoreError
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 BATCH_CHARGES: Final = 128  # so that one call never holds Redis for long
 ROUND_BATCHES: Final = 8
 MAX_QUEUED: Final = 16_384
+MAX_OWED_BYTES: Final = 16 << 20
 RECONNECT_PAUSE: Final = 0.1
 PATIENCE: Final = 0.8  # the share of a caller's timeout after which we answer without Redis
 
@@ -60,6 +61,8 @@ class Engine:
         self._link: Link | None = None
         self._down = False  # while true, calls fail at once
         self._queue: deque[Job] = deque()
+        self._owed: deque[Job] = deque()
+        self._owed_bytes = 0
         self._round_due = False
         self._in_flight: list[list[Job]] = []
         self._round_deadline = inf
@@ -76,12 +79,12 @@ class Engine:
             return
         job.waiting = True
         job.deadline = deadline = monotonic() + timeout * PATIENCE
-        if len(self._queue) >= MAX_QUEUED:
-            return self._fail(job, "too many requests are waiting")
         if self._down:
             self._fail(job)
-            if not _must_run(job):
-                return
+            return self._owe(job)
+        if len(self._queue) >= MAX_QUEUED:
+            self._fail(job, "too many requests are waiting")
+            return self._owe(job)
         self._queue.append(job)
         if deadline < self._alarm_at:
             self._set_alarm(deadline)
@@ -93,7 +96,11 @@ class Engine:
     async def drain(self, grace: float) -> None:
         """Wait for queued work, such as releases, to be done."""
         give_up_at = monotonic() + grace
-        while (self._queue or self._in_flight) and not self._down and monotonic() < give_up_at:
+        while (
+            (self._queue or self._owed or self._in_flight)
+            and not self._down
+            and monotonic() < give_up_at
+        ):
             await asyncio.sleep(0.01)
 
     async def run(self) -> NoReturn:
@@ -111,6 +118,7 @@ class Engine:
                 log.warning("Redis is available")
                 self._down = False
             self.ready.set()
+            connected_at = monotonic()
             self._start_round()
             cause = await self._link.ended
             self._link, self._round_deadline = None, inf
@@ -120,27 +128,57 @@ class Engine:
             for job in chain(*batches):
                 self._fail(job)
                 self.give_back(job)
+                if job.charges[0][3] == RELEASE:  # the one thing that is harmless to do twice
+                    self._owe(job)
+            if batches and monotonic() < connected_at + RECONNECT_PAUSE:
+                await asyncio.sleep(RECONNECT_PAUSE)  # this Redis may fail every call
 
     def _go_down(self, error: StoreError) -> None:
         if not self._down:
             log.error("Redis is unavailable, and calls fail until it answers: %s", error)
             self._down = True
-            for job in list(self._queue):
+            jobs, self._queue = self._queue, deque()
+            for job in jobs:
                 self._fail(job)
-            self._queue = deque(filter(_must_run, self._queue))
+                self._owe(job)
+
+    def _owe(self, job: Job) -> None:
+        """Keep what must be done even though nobody waits for it any more.
+
+        That is a release or a late charge. A bare refund is not, since what it would give back
+        may never have been taken.
+        """
+        actions = {action for _, _, _, action in job.charges}
+        if actions <= {RELEASE, FORCE} or REDEEM in actions:
+            size = _size(job)
+            # Half of the room is only for releases, which are small.
+            if self._owed_bytes + size <= MAX_OWED_BYTES // (1 if RELEASE in actions else 2):
+                debt = Job()  # without the caller, and all that it refers to
+                debt.charges, debt.holds, debt.waiting, debt.deadline = (
+                    job.charges,
+                    None,
+                    False,
+                    inf,
+                )
+                self._owed.append(debt)
+                self._owed_bytes += size
 
     def _start_round(self) -> None:
         if self._in_flight or not self._link or self._link.ended.done():
             return  # whatever ends that wait starts the next round
-        queue, batches = self._queue, self._in_flight
-        while queue and len(batches) < ROUND_BATCHES:
+        queue, owed, batches = self._queue, self._owed, self._in_flight
+        while (queue or owed) and len(batches) < ROUND_BATCHES:
             batch = []
             room = BATCH_CHARGES
-            while queue and room > 0:
-                job = queue.popleft()
-                if job.waiting or _must_run(job):
-                    batch.append(job)
-                    room -= len(job.charges)
+            while (queue or owed) and room > 0:
+                if owed:
+                    job = owed.popleft()
+                    self._owed_bytes -= _size(job)
+                elif not (job := queue.popleft()).waiting:
+                    self._owe(job)
+                    continue
+                batch.append(job)
+                room -= len(job.charges)
             batches.append(batch)
         self._round_due = bool(batches)
         if batches:
@@ -166,6 +204,7 @@ class Engine:
                         heard = job.decided(results[start:end])
                     except Exception:
                         log.exception("could not answer a request")
+                        job.failed("the answer could not be built")
                 if not heard and not results[start][0] & REFUSED:
                     self.give_back(job)
 
@@ -215,6 +254,6 @@ class Engine:
             self._set_alarm(soonest)
 
 
-def _must_run(job: Job) -> bool:
-    """Releases, refunds and late charges matter even when nobody waits for the answer."""
-    return all(action != TAKE for _, _, _, action in job.charges)
+def _size(job: Job) -> int:
+    """Roughly its memory."""
+    return sum(200 + len(subject) for _, subject, _, _ in job.charges)

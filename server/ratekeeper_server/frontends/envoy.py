@@ -18,7 +18,7 @@ from ratekeeper_server.rules.charges import Denied, TooLarge
 from ratekeeper_server.rules.descriptor_tree import NO_RULE, DescriptorTree, Rule
 from ratekeeper_server.rules.limit_list import LimitList
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.store.leases import hold_charges, lease_id
+from ratekeeper_server.store.leases import hold_charges, lease_id, read_lease_id
 
 SERVICE: Final = "envoy.service.ratelimit.v3.RateLimitService"
 
@@ -97,12 +97,15 @@ class EnvoyService:
         # Not an error: the gateway would let the request through.
         caller.reply(envoy_reply.as_a_whole(too_large(what), 0))
 
+    def release(self, lease: str) -> None:
+        self._engine.submit(Job(), hold_charges(read_lease_id(lease.encode()), RELEASE))
+
     def should_rate_limit(self, caller: Caller, message: bytes) -> None:
         try:
             request = RateLimitRequest.FromString(message)
         except DecodeError:
             return caller.fail(Status.INVALID_ARGUMENT, "not a RateLimitRequest")
-        name, descriptors = request.domain, request.descriptors[:]  # a list is faster to read
+        name, descriptors = request.domain, request.descriptors[: MAX_CHARGES + 1]
         if not name or not descriptors:
             what = "descriptor list" if name else "domain"
             return caller.fail(Status.INVALID_ARGUMENT, f"the {what} must not be empty")

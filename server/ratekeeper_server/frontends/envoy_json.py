@@ -16,7 +16,7 @@ from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
 from ratekeeper_server.rpc.server import MAX_MESSAGE, Status
 from ratekeeper_server.rules.problems import printable
 
-_MAX_OBJECTS: Final = MAX_ENTRIES + 2 * MAX_CHARGES + 1
+_MAX_OBJECTS: Final = 2 * MAX_ENTRIES + 3 * MAX_CHARGES + 1  # each counts again as an item
 
 
 class _TooMany(Exception):
@@ -25,12 +25,15 @@ class _TooMany(Exception):
 
 class _Caller:
     timeout = inf
+    lease = ""
 
     def __init__(self) -> None:
         self.response: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
 
     def reply(self, message: bytes) -> bool:
         reply = RateLimitResponse.FromString(message)
+        if "lease" in reply.dynamic_metadata:
+            self.lease = str(reply.dynamic_metadata["lease"])
         status = 200 if reply.overall_code == reply.OK else 429
         return self._answer(JSONResponse(json_format.MessageToDict(reply), status))
 
@@ -53,7 +56,7 @@ def _encode(body: bytes) -> bytes:
 
     def text_as_bytes(fields: dict[str, Any]) -> dict[str, Any]:
         nonlocal objects
-        objects += 1
+        objects += 1 + sum(len(each) for each in fields.values() if isinstance(each, list))
         if objects > _MAX_OBJECTS:
             raise _TooMany
         if not all(map(str.isascii, fields)):
@@ -69,7 +72,10 @@ def _encode(body: bytes) -> bytes:
     fields = json.loads(body.decode("utf-8-sig", "surrogateescape"), object_hook=text_as_bytes)
     if not isinstance(fields, dict):
         raise ValueError("expected an object")
-    return json_format.ParseDict(fields, RateLimitRequest()).SerializeToString()
+    try:
+        return json_format.ParseDict(fields, RateLimitRequest()).SerializeToString()
+    except Exception as error:  # for odd values, it raises more kinds than ParseError
+        raise ValueError(error) from None
 
 
 async def should_rate_limit(service: EnvoyService, request: Request) -> Response:
@@ -85,6 +91,9 @@ async def should_rate_limit(service: EnvoyService, request: Request) -> Response
             service.should_rate_limit(caller, _encode(bytes(body)))
     except _TooMany:
         service.too_large(caller, f"{MAX_CHARGES} descriptors or {MAX_ENTRIES} entries")
-    except (ValueError, RecursionError, json_format.ParseError, ClientDisconnect) as error:
+    except (ValueError, RecursionError, ClientDisconnect) as error:
         caller.fail(Status.INVALID_ARGUMENT, f"not a RateLimitRequest in JSON: {error!s:.300}")
-    return await caller.response
+    response = await caller.response
+    if caller.lease and await request.is_disconnected():
+        service.release(caller.lease)
+    return response

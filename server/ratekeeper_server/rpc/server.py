@@ -244,7 +244,9 @@ class _Connection(asyncio.Protocol):
         elif ended:
             call.finish()
         elif self._server.buffered > MAX_BUFFERED:
-            max(self._server.connections, key=lambda each: each.buffered).abort()
+            greediest = max(self._server.connections, key=lambda each: each.buffered)
+            largest = max(greediest.calls.values(), key=lambda each: len(each.buffer or b""))
+            largest.method.on_too_large(largest)
 
     def _count_buffered(self, change: int) -> None:
         self.buffered += change

@@ -1,10 +1,11 @@
 """The rule file of envoyproxy/ratelimit: a tree of `descriptors`."""
 
 import re
+from contextlib import suppress
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Final, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from ratekeeper_server.model import UNITS_US, Algorithm
 from ratekeeper_server.rules.limit_settings import LimitSettings
@@ -47,8 +48,11 @@ class RateLimit(_PeerSpec, LimitSettings):
     @classmethod
     def _no_unit_when_unlimited(cls, fields: Any) -> Any:
         # Beside `unlimited`, that service takes anything but a real unit for none.
-        if isinstance(fields, dict) and str(fields.get("unit")).lower() in ("", "unknown"):
-            del fields["unit"]
+        is_unlimited = isinstance(fields, dict) and "unlimited" in fields and "unit" in fields
+        if is_unlimited and str(fields["unit"]).lower() not in UNITS_US:
+            with suppress(ValidationError):
+                if TypeAdapter(bool).validate_python(fields["unlimited"]):
+                    del fields["unit"]
         return fields
 
     @property

@@ -1,8 +1,10 @@
 """Matches Envoy's descriptors against a tree, as envoyproxy/ratelimit does."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from math import isfinite
 from typing import Any, Final, NamedTuple, Protocol
 
 import yaml
@@ -200,8 +202,9 @@ def _typed(value: Any) -> Any:
         return {key: _typed(each) for key, each in value.items()}
     if isinstance(value, list):
         return [_typed(each) for each in value]
-    if isinstance(value, Plain) and len(value) < 80:
-        tag = yaml.resolver.Resolver().resolve(yaml.ScalarNode, value, (True, False))
-        if tag.endswith((":int", ":float", ":bool")) and ":" not in value:
-            return yaml.safe_load(str(value))
+    if isinstance(value, Plain) and len(value) < 80 and ":" not in value:
+        with suppress(ValueError, yaml.YAMLError):
+            typed = yaml.load(str(value), yaml.CSafeLoader)
+            if isinstance(typed, int | float) and isfinite(typed):
+                return typed
     return None if value is None else str(value)

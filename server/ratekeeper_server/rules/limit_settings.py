@@ -164,4 +164,7 @@ class LimitSettings(Spec):
             peer=peer,
             **fields,
         )
-        return replace(whole, size=self._open_to_all(whole.size)) if self.reserve else whole, whole
+        size = self._open_to_all(whole.size)
+        return replace(
+            whole, size=size, reserved=whole.size - size
+        ) if self.reserve else whole, whole

@@ -41,6 +41,8 @@ def read_documents(file: str, content: bytes, warnings: list[Problem]) -> list[A
         return [document for document in reader.documents() if document is not None]
     except yaml.MarkedYAMLError as error:
         raise RulesError(_explain(file, content, error)) from None
+    except UnicodeDecodeError:
+        raise RulesError(Problem(file, 0, "a tag has an escape that is not UTF-8")) from None
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         raise RulesError(Problem(file, line, f"{error.reason}; save the file as UTF-8")) from None
@@ -145,9 +147,18 @@ class _Reader:
             if key in fields:
                 message = f"{quoted(key)} is already set on line {fields.lines[key]}"
                 self._warnings.append(Problem(self._file, line, message))
+                if isinstance(value, Map) and isinstance(fields[key], Map):
+                    value = _merge(line, [value, fields[key]])  # as Go's reader does
             fields[str(key)], fields.lines[str(key)] = value, line
-        for source in merged:
-            for key in source:
-                fields.setdefault(key, source[key])
-                fields.lines.setdefault(key, source.lines[key])
-        return fields
+        return _merge(fields.line, [fields, *merged]) if merged else fields
+
+
+def _merge(line: int, sources: list[Map]) -> Map:
+    """The first source that has a key wins."""
+    fields = Map()
+    fields.line, fields.lines = line, {}
+    for source in sources:
+        for key in source:
+            fields.setdefault(key, source[key])
+            fields.lines.setdefault(key, source.lines[key])
+    return fields

@@ -15,8 +15,8 @@ from redis.maint_notifications import MaintNotificationsConfig
 from ratekeeper_server.store.link import Link, StoreError
 from ratekeeper_server.store.script import SOURCE, Script
 
-_OLDEST: Final = 7
-_NEEDS: Final = f"Ratekeeper needs Redis {_OLDEST} or later, or Valkey"
+OLDEST: Final = 7
+_NEEDS: Final = f"Ratekeeper needs Redis {OLDEST} or later, or Valkey"
 _OPTIONS: Final[Any] = {
     "retry": Retry(NoBackoff(), 0),  # the engine tries again, and sooner
     "decode_responses": False,
@@ -63,7 +63,7 @@ class Store:
             await self._connection.connect()
             await self._check_server()
             await self._ask("SCRIPT", "LOAD", SOURCE)
-            await self._ask(*self.script.command([]))
+            await self._ask(*self.script.probe())
         writer = cast(asyncio.StreamWriter, self._connection._writer)
         if writer.is_closing():
             raise StoreError("the connection was closed")
@@ -78,7 +78,7 @@ class Store:
             raise StoreUnfit(f"this server is older than Redis 6; {_NEEDS}") from None
         hello = dict(zip(fields[::2], fields[1::2], strict=True))
         version, mode = hello[b"version"].decode(), hello[b"mode"].decode()
-        if int(version.split(".")[0]) < _OLDEST:
+        if int(version.split(".")[0]) < OLDEST:
             raise StoreUnfit(f"this server is Redis {version}; {_NEEDS}")
         if mode != "standalone":
             raise StoreUnfit(f"this server runs in {mode} mode; use a single Redis")

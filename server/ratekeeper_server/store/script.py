@@ -4,8 +4,10 @@ import hashlib
 import struct
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from importlib.resources import files
+from math import inf
 from typing import Final, Protocol
 
 from ratekeeper_server.model import RELEASE, SECOND_US, TAKE, Algorithm, Charge, Limit, Outcome
@@ -46,6 +48,16 @@ class Request(Protocol):
     holds: list[bytes] | None  # set here: the slots that the request asks for
 
 
+@dataclass
+class PlainRequest:
+    charges: list[Charge]
+    lease_us: int = 60 * SECOND_US
+    max_delay_us: float = inf
+    holds: list[bytes] | None = None
+
+
+_PROBE: Final = Limit(counter=b"", algorithm=Algorithm.receipt, size=1)
+
 Command = tuple[bytes, ...]
 # A limit's hash, the starts of its keys, and whether its charges need more than a key.
 _Prepared = tuple[hashlib.blake2b, list[bytes], bool]
@@ -62,8 +74,15 @@ class Script:
         packed = _LIMIT.pack(
             limit.size, limit.block_us, flags, algorithm.value, limit.count, limit.period_us
         )
+        if algorithm in (Algorithm.token_bucket, _LEAKY_BUCKET):
+            packed += _DOUBLE.pack(limit.size + limit.reserved)
         has_extras = bool(limit.block_us) or algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
         return packed, (self._keys.hasher(limit), self._keys.heads[algorithm], has_extras)
+
+    def probe(self) -> Command:
+        """A call that changes nothing, but needs the right to a key."""
+        look = _PROBE, b"", 0, TAKE
+        return self.command([PlainRequest([look])])
 
     def command(self, batch: Sequence[Request], now_us: int | None = None) -> Command:
         """The command that decides these requests. A time is given only in tests and replay."""
