@@ -2,10 +2,10 @@
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
 
-.PHONY: run test lint bench proto
+.PHONY: run test lint bench generated
 
 run: | $(UV)
-	$(RUN) --no-dev --extra server --extra embedded ratekeeper serve examples/envoy/rules.yaml --redis embedded
+	$(RUN) --no-dev --extra server --extra embedded ratekeeper serve examples/rules/descriptors.yaml --redis embedded
 
 test: | $(UV)
 	$(RUN) pytest $(ARGS)
@@ -20,9 +20,10 @@ bench: | $(UV)
 	$(RUN) python -m bench $(if $(PEER),--peer $(PEER)) $(ARGS)
 
 # Generated code sets the oldest protobuf that the client runs on, hence the old generator.
-proto: | $(UV)
+generated: | $(UV)
 	$(UV) tool run --from grpcio-tools==1.71.0 --with mypy-protobuf==3.6.0 python -m grpc_tools.protoc \
 		-Iproto --python_out=client --mypy_out=client proto/ratekeeper/v1/*.proto
+	$(RUN) ratekeeper schema > docs/rules.schema.json
 
 .tools/bin/uv:
 	python3 -m venv .tools

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from bench import memory, tags, versus
+from bench import algorithms, large_rules, memory, tags, versus
 from bench.rig import Rig
 from harness.servers import local_redis
 
-PARTS = ("versus", "memory", "tags")
+PARTS = ("versus", "algorithms", "large-rules", "memory", "tags")
 
 
 @click.command()
@@ -20,7 +20,7 @@ PARTS = ("versus", "memory", "tags")
     type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
     help="The binary of envoyproxy/ratelimit.",
 )
-@click.option("--calls", type=click.IntRange(1000, 2_000_000), default=200_000, help="In each run.")
+@click.option("--calls", type=click.IntRange(1000, 2_000_000), default=100_000, help="In each run.")
 @click.option("--rounds", type=click.IntRange(1, 20), default=3, help="The median is shown.")
 def main(parts: tuple[str, ...], peer: Path | None, calls: int, rounds: int) -> None:
     with tempfile.TemporaryDirectory() as folder, local_redis(Path(folder)) as url:
@@ -34,6 +34,8 @@ def main(parts: tuple[str, ...], peer: Path | None, calls: int, rounds: int) -> 
         print(f"Python {platform.python_version()}, {redis}, {platform.machine()}")
         runs = {
             "versus": lambda: versus.run(rig, peer, calls, rounds),
+            "algorithms": lambda: algorithms.run(rig, calls, rounds),
+            "large-rules": lambda: large_rules.run(rig, calls, rounds),
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),
         }

@@ -2,26 +2,17 @@
 
 import time
 
+from bench.algorithms import RULES, SETTINGS
 from bench.load import drive
 from bench.rig import Rig, print_table, resident_mb
 from bench.traffic import PATH, Traffic
 from bench.versus import MANY
 
-SETTINGS = {
-    "token_bucket": "rate: 100/y",
-    "fixed_window": "rate: 100/y, algorithm: fixed_window",
-    "sliding_log": "rate: 100/y, algorithm: sliding_log",
-    "semaphore": "concurrency: 100",
-}
 STEP = 100_000
 
 
 def run(rig: Rig) -> None:
-    rules = "\n---\n".join(
-        f"domain: {name}\ndescriptors: [{{key: user, rate_limit: {{{settings}}}}}]"
-        for name, settings in SETTINGS.items()
-    )
-    with rig.ours(rules) as server:
+    with rig.ours(RULES) as server:
         rig.redis.flushall()
         rows = [["0", f"{resident_mb(server):.1f}"]]
         for start in range(0, 10 * STEP, STEP):

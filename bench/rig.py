@@ -13,7 +13,7 @@ from redis import Redis
 
 from bench.load import Run
 from harness.processes import child, free_port, is_listening
-from harness.servers import ratekeeper
+from harness.servers import Service, ratekeeper
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Server:
     name: str
     pid: int
     port: int
+    service: Service | None = None  # if it is ours
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Figures:
     rate: float  # decisions a second
     median_us: float
     p99_us: float
+    longest_us: float
 
     @property
     def per_cpu_second(self) -> float:
@@ -83,7 +85,7 @@ class Rig:
                 service = stack.enter_context(
                     ratekeeper(self.folder, path, "--redis", self.redis_url)
                 )
-            yield Server("Ratekeeper", service.process.pid, service.grpc_port)
+            yield Server("Ratekeeper", service.process.pid, service.grpc_port, service)
 
     @contextmanager
     def peer(self, binary: Path, rules: str, tuning: Mapping[str, str]) -> Iterator[Server]:
@@ -121,9 +123,8 @@ class Rig:
         ]
         gc.enable()
         percentiles = statistics.quantiles(run.latencies, n=100)
-        figures = Figures(
-            used[0], used[1], count / run.seconds, percentiles[49] * 1e6, percentiles[98] * 1e6
-        )
+        latencies = [1e6 * each for each in (percentiles[49], percentiles[98], max(run.latencies))]
+        figures = Figures(used[0], used[1], count / run.seconds, *latencies)
         return figures, run
 
 

@@ -20,8 +20,10 @@ class Traffic:
     descriptors: int
     limit: int
     domain: bytes = b"bench"
+    alongside: tuple[tuple[bytes, bytes], ...] = ()  # more entries in the first descriptor
 
     def __post_init__(self) -> None:
+        self.most_admitted = self.limit
         encoded = {caller: self._encode(caller) for caller in set(self.callers)}
         self.messages = [encoded[caller] for caller in self.callers]
 
@@ -34,6 +36,8 @@ class Traffic:
         )
         for key, value in zip(KEYS[: self.descriptors], values, strict=False):
             request.descriptors.add().entries.add(key=key, value=value)
+        for key, value in self.alongside:
+            request.descriptors[0].entries.add(key=key, value=value)
         return request.SerializeToString()
 
     def measure(self, rig: Rig, server: Server, shape: Shape) -> Figures:
@@ -54,7 +58,10 @@ class Traffic:
                     status.limit_remaining if status.code == reply.OK else -1
                 )
         for counter, counts in seen.items():
-            expected = [max(self.limit - 1 - call, -1) for call in range(len(counts))]
+            expected = [
+                self.limit - 1 - call if call < self.most_admitted else -1
+                for call in range(len(counts))
+            ]
             if sorted(counts, reverse=True) != expected:
                 raise AssertionError(f"{server.name} miscounted {counter}")
 

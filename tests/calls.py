@@ -6,6 +6,7 @@ import grpc
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper.v1.envoy_pb2 import RateLimitDescriptor, RateLimitRequest, RateLimitResponse
 
 METHOD = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
@@ -69,3 +70,41 @@ def metric(service, name):
     families = text_string_to_metric_families(httpx.get(f"{service.http}/metrics").text)
     samples = [sample for family in families for sample in family.samples]
     return sum(sample.value for sample in samples if sample.name == f"ratekeeper_{name}")
+
+
+def api(service, name, message, reply):
+    call = channel(service.grpc).unary_unary(
+        f"/ratekeeper.v1.Limiter/{name}", type(message).SerializeToString, reply.FromString
+    )
+    return call(message, timeout=10)
+
+
+def check_request(attributes="", domain="test", **fields):
+    """Attributes are "name=value name=value"."""
+    pairs = [each.split("=", 1) for each in attributes.split()]
+    listed = [{"name": name, "value": value} for name, value in pairs]
+    return pb.CheckRequest(domain=domain, attributes=listed, **fields)
+
+
+def check(service, attributes="", **fields):
+    return api(service, "Check", check_request(attributes, **fields), pb.Decision)
+
+
+def check_many(service, checks):
+    return api(
+        service, "CheckMany", pb.CheckManyRequest(checks=checks), pb.CheckManyResponse
+    ).decisions
+
+
+def at_once(service, count, attributes="", **fields):
+    return check_many(service, [check_request(attributes, **fields)] * count)
+
+
+def on_lease(service, name, lease):
+    return api(service, name, pb.LeaseRequest(lease=lease), pb.LeaseResponse).held
+
+
+def settle(service, receipt, cost):
+    return api(
+        service, "Settle", pb.SettleRequest(receipt=receipt, cost=cost), pb.SettleResponse
+    ).settled

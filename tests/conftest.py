@@ -94,3 +94,20 @@ def program():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 
     return program
+
+
+@pytest.fixture(scope="module")
+def shared_instance(request, redis_url, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("service")
+    rules = request.module.RULES
+    if isinstance(rules, str):
+        (folder / "rules.yaml").write_text(rules)
+        rules = "rules.yaml"
+    with ratekeeper(folder, rules, "--redis", redis_url) as service:
+        yield service
+
+
+@pytest.fixture
+def service(shared_instance, db):
+    """One instance for the whole module, serving its RULES from an empty Redis."""
+    return shared_instance

@@ -52,11 +52,11 @@ def with_ports(example, ports):
 
 
 @contextmanager
-def envoy(binary, folder, example, ports):
+def envoy(binary, folder, example, ports, change=lambda text: text):
     """Gives Envoy's URL."""
     port = free_port()
     config = folder / f"envoy-{port}.yaml"
-    config.write_text(with_ports(example, {10000: port, **ports}))
+    config.write_text(change(with_ports(example, {10000: port, **ports})))
     command = [binary, "-c", config, "--concurrency", "1", "--disable-hot-restart"]
     with child(command, config.with_suffix(".log")) as running:
         running.wait_until(lambda: "starting workers" in running.log and is_listening(port))

@@ -1,11 +1,12 @@
 """Timelines: the real Lua, at chosen times."""
 
 from dataclasses import replace
+from datetime import datetime
 
 import pytest
 
-from ratekeeper_server.model import FORCE, MAX_COST, REFUND, RELEASE, RENEW, TAKE
-from tests.lua_calls import ALGORITHMS, RATED, START_US, Lua, Request, limit
+from ratekeeper_server.model import FORCE, MAX_COST, REDEEM, REFUND, RELEASE, RENEW, TAKE, Calendar
+from tests.lua_calls import ALGORITHMS, RATED, RECEIPT, START_US, Lua, Request, limit
 
 S = 1_000_000
 
@@ -227,3 +228,88 @@ def test_a_debt_is_paid_in_full(lua):
     lua.take(made, 109, action=FORCE)
 
     assert [lua.take(made, at=at).retry_us for at in (0, 3600)] == [36_000 * S, 32_400 * S]
+
+
+def test_a_leaky_bucket_gives_nginxs_results(lua):
+    def five_at_once(made):
+        results = [lua.take(made) for _ in range(5)]
+        return [each.retry_us / S if each.allowed else None for each in results]
+
+    assert five_at_once(limit("leaky_bucket", "1/s", counter=b"a")) == [0, None, None, None, None]
+    assert five_at_once(limit("leaky_bucket", "1/s", size=4)) == [0, 1, 2, 3, None]
+    assert five_at_once(limit("token_bucket", "1/s", size=4)) == [0, 0, 0, 0, None]
+
+
+def test_a_delay_that_the_caller_cannot_take_is_refused_and_costs_nothing(lua):
+    made = limit("leaky_bucket", "1/s", size=9)
+    results = [lua.take(made, max_delay_us=1.5 * S) for _ in range(4)]
+
+    assert [(each.allowed, each.retry_us / S) for each in results] == [
+        *((True, 0), (True, 1), (False, 0.5), (False, 0.5))
+    ]
+
+
+def test_a_sliding_window_keeps_a_hammering_client_out(lua):
+    made = limit("sliding_window", "20/10s", count_denied=True)
+
+    assert lua.passed(made, [tenth / 10 for tenth in range(0, 600, 4)]) == 20
+    assert lua.take(made, at=65).allowed
+
+
+def test_a_sliding_window_says_when_a_request_would_fit(lua):
+    made = limit("sliding_window", "60/m")
+    assert lua.passed(made, range(60)) == 60
+    lua.passed(made, range(60, 73))
+
+    assert 0 < lua.take(made, 2, at=72).retry_us <= (1 + 60 / 32) * S
+
+
+def test_a_sliding_window_has_constant_memory(lua, db):
+    lua.passed(limit("sliding_window", "1000000/m"), [tenth / 10 for tenth in range(1500)])
+
+    assert db.strlen(db.randomkey()) <= 7 + 33 * 13
+
+
+def seconds_from_start(text):
+    return datetime.fromisoformat(text).timestamp() - START_US / S
+
+
+@pytest.mark.parametrize(
+    ("rate", "calendar", "boundary", "next_boundary"),
+    [
+        ("1/mo", Calendar("UTC", months=1), "2027-02-01T00:00Z", "2027-03-01T00:00Z"),
+        ("1/3mo", Calendar("Asia/Tokyo", months=3), "2027-01-01T00:00+09", "2027-04-01T00:00+09"),
+        ("1/y", Calendar("UTC", months=12), "2028-01-01T00:00Z", "2029-01-01T00:00Z"),
+        ("1/w", Calendar("UTC", days=7), "2027-01-04T00:00Z", "2027-01-11T00:00Z"),
+        # A day of 23 hours, and one whose midnight does not exist.
+        ("1/d", Calendar("Europe/Berlin", days=1), "2027-03-28T00:00+01", "2027-03-29T00:00+02"),
+        ("1/d", Calendar("America/Havana", days=1), "2025-03-09T01:00-04", "2025-03-10T00:00-04"),
+    ],
+)
+def test_a_fixed_window_follows_the_calendar(lua, rate, calendar, boundary, next_boundary):
+    made = limit("fixed_window", rate, calendar=calendar)
+    turn, next_turn = seconds_from_start(boundary), seconds_from_start(next_boundary)
+    results = [lua.take(made, at=at) for at in (turn - 1, turn - 0.5, turn, next_turn - 1)]
+
+    assert [each.allowed for each in results] == [True, False, True, False]
+    assert [each.reset_us / S for each in results] == [1, 0.5, next_turn - turn, 1]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_ban_outlasts_the_limit_and_is_not_prolonged(lua, algorithm):
+    made = limit(algorithm, "2/m", block_us=900 * S)
+    lua.take(made, 2)
+    assert lua.take(made, 0).retry_us <= 60 * S  # a look earns none
+
+    assert [lua.take(made, at=at).retry_us / S for at in (1, 500, 900)] == [900, 401, 1]
+    assert lua.take(made, at=600, subject=b"other").allowed
+    assert lua.take(made, at=901).allowed
+
+
+@pytest.mark.parametrize("algorithm", ["fixed_window", "sliding_log", "sliding_window"])
+def test_a_refund_does_not_leak_into_a_later_window(lua, algorithm):
+    made = limit(algorithm, "10/m")
+    lua.request([(made, b"", 8, TAKE), (RECEIPT, b"", 1, TAKE)], at=1)
+    lua.take(made, 10, at=70)
+
+    assert lua.request([(RECEIPT, b"", 0, REDEEM), (made, b"", 8, REFUND)], at=71)[1].remaining == 0

@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from harness.processes import wait_until
-from tests.calls import ask, descriptor, metric, remaining
+from tests.calls import ask, descriptor, metric, passes, remaining
 
 
 def rules(count):
@@ -71,3 +71,15 @@ def test_bad_rules_leave_the_last_good_ones(serve, write):
 
     write(rules(30))
     wait_until(lambda: in_force(service) == 30)
+
+
+def test_a_list_file_reloads_even_after_it_went_missing(serve, write):
+    listed = write("192.0.2.1", "bad.txt")
+    service = serve("{domain: test, access: [{deny: {file: bad.txt}}]}")
+    listed.unlink()
+    wait_until(lambda: metric(service, "reload_failures_total"))
+    assert not passes(service, "client_ip=192.0.2.1")
+
+    write("192.0.2.2", "bad.txt")
+    wait_until(lambda: passes(service, "client_ip=192.0.2.1"))
+    assert service.log.count("loaded rules") == 2

@@ -11,7 +11,6 @@ from envoy.service.ratelimit.v3 import rls_pb2, rls_pb2_grpc
 from google.protobuf.json_format import MessageToDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from harness.servers import ratekeeper
 from ratekeeper.v1.envoy_pb2 import Unit
 from tests.calls import (
     METHOD,
@@ -62,20 +61,10 @@ descriptors:
   - {key: fast, rate_limit: {rate: 5/100ms}}
   - {key: bytes, rate_limit: {rate: "10,000,000,000/day"}}
   - {key: slot, rate_limit: {concurrency: 1}}
+  - key: shed
+    rate_limit: {rate: 2/d, reserve: {share: 50%, when: {tier: gold}}, response: {body: busy}}
+  - {key: guess, rate_limit: {rate: 1/d, block_for: 7d}}
 """
-
-
-@pytest.fixture(scope="module")
-def running(redis_url, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("service")
-    (folder / "rules.yaml").write_text(RULES)
-    with ratekeeper(folder, "rules.yaml", "--redis", redis_url) as service:
-        yield service
-
-
-@pytest.fixture
-def service(running, db):
-    return running
 
 
 def summary(reply):
@@ -426,7 +415,9 @@ def test_optional_headers_and_metadata(serve):
         """
         domain: test
         descriptors:
-          - {key: a, rate_limit: {unit: day, requests_per_unit: 9}, metadata: {x: {n: 1.5}, y: on, z: .inf}}
+          - key: a
+            rate_limit: {unit: day, requests_per_unit: 9}
+            metadata: {x: {n: 1.5}, y: on, z: .inf}
           - {key: b, rate_limit: {unit: day, requests_per_unit: 5}, metadata: {x: {n: 2, s: "2"}}}
         """,
         "--envoy-headers",
@@ -449,7 +440,7 @@ def test_concurrent_callers_through_two_instances_get_exactly_the_limit(serve):
     limits = {
         **{
             name: f"rate: 100/y, algorithm: {name}"
-            for name in ("token_bucket", "sliding_log", "fixed_window")
+            for name in ("token_bucket", "sliding_log", "sliding_window", "fixed_window")
         },
         "semaphore": "concurrency: 100",
     }
@@ -460,3 +451,12 @@ def test_concurrent_callers_through_two_instances_get_exactly_the_limit(serve):
         for name in limits:
             verdicts = pool.map(passes, instances * 200, [f"{name}=1"] * 400)
             assert (name, sum(verdicts)) == (name, 100)
+
+
+def test_a_rate_limit_block_takes_reserve_response_and_block_for(service):
+    replies = [ask(service, "shed=1", f"tier={tier}") for tier in ("free", "free", "gold", "gold")]
+    assert [reply.overall_code for reply in replies] == [OK, OVER, OK, OVER]
+    assert (replies[1].raw_body, replies[1].dynamic_metadata["status"]) == (b"busy", 503)
+
+    ask(service, "guess=1")
+    assert ask(service, "guess=1").statuses[0].duration_until_reset.seconds == 7 * 86400

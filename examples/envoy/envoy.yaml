@@ -1,5 +1,5 @@
-# Envoy on port 10000, in front of an application on 9000. It asks two Ratekeeper instances,
-# on 8081 and 8082, which serve rules.yaml from one Redis.
+# Envoy on port 10000, in front of an application on 9000. It asks Ratekeeper, on 8081, about every
+# request, and leaves all matching to a rule file with `limits`.
 static_resources:
   listeners:
     - address: {socket_address: {address: 127.0.0.1, port_value: 10000}}
@@ -10,54 +10,56 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: shop
                 use_remote_address: true
-                # So that //login and /x/../login take the login route.
-                normalize_path: true
-                merge_slashes: true
                 route_config:
                   virtual_hosts:
                     - name: shop
                       domains: ["*"]
-                      routes:
-                        - match: {prefix: /login}
-                          route:
-                            cluster: app
-                            rate_limits:
-                              - actions:
-                                  - remote_address: {}
-                        - match: {prefix: /export}
-                          route:
-                            cluster: app
-                            rate_limits:
-                              - actions: # take a slot
-                                  - generic_key: {descriptor_key: pool, descriptor_value: exports}
-                              - actions: # give it back, by the lease that Ratekeeper returned
-                                  - metadata:
-                                      descriptor_key: ratekeeper.lease
-                                      metadata_key:
-                                        key: envoy.filters.http.ratelimit
-                                        path: [{key: lease}]
-                                apply_on_stream_done: true
-                        - match: {prefix: /}
-                          route:
-                            cluster: app
-                            rate_limits:
-                              - actions:
-                                  - request_headers: {header_name: x-api-key, descriptor_key: api_key}
+                      routes: [{match: {prefix: /}, route: {cluster: app}}]
                 http_filters:
                   - name: envoy.filters.http.ratelimit
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: shop
-                      timeout: 0.25s
+                      timeout: 6s # a leaky bucket holds a request for up to 80% of this
                       failure_mode_deny: false # true refuses requests that got no verdict
-                      enable_x_ratelimit_headers: DRAFT_VERSION_03
-                      enable_retry_after_header: true
                       rate_limit_service:
                         transport_api_version: V3
                         grpc_service: {envoy_grpc: {cluster_name: ratekeeper}}
+                      # Envoy drops a descriptor if one of its headers is missing, so each
+                      # attribute has its own. Add one for each header that your rules name.
+                      rate_limits:
+                        - actions: [{remote_address: {}}]
+                        - actions: [{request_headers: {header_name: ":method", descriptor_key: method}}]
+                        - actions: [{request_headers: {header_name: ":authority", descriptor_key: host}}]
+                        - actions: [{request_headers: {header_name: ":path", descriptor_key: path}}]
+                        - actions: [{request_headers: {header_name: cookie, descriptor_key: "header:cookie"}}]
+                        - actions: [{request_headers: {header_name: x-api-key, descriptor_key: "header:x-api-key"}}]
+                        - apply_on_stream_done: true # gives slots back
+                          actions:
+                            - metadata:
+                                descriptor_key: ratekeeper.lease
+                                metadata_key: {key: envoy.filters.http.ratelimit, path: [{key: lease}]}
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
+                # The protocol can only say 429. Add a mapper for each other status that your rules use.
+                local_reply_config:
+                  mappers:
+                    - status_code: 403
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {double_match: {exact: 403}}}
+                    - status_code: 503
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {double_match: {exact: 503}}}
+                    - status_code: 302
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {double_match: {exact: 302}}}
   clusters:
     - name: app
       load_assignment:
@@ -75,4 +77,3 @@ static_resources:
         endpoints:
           - lb_endpoints:
               - endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: 8081}}}
-              - endpoint: {address: {socket_address: {address: 127.0.0.1, port_value: 8082}}}

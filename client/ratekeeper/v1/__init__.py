@@ -1,1 +1,1 @@
-"""Generated from proto/ratekeeper/v1 by `make proto`."""
+"""Generated from proto/ratekeeper/v1 by `make generated`."""

@@ -1,9 +1,10 @@
 """Keeps the rules in step with their files."""
 
 import asyncio
+import gc
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final, NoReturn
 
@@ -14,6 +15,18 @@ log = logging.getLogger(__name__)
 
 # Polling sees every kind of update alike: writes, renames, swapped symlinks, network mounts.
 POLL_SECONDS: Final = 0.25
+
+
+@contextmanager
+def _collector_off() -> Iterator[None]:
+    """A scan of large rules would stall every call. They have no cycles, so it is not needed."""
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 class LiveRules:
@@ -52,7 +65,8 @@ class LiveRules:
     def _reload(self) -> None:
         self._loader = Loader()
         try:
-            self.current = self._loader.load(self._paths)
+            with _collector_off():
+                self.current = self._loader.load(self._paths)
         except Exception as error:
             self.failed_reloads += 1
             log.error(

@@ -1,0 +1,9 @@
+# yaml-language-server: $schema=../../docs/rules.schema.json
+domain: api
+limits:
+  # Requests without a key share one bucket.
+  - name: api
+    when: {path: /api/*}
+    per: header:X-Api-Key
+    rate: 100/m
+    burst: 20
