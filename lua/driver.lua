@@ -15,7 +15,8 @@
 --   wait(state, level, now_us)          the time until `used` is down to `level`
 --   save(state, now_us)                 write the key, with its expiry
 --   keep(state, cost, note)             optional: `used` has just risen by this charge
---   refund(state, amount, taken_us)     for rates: `used` is about to fall; return by how much
+--   refund(state, amount, taken_us, now_us)
+--                                       for rates: `used` is about to fall; return by how much
 --   delay(state, ahead, note)           optional: the wait for a turn, and its excess
 --   release(state, note), renew(...)    for leases: return whether the lease was still held
 
@@ -103,7 +104,7 @@ local function judge_extras(extras, limit, state, cost, action)
   if action ~= TAKE then
     return false
   end
-  extras.strikes = cost > 0 and state.used + state.asked > limit.size
+  extras.strikes = cost > 0 and state.asked <= limit.size and state.used + state.asked > limit.size
   if limit.algorithm.delay and cost > 0 then
     extras.ahead = state.asked - cost
     extras.delay_us, extras.late_us = limit.algorithm.delay(state, extras.ahead, extras.note)
@@ -196,7 +197,7 @@ while last_key < #keys do
     elseif action == REFUND then
       local amount = math.min(cost, used)
       if amount > 0 then
-        amount = algorithm.refund(state, amount, receipt and receipt.taken_us)
+        amount = algorithm.refund(state, amount, receipt and receipt.taken_us, now_us)
         state.used, state.dirty = used - amount, true
       end
     elseif action == REDEEM then

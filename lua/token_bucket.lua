@@ -55,7 +55,13 @@ local function load(state, limit, stored, now_us)
   end
 end
 
-local function refund(state, amount)
+local function refund(state, amount, taken_us, now_us)
+  if taken_us and taken_us < now_us then
+    -- What must have drained since cannot be given back, or old receipts would add up to a burst.
+    local limit = state.limit
+    local drained = multiply_divide(now_us - taken_us, limit.tokens, limit.interval_us)
+    amount = math.max(math.min(amount, unpack('<d', limit.rest) - drained), 0)
+  end
   if amount == state.used then
     state.drained = 0
   end

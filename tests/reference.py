@@ -158,7 +158,7 @@ class Step:
 
         ban = 0
         if self.action == TAKE:
-            if self.full and self.cost and self.bans[self.key] <= now:
+            if self.full and self.cost and self.need <= limit.size and self.bans[self.key] <= now:
                 self.bans[self.key] = now + limit.block_us
             ban = max(self.bans[self.key] - now, 0)
         flags = OVER * self.over | REFUSED * refused | NEVER * never | BANNED * bool(ban)

@@ -313,3 +313,19 @@ def test_a_refund_does_not_leak_into_a_later_window(lua, algorithm):
     lua.take(made, 10, at=70)
 
     assert lua.request([(RECEIPT, b"", 0, REDEEM), (made, b"", 8, REFUND)], at=71)[1].remaining == 0
+
+
+def test_old_receipts_do_not_add_up_to_a_burst(lua):
+    made = limit("token_bucket", "100/100s")
+    for at in 0, 100, 200:
+        lua.request([(made, b"", 100, TAKE), (RECEIPT, b"%d" % at, 1, TAKE)], at)
+    lua.take(made, 70, at=270)
+    refunds = [[(RECEIPT, b"%d" % at, 0, REDEEM), (made, b"", 100, REFUND)] for at in (0, 100, 200)]
+
+    assert [lua.request(each, at=270)[1].remaining for each in refunds] == [0, 0, 30]
+
+
+def test_a_cost_that_could_never_fit_earns_no_ban(lua):
+    made = limit("token_bucket", "5/m", block_us=900 * S)
+
+    assert [lua.take(made, cost).allowed for cost in (6, 5)] == [False, True]

@@ -259,3 +259,38 @@ def test_grpcurl(service, program):
     ]
 
     assert json.loads(subprocess.check_output(command))["limit"]["remaining"] == "3"
+
+
+def test_a_leaky_bucket_can_be_settled(service):
+    assert settle(service, check(service, "queue=1", cost=4, estimate=True).receipt, 1)
+    assert left(service, "queue=1") == 5
+
+
+def test_shadow_limits_leave_nothing_that_is_enforced(serve, write):
+    rules = """{domain: test, limits: [
+        {name: real, concurrency: 9}, {name: trial, concurrency: 1, block_for: 1h, shadow: %s}]}"""
+    trying, enforcing = (serve(write(rules % each, f"{each}.yaml")) for each in ("true", "false"))
+    leases = [each.lease for each in at_once(trying, 2, hold=True)]
+
+    assert [on_lease(trying, step, lease) for step in ("Renew", "Release") for lease in leases] == [
+        True
+    ] * 4
+    assert check(enforcing).allowed
+
+
+def test_behind_envoy_each_limit_goes_by_its_own_descriptors(serve):
+    service = serve("""
+        domain: test
+        access: [{allow: 192.0.2.1}, {deny: all}]
+        limits:
+          - {name: tokens, when: {budget: llm}, per: user, rate: 100/d}
+          - {name: by-address, per: client_ip, rate: 10/d}
+          - {name: by-user, per: user, rate: 5/d, cost: 1}
+    """)
+    budget = "budget=llm", "user=kim"
+    assert passes(service, "remote_address=192.0.2.1", descriptor(*budget, cost=0))
+    assert passes(service, descriptor(*budget, "ratekeeper.settle=1", cost=98))
+
+    looks = "user=kim budget=llm", "user=kim", "user=bo"
+    assert [left(service, f"client_ip=192.0.2.1 {each}") for each in looks] == [2, 4, 5]
+    assert ask(service, "remote_address=192.0.2.1", hits_addend=99).statuses[0].limit_remaining == 9

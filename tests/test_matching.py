@@ -38,7 +38,15 @@ def buckets(domain, name, values):
 LOGIN_SPELLINGS = [
     *("/login", "/login/", "//login", "/./login", "/a/../login", "/../login", "/login/.", "login"),
     *("/%6cogin", "/%6Cogin", "/a/%2e%2e/login", "/a%2f..%2flogin", "/a\\..\\login", "/login;x=1"),
-    *("/login?a=b", "/login?/../x", "/login#x", "http://example.com/login?a", "/a/..;/login"),
+    *(
+        "/login?a=b",
+        "/login?/../x",
+        "/login#x",
+        "http://example.com/login?a",
+        "/a/..;/login",
+        "/a%5cb/..%2flogin",
+        "/login/x%2f..%2f..%2fr%2fy/..",
+    ),
 ]
 
 
@@ -46,7 +54,10 @@ def test_a_path_cannot_be_dodged_by_spelling(domain):
     rules = domain("when: {path: /login}, per: path")
 
     assert [each for each in LOGIN_SPELLINGS if not names(rules, f"path={each}")] == []
-    assert len(buckets(rules, "path", LOGIN_SPELLINGS)) == 1
+    assert all(
+        buckets(rules, "path", ["/login"]) <= buckets(rules, "path", [each])
+        for each in LOGIN_SPELLINGS
+    )
     assert not buckets(rules, "path", ["/logins", "/login/x", "/login/../x", "/%256cogin", "/", ""])
 
 
@@ -54,7 +65,8 @@ def test_a_path_that_servers_read_in_two_ways_escapes_neither(domain):
     rules = domain("when: {path: /api/*}", "unless: {path: /health}")
 
     assert names(rules, "path=/api/..%2fhealth") == ["l0", "l1"]
-    assert names(rules, "path=/api/../health") == []
+    assert names(rules, "path=/api/../health") == ["l0", "l1"]
+    assert names(rules, "path=//./health") == []
 
 
 @pytest.mark.parametrize(
@@ -70,6 +82,7 @@ def test_a_path_that_servers_read_in_two_ways_escapes_neither(domain):
         ("path: '*/edit'", "path=/credit", False),
         ("host: Example.com", "host=EXAMPLE.com.:8443", True),
         ("host: '*.example.com'", "host=a.example.com:", True),
+        ("host: example.com", "Host=example.com..:80:80", True),
         ("host: '[::1]'", "host=[::1]:80", True),
         ("method: [get, HEAD]", "method=Get", True),
         ("header:X-Tier: gold", "Header:x-TIER= gold", True),
@@ -231,6 +244,14 @@ def test_which_fixed_windows_follow_the_calendar(write, settings, calendar):
             "5: `client_ip`: `10.0.0.0/33` needs a prefix length",
         ),
         ("    block_for: 15", "5: `block_for`: `15` is not a duration with a unit"),
+        ("    block_for:", "5: `block_for` must not be empty"),
+        ("    cost: 6", "5: this limit has room for 5"),
+        ("    per: $binary_remote_addr", "5: `per`: for `$binary_remote_addr`, write client_ip"),
+        ("    when: {method: GET|POST}", "5: `method`: `GET|POST` is not one method"),
+        ("    when: {path: '/users/{id}'}", "5: `path`: `/users/{id}` has a route parameter"),
+        ("    when: {user: !admin }", "5: `!admin` is a YAML tag"),
+        ("description: x", "5: unknown key `description`"),
+        ("access: [{deny: {file: gone.txt}}]", " its list file"),
         ("    burst: 0", "5: a bucket of size 0 refuses all"),
         ("    burst: 2\n    algorithm: sliding_log", "5: `burst` does not apply to sliding_log"),
         ("    timezone: Berlin", "5: `timezone`: unknown time zone `Berlin`"),
@@ -273,3 +294,15 @@ def test_replaced_rules_are_freed_without_the_cycle_collector():
         assert gc.collect() < 50
     finally:
         gc.enable()
+
+
+def test_anchors_have_a_home(domain):
+    assert names(domain("<<: *api", head="x-api: &api {when: {path: /api/*}}"), "path=/api/a") == [
+        "l0"
+    ]
+
+
+def test_a_shadow_limit_never_makes_a_request_too_large(domain):
+    rules = domain("per: id, shadow: true", "", *["shadow: true"] * 300)
+
+    assert names(rules, *[f"id={n}" for n in range(17)]) == ["l1"]

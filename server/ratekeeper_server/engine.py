@@ -182,7 +182,11 @@ class Engine:
             batches.append(batch)
         self._round_due = bool(batches)
         if batches:
-            self._link.send([self._store.script.command(batch) for batch in batches])
+            try:
+                self._link.send([self._store.script.command(batch) for batch in batches])
+            except Exception as error:  # a bug, which must not leave the round open for ever
+                log.exception("could not send a round")
+                self._link.end(StoreError(error))
             self._round_deadline = monotonic() + self._store.timeout
             if self._round_deadline < self._alarm_at:
                 self._set_alarm(self._round_deadline)

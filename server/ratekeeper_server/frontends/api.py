@@ -8,11 +8,11 @@ from typing import Any, Final, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from ratekeeper._wire import field
 from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper_server.decision import DENIAL, Decision, decide, too_large
 from ratekeeper_server.engine import Engine, Job
 from ratekeeper_server.frontends import api_reply, receipts
-from ratekeeper_server.frontends.wire import field
 from ratekeeper_server.model import (
     FORCE,
     MAX_COST,
@@ -134,7 +134,8 @@ class _Errand(Job):
         self.call, self.reply = call, reply
 
     def decided(self, outcomes: list[Outcome]) -> bool:
-        found = not any(flags & OVER for flags, _, _, _ in outcomes)
+        results = zip(self.charges, outcomes, strict=True)
+        found = not any(outcome[0] & OVER and not charge[0].shadow for charge, outcome in results)
         return self.call.reply(self.reply(found).SerializeToString())
 
     def failed(self, reason: str) -> None:
@@ -210,7 +211,7 @@ class ApiService:
             )
         return looks
 
-    def _matches(self, request: pb.CheckRequest) -> list[Match]:
+    def _matches(self, request: pb.CheckRequest, may_deny: bool = True) -> list[Match]:
         attributes = request.attributes
         if len(attributes) > MAX_ENTRIES:
             raise TooLarge(f"{MAX_ENTRIES} attributes")
@@ -225,7 +226,7 @@ class ApiService:
         domain = self._rules.current.domains.get(request.domain.encode())
         if domain is None:
             raise _Mistake(Status.NOT_FOUND, f"no rules have the domain {quoted(request.domain)}")
-        return domain.matches(pairs)
+        return domain.matches(pairs, may_deny)
 
     def _lease(self, call: Call, request: pb.LeaseRequest, action: int) -> None:
         holds = read_lease_id(request.lease.encode())
@@ -240,8 +241,8 @@ class ApiService:
         except ValueError:
             raise _Mistake(Status.INVALID_ARGUMENT, "this is not a receipt") from None
         try:
-            matches = [each for each in self._matches(checked) if was_charged(each)]
-        except (Denied, TooLarge):  # by rules that came after the check
+            matches = [each for each in self._matches(checked, may_deny=False) if was_charged(each)]
+        except TooLarge:  # by rules that came after the check
             matches = []
         change = min(request.cost, MAX_COST) - _cost(checked)
         charges = adjusting(matches, abs(change), FORCE if change > 0 else REFUND)

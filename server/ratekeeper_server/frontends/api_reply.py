@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+from ratekeeper._wire import field, varint
 from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper_server.decision import Decision
-from ratekeeper_server.frontends.wire import field, varint
 from ratekeeper_server.model import BANNED, OVER, Charge, Limit, Outcome, Response
 from ratekeeper_server.store.leases import lease_id, lease_ms
 

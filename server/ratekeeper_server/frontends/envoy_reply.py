@@ -9,11 +9,11 @@ from functools import lru_cache
 from math import lcm
 from typing import Final
 
+from ratekeeper._wire import field, varint
 from ratekeeper.v1.envoy_pb2 import RateLimitResponse as _Reply
 from ratekeeper.v1.envoy_pb2 import Unit
 from ratekeeper_server.decision import Decision
 from ratekeeper_server.frontends.headers import headers_for
-from ratekeeper_server.frontends.wire import field, varint
 from ratekeeper_server.model import NEVER, OVER, SECOND_US, UNITS_US, Limit, Outcome, Response
 from ratekeeper_server.rules.descriptor_tree import Rule
 

@@ -54,17 +54,35 @@ def _pairs(descriptors: list[RateLimitDescriptor]) -> list[tuple[bytes, bytes]]:
 def list_charges(
     domain: LimitList, descriptors: list[RateLimitDescriptor], usual_cost: int, marks: Marks
 ) -> list[Charge]:
-    matches = domain.matches(_pairs(descriptors))
-    stated = [each for each in descriptors if each.HasField("hits_addend")]
-    cost = (
-        min(max(each.hits_addend.value for each in stated), MAX_COST) if stated else usual_cost or 1
-    )
-    for each in descriptors:
-        if each.is_negative_hits:
-            return adjusting(matches, cost, REFUND)
-    if marks.settled:
-        return adjusting(matches, cost, FORCE)
-    return taking(matches, cost, is_look=not cost and len(stated) == len(descriptors))
+    usual_cost = usual_cost or 1
+    is_usual = not marks.settled
+    for descriptor in descriptors:
+        if descriptor.HasField("hits_addend") or descriptor.is_negative_hits:
+            is_usual = False
+    if is_usual:
+        return taking(domain.matches(_pairs(descriptors)), usual_cost)
+
+    # Each limit is charged as the descriptors that carry its attributes say.
+    terms = [
+        (
+            REFUND if each.is_negative_hits else FORCE if position in marks.settled else TAKE,
+            min(each.hits_addend.value, MAX_COST) if each.HasField("hits_addend") else usual_cost,
+        )
+        for position, each in enumerate(descriptors)
+    ]
+    is_afterwards = any(action != TAKE for action, _ in terms)
+    matches = domain.matches(_pairs(descriptors), may_deny=not is_afterwards)
+    carried = [domain.names_in(_pairs([each])) for each in descriptors]
+    charges = []
+    for match in matches:
+        names = domain.names_of[match[0]]
+        own = [each for each, has in zip(terms, carried, strict=True) if not names or names & has]
+        action, cost = max(own, default=(TAKE, usual_cost))
+        if action != TAKE:
+            charges += adjusting([match], cost, action)
+        elif not is_afterwards:
+            charges += taking([match], cost)
+    return charges
 
 
 def tree_charges(
@@ -85,7 +103,7 @@ def tree_charges(
             if descriptor.HasField("hits_addend"):
                 cost = min(descriptor.hits_addend.value, MAX_COST)
             if not descriptor.is_negative_hits and len(rules) not in marks.settled:
-                charges.append((limit, subject, cost and (limit.fixed_cost or cost), TAKE))
+                charges.append((limit, subject, limit.fixed_cost or cost, TAKE))
             elif follows_cost(limit):
                 charges.append(
                     (limit, subject, cost, REFUND if descriptor.is_negative_hits else FORCE)

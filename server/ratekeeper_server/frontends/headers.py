@@ -1,6 +1,6 @@
 """The headers that an end user gets for a decision."""
 
-from ratekeeper._headers import limit_headers
+from ratekeeper._headers import limit_headers, with_own
 from ratekeeper_server.decision import Decision, Reason
 
 
@@ -17,7 +17,4 @@ def headers_for(decision: Decision) -> list[tuple[str, str]]:
     headers = limit_headers(
         limit.name, count, limit.period_us // 1000, left, reset_us / 1e6, retry_after
     )
-    if retry_after is not None and (own := decision.response.headers):
-        replaced = {name.lower() for name, _ in own}
-        return [*(each for each in headers if each[0].lower() not in replaced), *own]
-    return headers
+    return with_own(headers, decision.response.headers)

@@ -33,6 +33,10 @@ def attribute_name(text: str) -> bytes:
         raise ValueError(f"write {kind.removesuffix('s')}:NAME, with no space after the colon")
     if not text or re.search(r"[\s,]", text):
         raise ValueError(f"{quoted(text)} is not an attribute's name; write several as [a, b]")
+    if text.startswith("$") or re.match(r"(header|query|cookie)s?\.", kind):
+        raise ValueError(
+            f"for {quoted(text)}, write client_ip, header:NAME, query:NAME or the like"
+        )
     if text.lower() in ("client-ip", "clientip"):
         raise ValueError(f"for {quoted(text)}, write client_ip")
     return _BUILT_IN.get(text.lower(), text).encode()
@@ -75,6 +79,8 @@ class AttributeReader:
                 found[name].append((value, value))
             elif name in self._names:
                 found[name] = [(value, value)]
+            elif name.lower() in self._special:
+                self._special[name.lower()](self, found, value)
         return found
 
     def _add(self, found: Attributes, name: bytes, value: bytes) -> None:
@@ -88,9 +94,8 @@ class AttributeReader:
         self._add(found, b"host", spelling.host(value))
 
     def _path(self, found: Attributes, value: bytes) -> None:
-        readings = spelling.path_readings(value)
-        bucket = readings[0].rstrip(b"/")
-        found.setdefault(b"path", []).extend([(reading, bucket) for reading in readings])
+        readings = [(each, each.rstrip(b"/")) for each in spelling.path_readings(value)]
+        found.setdefault(b"path", []).extend(readings)
         if self._wants_query:
             query = value.partition(b"#")[0].partition(b"?")[2].replace(b"+", b" ")
             for field in filter(None, query.split(b"&")):

@@ -1,5 +1,6 @@
 """`when` and `unless`, compiled so that a request meets only the conditions that it fulfils."""
 
+import re
 from collections.abc import Iterable
 from typing import Generic, TypeAlias, TypeVar
 
@@ -25,7 +26,7 @@ def choices(name: bytes, texts: Iterable[str]) -> Choices:
 
 def _spellings(name: bytes, text: str) -> list[bytes]:
     value = text.encode()
-    if name in (b"method", b"host") and (b"," in value or b" " in value or b"/" in value):
+    if name in (b"method", b"host") and re.search(r"[,\s/|]", text):
         raise ValueError(f"{quoted(text)} is not one {name.decode()}; write several as [a, b]")
     if name == b"method":
         return [value.upper()]
@@ -37,8 +38,10 @@ def _spellings(name: bytes, text: str) -> list[bytes]:
         return [value]
     if b"?" in value or b"#" in value:
         raise ValueError(f"{quoted(text)} has a query; match that with query:NAME")
-    if not value.startswith((b"/", b"*")) or b", /" in value:
+    if not value.startswith((b"/", b"*")) or re.search(r"[,\s|]/", text):
         raise ValueError(f"{quoted(text)} must be one path, starting with / or *")
+    if re.search(r"/(\{\w+\}|<[\w:]+>|:\w+)(/|$)", text):
+        raise ValueError(f"{quoted(text)} has a route parameter; write * in its place")
     path = spelling.path_readings(value)[0][value.startswith(b"*") :]
     # Most servers take /login/ for /login.
     return [path] if path.endswith(b"*") else [path.rstrip(b"/"), path.rstrip(b"/") + b"/"]

@@ -161,7 +161,7 @@ class DescriptorTree:
             return whole if privilege.is_met(reader.read(pairs)) else rule
         return rule
 
-    def matches(self, pairs: list[tuple[bytes, bytes]]) -> list[Match]:
+    def matches(self, pairs: list[tuple[bytes, bytes]], may_deny: bool = True) -> list[Match]:
         """For a caller with attributes: they are the entries of one descriptor."""
         rule, subject = self.match(list(map(_Pair._make, pairs)))
         limit = self.with_reserve(rule, pairs).limit

@@ -61,14 +61,20 @@ class LimitList:
             )
             entries.append((each.when, _rule(spec.domain, position, each)))
         self.limits = [rule.whole for _, rule in entries]
+        # What tells a limit's requests from others: its `when`, or else its `per`.
+        self.names_of = {
+            limit: frozenset(when or rule.per)
+            for when, rule in entries
+            for limit in (rule.limit, rule.whole)
+        }
         self._index = Index(entries)
         trusted = networks(spec.trusted_proxies)
         self._reader = AttributeReader(names, trusted, spec.ipv4_prefix, spec.ipv6_prefix)
 
-    def matches(self, pairs: Pairs) -> list[Match]:
+    def matches(self, pairs: Pairs, may_deny: bool = True) -> list[Match]:
         """Raises Denied or TooLarge."""
         attributes = self._reader.read(pairs)
-        if self._verdicts and self._is_exempt(attributes):
+        if self._verdicts and self._is_exempt(attributes, may_deny):
             return []
         rules = self._index.matching(attributes)
         found = []
@@ -82,30 +88,39 @@ class LimitList:
             for name in rule.per:
                 values = attributes.get(name, _MISSING)
                 if len(values) > 1:
-                    found += [(limit, each) for each in _subjects(rule.per, attributes)]
+                    found += [(limit, each) for each in _subjects(rule, attributes)]
                     break
                 bucket = values[0][1]
                 subject += b"%d:%b" % (len(bucket), bucket)  # `join`, but faster
             else:
                 found.append((limit, subject))
         if len(found) >= MAX_CHARGES:  # a receipt takes the last place
+            found = [each for each in found if not each[0].shadow]
+        if len(found) >= MAX_CHARGES:
             raise TooLarge(f"{MAX_CHARGES - 1} limits that apply")
         return found
 
-    def _is_exempt(self, attributes: Attributes) -> bool:
+    def names_in(self, pairs: Pairs) -> frozenset[bytes]:
+        return frozenset(self._reader.read(pairs))
+
+    def _is_exempt(self, attributes: Attributes, may_deny: bool) -> bool:
         exempt = True
         for number, _ in attributes.get(CLIENT_IP, _MISSING):
             positions = self._access.covering(int(number))
             verdict = self._verdicts[min(positions)] if positions else "allow"
-            if verdict == "deny":
+            if verdict == "deny" and may_deny:
                 raise Denied
             exempt = exempt and verdict == "exempt"
         return exempt
 
 
-def _subjects(per: tuple[bytes, ...], attributes: Attributes) -> list[bytes]:
-    buckets = [sorted({bucket for _, bucket in attributes.get(name, _MISSING)}) for name in per]
+def _subjects(rule: _Rule, attributes: Attributes) -> list[bytes]:
+    buckets = [
+        sorted({bucket for _, bucket in attributes.get(name, _MISSING)}) for name in rule.per
+    ]
     if prod(map(len, buckets)) > MAX_BUCKETS:
+        if rule.limit.shadow:
+            return []
         raise TooLarge(f"{MAX_BUCKETS} values for one limit")
     return [join(*combination) for combination in product(*buckets)]
 

@@ -30,7 +30,7 @@ _USUAL_RESPONSES: Final = {status: Response(status) for status in (429, 503)}
 
 @cache
 def _zones() -> dict[str, str]:
-    return {name.lower(): name for name in available_timezones()}
+    return {name.lower(): name for name in available_timezones() - {"localtime"}}
 
 
 def _zone(text: str) -> str:
@@ -94,6 +94,8 @@ class LimitSettings(Spec):
             raise BadKey("rate", "a limit needs `rate` or `concurrency`")
         if self.cost == 0:
             raise BadKey("cost", "a `cost` of 0 would never use the limit")
+        if self.cost and 0 < self._size() < self.cost:
+            raise BadKey("cost", f"this limit has room for {self._size()}, so nothing would pass")
         if self.reserve:
             if self.count_denied or self.block_for:
                 message = "`count_denied` and `block_for` would let other requests use up `reserve`"

@@ -16,7 +16,11 @@ def _sources(value: Any) -> list[Network | str]:
     for each in value if isinstance(value, list) and value else [value]:
         if isinstance(each, dict):
             if list(each) != ["file"]:
-                raise ValueError("write a list file as {file: PATH}")
+                raise ValueError(
+                    "write a list file as {file: PATH}, and quote an address that ends in :"
+                )
+            if any("\0" in name for name in texts(each["file"])):
+                raise ValueError("a path cannot have a NUL")
             sources += texts(each["file"])
         else:
             try:

@@ -138,7 +138,11 @@ class Loader:
 
         def read_list(name: str) -> Iterable[Network]:
             self.list_files.append(path.parent / name)
-            return read_networks(str(path.parent / name), self._content(path.parent / name))
+            try:
+                content = self._content(self.list_files[-1])
+            except RulesError as error:
+                raise RulesError(Problem(file, 0, f"its list file {error}")) from None
+            return read_networks(str(self.list_files[-1]), content)
 
         for document in documents:
             domain: Domain
@@ -162,7 +166,7 @@ class Loader:
 def _is_peers(document: object) -> bool:
     """Whether it has `descriptors`, however that is misspelt."""
     keys = list(document)[:100] if isinstance(document, dict) else []
-    return bool(get_close_matches("descriptors", keys))
+    return bool(get_close_matches("descriptors", keys, cutoff=0.85))
 
 
 def load(paths: Sequence[Path]) -> Rules:

@@ -87,7 +87,10 @@ def rate(text: str) -> Rate:
     """`100/m`, `20/10s`, `1r/s` or `5 per minute`."""
     parts = _RATE.fullmatch(text.strip()) if len(text) <= _MAX_TEXT else None
     if not parts:
-        raise ValueError(f"{quoted(text)} is not a rate such as 100/m, 20/10s or 5 per minute")
+        hint = "; inside { }, quote a rate that has a comma" if text.isdecimal() else ""
+        raise ValueError(
+            f"{quoted(text)} is not a rate such as 100/m, 20/10s or 5 per minute" + hint
+        )
     count, period_us = number(parts[1]), duration_us(parts[2])
     if count.numerator > MAX_COUNT:
         raise ValueError(f"{quoted(text)} has a count above {MAX_COUNT:,}, or too many digits")

@@ -99,8 +99,12 @@ class Spec(BaseModel):
         known = cls.model_fields
         for key, value in fields.items():
             if key in known:
-                if value is not None or not (cls.tolerated or key in _MAY_BE_BLANK):
+                if value is not None:
                     kept[key] = value
+                elif key not in cls.tolerated and key not in _MAY_BE_BLANK:
+                    raise BadKey(key, f"`{key}` must not be empty")
+            elif key.startswith("x-") and "domain" in known:
+                continue  # a place for YAML anchors
             elif key in cls.tolerated and info.context:
                 info.context(fields.lines[key], f"`{key}` has no effect at this level")
             else:

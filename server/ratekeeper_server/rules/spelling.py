@@ -10,19 +10,27 @@ _QUERY: Final = re.compile(rb"[?#]")
 
 
 def path_readings(target: bytes) -> list[bytes]:
-    """What a server may take a request's target for. The first reading names its bucket.
+    """What a server may take a request's target for, the most resolved first.
 
-    Servers disagree on whether an escaped slash, a backslash or a `;` is special, and a request
-    must not slip between the two views.
+    Servers disagree on whether dots, an escaped slash, a backslash or a `;` are special, and a
+    request must not slip between their views.
     """
     if not _UNUSUAL.search(target):
         return [target]
     origin = _ORIGIN.match(target)
     raw = _QUERY.split(target[origin.end() if origin else 0 :], maxsplit=1)[0]
-    segments = unquote_to_bytes(raw).replace(b"\\", b"/").split(b"/")
-    loose = _resolved([segment.partition(b";")[0] for segment in segments])
-    strict = _resolved([unquote_to_bytes(segment) for segment in raw.split(b"/")])
-    return [loose] if loose == strict else [loose, strict]
+    if not _UNUSUAL.search(raw):
+        return [raw]
+    decoded = unquote_to_bytes(raw)
+    segments = decoded.split(b"/")
+    readings = [
+        _resolved([each.partition(b";")[0] for each in decoded.replace(b"\\", b"/").split(b"/")]),
+        _resolved(segments),
+        _resolved([unquote_to_bytes(each) for each in raw.split(b"/")]),
+    ]
+    if b".." in segments:
+        readings.append(b"/" + b"/".join(filter(None, segments)))
+    return list(dict.fromkeys(readings))
 
 
 def _resolved(segments: list[bytes]) -> bytes:
@@ -39,6 +47,5 @@ def _resolved(segments: list[bytes]) -> bytes:
 def host(text: bytes) -> bytes:
     """In lower case, without a port or a final dot."""
     text = text.strip().lower()
-    if text.count(b":") == 1 or b"]:" in text:
-        text = text.rpartition(b":")[0]
-    return text.removesuffix(b".")
+    name, bracket, _ = text.partition(b"]" if text.startswith(b"[") else b":")
+    return name + bracket if bracket == b"]" else name.rstrip(b".")

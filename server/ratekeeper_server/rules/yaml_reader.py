@@ -114,6 +114,11 @@ class _Reader:
             value = read(event, depth + 1)
         elif event.implicit[0]:
             value = None if event.value in _NULLS else Plain(event.value)
+        elif event.tag and event.tag.startswith("!") and event.tag != "!":
+            message = (
+                f"{quoted(event.tag)} is a YAML tag; put it in quotes, or use `unless` for not"
+            )
+            raise self._error(_line(event), message)
         else:
             value = event.value
         if event.anchor:

@@ -9,13 +9,15 @@ from ratekeeper_server.model import MAX_CHARGES, Algorithm, Charge, Limit
 from ratekeeper_server.store.keys import DIGEST_SIZE
 
 # A hold is one limit's part in a lease: the key's digest, then the note for semaphore.lua.
-_HOLD: Final = struct.Struct(f"{DIGEST_SIZE}s6s6s12s")
-_ANY_SEMAPHORE: Final = Limit(counter=b"", algorithm=Algorithm.semaphore, size=0)
+_HOLD: Final = struct.Struct(f"{DIGEST_SIZE}s6s6s11s?")  # the last: whether it is in shadow
+_SEMAPHORES: Final = [
+    Limit(counter=b"", algorithm=Algorithm.semaphore, size=0, shadow=each) for each in (False, True)
+]
 
 
-def new_hold(digest: bytes, slots: int, lease_us: int) -> bytes:
+def new_hold(digest: bytes, slots: int, lease_us: int, shadow: bool) -> bytes:
     lease_ms = (lease_us // 1000).to_bytes(6, "little")
-    return _HOLD.pack(digest, lease_ms, slots.to_bytes(6, "little"), os.urandom(12))
+    return _HOLD.pack(digest, lease_ms, slots.to_bytes(6, "little"), os.urandom(11), shadow)
 
 
 def lease_id(holds: list[bytes]) -> str:
@@ -40,4 +42,4 @@ def read_lease_id(lease: bytes) -> list[bytes]:
 
 def hold_charges(holds: list[bytes], action: int) -> list[Charge]:
     """Charges that release or renew these holds."""
-    return [(_ANY_SEMAPHORE, hold, 0, action) for hold in holds]
+    return [(_SEMAPHORES[hold[-1] & 1], hold, 0, action) for hold in holds]

@@ -115,11 +115,13 @@ class Script:
                 if not has_extras:
                     continue
                 if limit.block_us and action == TAKE:
-                    keys.append(key_name(self._keys.heads[Algorithm.ban], digest))
+                    # A ban placed in shadow must not be enforced when the limit later is.
+                    banned = digest[:-1] + bytes([digest[-1] ^ limit.shadow])
+                    keys.append(key_name(self._keys.heads[Algorithm.ban], banned))
                 if limit.algorithm is _LEAKY_BUCKET:
-                    notes.append(_DOUBLE.pack(request.max_delay_us))
+                    notes.append(_DOUBLE.pack(request.max_delay_us if action == TAKE else 0))
                 elif limit.algorithm is _SEMAPHORE:
-                    hold = new_hold(digest, cost, limit.lease_us or request.lease_us)
+                    hold = new_hold(digest, cost, limit.lease_us or request.lease_us, limit.shadow)
                     notes.append(hold[DIGEST_SIZE:])
                     if cost:
                         request.holds = [*(request.holds or ()), hold]
