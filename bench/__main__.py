@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from bench import algorithms, large_rules, memory, tags, versus
+from bench import algorithms, client, large_rules, memory, tags, versus
 from bench.rig import Rig
 from harness.servers import local_redis
 
-PARTS = ("versus", "algorithms", "large-rules", "memory", "tags")
+PARTS = ("versus", "algorithms", "large-rules", "client", "memory", "tags")
 
 
 @click.command()
@@ -36,6 +36,7 @@ def main(parts: tuple[str, ...], peer: Path | None, calls: int, rounds: int) -> 
             "versus": lambda: versus.run(rig, peer, calls, rounds),
             "algorithms": lambda: algorithms.run(rig, calls, rounds),
             "large-rules": lambda: large_rules.run(rig, calls, rounds),
+            "client": lambda: client.run(rig, calls, rounds),
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),
         }

@@ -1,5 +1,6 @@
 """The headers that tell an end user about a limit. The server sends the same ones."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from math import ceil, lcm
 from urllib.parse import quote
@@ -38,3 +39,13 @@ def limit_headers(
     if retry_after is not None:
         headers.append(("Retry-After", str(seconds)))
     return headers
+
+
+def with_own(
+    headers: list[tuple[str, str]], own: Sequence[tuple[str, str]]
+) -> list[tuple[str, str]]:
+    """A rule's own headers replace ours."""
+    if not own:
+        return headers
+    replaced = {name.lower() for name, _ in own}
+    return [*(each for each in headers if each[0].lower() not in replaced), *own]

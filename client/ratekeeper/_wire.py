@@ -1,4 +1,4 @@
-"""Protobuf's encoding, for replies that are joined from encoded parts."""
+"""Protobuf's encoding, for messages that are joined from encoded parts."""
 
 from typing import Final
 

@@ -1,0 +1,147 @@
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager
+from functools import cached_property, partial, wraps
+from math import inf
+from time import monotonic
+from typing import Any, ParamSpec, Self, TypeVar
+
+from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
+from ratekeeper._batcher import Batcher, abandon, from_thread
+from ratekeeper._types import Attributes, Decision, Limit, Policy, RateLimited
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class AsyncClient(BaseClient):
+    """Client for asyncio, in any number of loops. Checks that are made together share one call."""
+
+    @cached_property
+    def _batcher(self) -> Batcher:
+        return Batcher()
+
+    async def check(
+        self,
+        attributes: Attributes,
+        cost: int = 1,
+        *,
+        limit: Limit | None = None,
+        estimate: bool = False,
+        max_delay: float | None = None,
+        on_failure: Policy | None = None,
+    ) -> Decision:
+        """See Client.check."""
+        check = self._prepare(attributes, cost, limit, on_failure, False, estimate, max_delay)
+        if isinstance(check, Decision):
+            return check
+        decision = check.conclude(await self._batcher.add(check))
+        if decision.delay:
+            await asyncio.sleep(decision.delay)
+        return decision
+
+    async def _acquire(self, check: Decision | Check) -> Decision:
+        if isinstance(check, Decision):
+            return check
+        answer = self._batcher.add(check)
+        try:
+            return check.conclude(await answer)
+        except asyncio.CancelledError:
+            if not answer.cancelled():  # it came in the same turn
+                abandon(check, answer.result())
+            raise
+
+    @asynccontextmanager
+    async def hold(
+        self,
+        attributes: Attributes,
+        cost: int = 1,
+        *,
+        limit: Limit | None = None,
+        estimate: bool = False,
+        max_delay: float | None = None,
+        on_failure: Policy | None = None,
+    ) -> AsyncIterator[Decision]:
+        """See Client.hold."""
+        check = self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay)
+        decision = await self._acquire(check)
+        if not decision.allowed:
+            raise RateLimited(decision)
+        try:
+            if decision._lease:
+                self._connected().errands.keep(*decision._lease)
+            if decision.delay:
+                await asyncio.sleep(decision.delay)
+            yield decision
+        finally:
+            if decision._lease:
+                # It runs in a thread, so a cancellation stops only our waiting for it.
+                released = asyncio.get_running_loop().create_future()
+                self._connected().errands.release(*decision._lease, partial(from_thread, released))
+                await released
+
+    async def wait(
+        self,
+        attributes: Attributes,
+        cost: int = 1,
+        *,
+        timeout: float | None = None,
+        limit: Limit | None = None,
+        estimate: bool = False,
+        on_failure: Policy | None = None,
+    ) -> Decision:
+        """See Client.wait."""
+        give_up_at = inf if timeout is None else monotonic() + timeout
+        while True:
+            left = give_up_at - monotonic()
+            if decision := await self.check(
+                attributes,
+                cost,
+                limit=limit,
+                estimate=estimate,
+                max_delay=left,
+                on_failure=on_failure,
+            ):
+                return decision
+            await asyncio.sleep(pause_before_retry(decision, cost, give_up_at))
+
+    async def settle(self, decision: Decision, cost: int) -> bool:
+        """See Client.settle."""
+        settled: asyncio.Future[bool | Exception] = asyncio.get_running_loop().create_future()
+        self._settle(decision, cost, partial(from_thread, settled))
+        if isinstance(result := await settled, Exception):
+            raise result
+        return result
+
+    def limit(
+        self,
+        attributes: Attributes | Callable[..., Attributes],
+        cost: int = 1,
+        *,
+        limit: Limit | None = None,
+        on_failure: Policy | None = None,
+    ) -> Callable[[Callable[P, Awaitable[R]]], Callable[P, Coroutine[Any, Any, R]]]:
+        """See Client.limit."""
+
+        def decorate(function: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, R]]:
+            check_decorated(function, is_async=True)
+
+            @wraps(function)
+            async def limited(*args: P.args, **kwargs: P.kwargs) -> R:
+                chosen = attributes_for(attributes, *args, **kwargs)
+                async with self.hold(chosen, cost, limit=limit, on_failure=on_failure):
+                    return await function(*args, **kwargs)
+
+            return limited
+
+        return decorate
+
+    async def close(self) -> None:
+        """See Client.close."""
+        self._close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,227 @@
+"""All that Client and AsyncClient share: everything but how they wait."""
+
+import inspect
+import os
+import random
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from math import inf
+from operator import index
+from time import monotonic
+from typing import Any, Final
+
+from ratekeeper import _codec
+from ratekeeper._cache import Cache, Entry
+from ratekeeper._errands import Errands
+from ratekeeper._transport import TLS, Target, Transport, Unavailable
+from ratekeeper._types import Attributes, Decision, Limit, Policy, RateLimited, Reason, Response
+from ratekeeper.v1 import limiter_pb2 as pb
+
+MAX_REQUEST_BYTES: Final = (1 << 20) - 4096  # the service's limit, less room for a receipt
+_UNAVAILABLE: Final = Reason.UNAVAILABLE
+_NO_SERVICE: Final = Response(503)
+_POLL_SECONDS: Final = 0.1
+
+
+class Session:
+    """What belongs to one process. None of it survives a fork."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.cache = Cache()
+        self.errands = Errands(transport)
+
+
+class Check:
+    """A check that only the service can answer."""
+
+    __slots__ = (
+        "cost",
+        "entry",
+        "estimate",
+        "is_open",
+        "is_usual",
+        "request",
+        "sent_at",
+        "session",
+    )
+
+    session: Session
+    entry: Entry
+    request: bytes
+    cost: int
+    estimate: bool
+    is_open: bool
+    is_usual: bool  # its answer holds for any other check of this cost
+    sent_at: float
+
+    def conclude(self, answer: pb.Decision | Exception) -> Decision:
+        if isinstance(answer, Unavailable):
+            return self.by_policy(monotonic())
+        if isinstance(answer, Exception):
+            raise answer
+        decision = _codec.decision_of(answer)
+        if self.is_usual:
+            self.entry.learn(decision, self.cost, self.sent_at, monotonic(), answer.counts_refusals)
+        if self.estimate:
+            decision._receipt = answer.receipt
+        return decision
+
+    def by_policy(self, now: float) -> Decision:
+        decision = self.entry.standing_refusal(self.cost, now)
+        if decision is None:
+            decision = Decision(self.is_open, _UNAVAILABLE)
+            if not self.is_open:
+                decision.retry_after, decision.response = 1.0, _NO_SERVICE
+        decision.degraded = True
+        if self.estimate:
+            decision._receipt = b""
+        return decision
+
+
+class BaseClient:
+    def __init__(
+        self,
+        address: str | Sequence[str] = "127.0.0.1:8081",
+        *,
+        domain: str,
+        on_failure: Policy = "open",
+        timeout: float = 0.1,
+        tls: TLS | None = None,
+        token: str | None = None,
+    ) -> None:
+        """
+        address: HOST:PORT, or several. Calls are spread over all that they resolve to.
+        on_failure: whether to allow ("open") or refuse ("closed") when the service gives no answer.
+        timeout: the seconds to wait for one.
+        """
+        addresses = address.split(",") if isinstance(address, str) else list(address)
+        addresses = [each.strip() for each in addresses]
+        for each in addresses or [""]:
+            if each.startswith(("http:", "https:")) or not each.rpartition(":")[2].isdecimal():
+                raise ValueError(f"the address {each!r} is not HOST:PORT")
+        if not domain:
+            raise ValueError("the domain must not be empty")
+        if not 0 < timeout < inf:
+            raise ValueError("the timeout must be a number of seconds above 0")
+        if token is not None and not (
+            token.strip() and token.isascii() and token.strip().isprintable()
+        ):
+            raise ValueError("the token must be printable ASCII")
+        self.domain = domain
+        self._is_open = _is_open(on_failure)
+        metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
+        self._target = Target(addresses, timeout, tls._credentials() if tls else None, metadata)
+        self._session: Session | None = None
+        self._lock = threading.Lock()
+        _clients.add(self)
+
+    def _new_transport(self) -> Transport:
+        return Transport(self._target)
+
+    def _connected(self) -> Session:
+        with self._lock:
+            self._session = self._session or Session(self._new_transport())
+            return self._session
+
+    def _close(self) -> None:
+        with self._lock:
+            session, self._session = self._session, None
+        if session:
+            session.errands.close()
+            session.transport.close()
+
+    def _prepare(
+        self,
+        attributes: Attributes,
+        cost: int,
+        limit: Limit | None,
+        on_failure: Policy | None,
+        hold: bool,
+        estimate: bool,
+        max_delay: float | None,
+    ) -> Decision | Check:
+        """The decision, if it can be made without a call."""
+        cost = _whole(cost)
+        session = self._session or self._connected()
+        entry = session.cache.entry(_codec.pairs_of(attributes), limit)
+        now = monotonic()
+        is_open = self._is_open if on_failure is None else _is_open(on_failure)
+        decision = entry.recent(cost, now)
+        if decision is not None:
+            decision._receipt = b"" if estimate else None
+            return decision
+        if len(entry.encoded) > MAX_REQUEST_BYTES:  # it would fail the others in its batch
+            return Decision(False, Reason.TOO_LARGE, retry_after=1.0, response=Response())
+
+        check = Check()
+        check.entry, check.cost, check.estimate, check.is_open = entry, cost, estimate, is_open
+        if session.transport.is_away:
+            return check.by_policy(now)
+        max_delay_ms = None if max_delay is None else int(min(max(max_delay, 0), 1e9) * 1000)
+        terms = _codec.encode_terms(self.domain, limit, cost, hold, estimate, max_delay_ms)
+        check.session, check.request, check.sent_at = session, terms + entry.encoded, now
+        check.is_usual = max_delay is None
+        return check
+
+    def _settle(
+        self, decision: Decision, cost: int, done: Callable[[bool | Exception], object]
+    ) -> None:
+        if decision._receipt is None and decision.allowed:
+            raise ValueError("only a check with estimate=True can be settled")
+        if decision._receipt:
+            self._connected().errands.settle(decision._receipt, min(_whole(cost), 2**63), done)
+        else:
+            done(False)
+
+
+def pause_before_retry(refusal: Decision, cost: int, give_up_at: float) -> float:
+    """For `wait`. Raises RateLimited if waiting cannot help in time."""
+    left = give_up_at - monotonic()
+    if refusal.reason is Reason.CONCURRENCY and left > 0:
+        return min(_POLL_SECONDS * random.uniform(0.5, 1.5), left)
+    # With room left, it was the turn in a leaky bucket that would have come too late.
+    is_full = (refusal.remaining or 0) < max(cost, 1)
+    if refusal.reason in (Reason.RATE, Reason.BANNED) and is_full and refusal.retry_after <= left:
+        return refusal.retry_after
+    raise RateLimited(refusal)
+
+
+def attributes_for(
+    source: Attributes | Callable[..., Attributes], /, *args: Any, **kwargs: Any
+) -> Attributes:
+    return source(*args, **kwargs) if callable(source) else source
+
+
+def check_decorated(function: Callable[..., object], is_async: bool) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("a generator's work comes after it returns; use `hold` inside it")
+    if inspect.iscoroutinefunction(function) != is_async:
+        raise TypeError("use AsyncClient for `async def` functions, and Client for the others")
+
+
+def _whole(cost: int) -> int:
+    if index(cost) < 0:
+        raise ValueError("a cost must not be negative")
+    return index(cost)
+
+
+def _is_open(policy: str) -> bool:
+    if policy not in ("open", "closed"):
+        raise ValueError(f'on_failure must be "open" or "closed", not {policy!r}')
+    return policy == "open"
+
+
+_clients: weakref.WeakSet[BaseClient] = weakref.WeakSet()
+_inherited: list[Session] = []  # never freed: closing a parent's channel in the child can hang
+
+
+def _after_fork() -> None:
+    for client in _clients:
+        _inherited.extend(filter(None, [client._session]))
+        client._session, client._lock = None, threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

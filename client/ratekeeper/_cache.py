@@ -1,0 +1,107 @@
+"""What is known of each descriptor: its encoded form, and an answer that may be repeated."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import replace
+from math import inf
+from typing import Final, NamedTuple
+
+from ratekeeper._codec import Pairs, encode_attributes
+from ratekeeper._types import Decision, Reason
+
+TRUSTED_FOR: Final = 1.0  # so that a reload, a reset or a refund shows quickly
+MAX_BYTES: Final = 8 << 20
+_ENTRY_BYTES: Final = 700  # roughly, with an answer, besides its text
+
+
+class _Answer(NamedTuple):
+    decision: Decision
+    cost: int
+    received_at: float
+    trusted_until: float
+    true_until: float  # unless something changes it; this is all we have during an outage
+
+
+class Entry:
+    # Threads share an entry, so `answer` is read once and replaced whole.
+    __slots__ = ("answer", "encoded")
+
+    def __init__(self, encoded: bytes) -> None:
+        self.encoded = encoded
+        self.answer: _Answer | None = None
+
+    def recent(self, cost: int, now: float) -> Decision | None:
+        answer = self.answer
+        if (
+            answer
+            and now < answer.trusted_until
+            and (cost == answer.cost or answer.decision.allowed)
+        ):
+            return _aged(answer, now)
+        return None
+
+    def standing_refusal(self, cost: int, now: float) -> Decision | None:
+        answer = self.answer
+        if answer and now < answer.true_until and cost >= answer.cost:
+            return _aged(answer, now)
+        return None
+
+    def learn(
+        self, decision: Decision, cost: int, sent_at: float, now: float, is_counted: bool
+    ) -> None:
+        reason = decision.reason
+        if reason is _WITHIN_LIMITS or reason is _CONCURRENCY:
+            self.answer = None
+            return
+        trusted_until = sent_at + TRUSTED_FOR
+        if decision.allowed:
+            true_until = 0.0
+        else:
+            true_until = sent_at + decision.retry_after if reason in _TIMED else inf
+            trusted_until = 0 if is_counted else min(trusted_until, true_until)
+        self.answer = _Answer(replace(decision), cost, now, trusted_until, true_until)
+
+
+# Reading an enum's member is slow.
+_WITHIN_LIMITS: Final = Reason.WITHIN_LIMITS
+_CONCURRENCY: Final = Reason.CONCURRENCY
+_TIMED: Final = Reason.RATE, Reason.BANNED
+
+
+def _aged(answer: _Answer, now: float) -> Decision:
+    old, age = answer.decision, now - answer.received_at
+    retry_after = old.retry_after - age if old.reason in _TIMED else old.retry_after
+    reset_after = old.reset_after - age if old.reset_after > age else 0.0
+    return Decision(
+        *(old.allowed, old.reason, False, old.limit, old.remaining, retry_after, reset_after),
+        *(0.0, old.would_refuse, old.response, old._rate),
+    )
+
+
+class Cache:
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+
+    def entry(self, pairs: Pairs, limit: Hashable) -> Entry:
+        key = pairs, limit
+        entry = self._entries.get(key)
+        if entry is None:
+            entry = Entry(encode_attributes(pairs))
+            with self._lock:
+                if self._entries.setdefault(key, entry) is entry:
+                    self._bytes += _size(entry)
+                while self._bytes > MAX_BYTES:
+                    self._bytes -= _size(self._entries.popitem(last=False)[1])
+        return entry
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._bytes = 0
+
+
+def _size(entry: Entry) -> int:
+    return _ENTRY_BYTES + 4 * len(entry.encoded)

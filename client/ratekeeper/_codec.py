@@ -1,0 +1,142 @@
+"""Between our types and protobuf's."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Final, TypeAlias, TypeVar
+from uuid import UUID
+
+from google.protobuf.message import DecodeError, Message
+
+from ratekeeper._transport import Unavailable, problem
+from ratekeeper._types import Attributes, Decision, Limit, Reason, Response
+from ratekeeper._wire import field
+from ratekeeper.v1 import limiter_pb2 as pb
+
+M = TypeVar("M", bound=Message)
+Pairs: TypeAlias = tuple[tuple[str, str | bytes], ...]
+
+_REASONS: Final = {number: Reason[name] for name, number in pb.Decision.Reason.items()}
+_ALLOWING: Final = {pb.Decision.WITHIN_LIMITS, pb.Decision.NO_LIMIT}
+_MAX_UINT64: Final = 2**64 - 1
+
+
+def pairs_of(attributes: Attributes) -> Pairs:
+    pairs: list[tuple[str, str | bytes]] = []
+    for name, value in attributes.items():
+        if type(value) is str:
+            pairs.append((name, value))
+        elif isinstance(value, list | tuple):
+            pairs += [(name, _text(name, each)) for each in value]
+        elif value is not None:
+            pairs.append((name, _text(name, value)))
+    return tuple(pairs)
+
+
+def _text(name: str, value: object) -> str | bytes:
+    if isinstance(value, str | bytes):
+        return value
+    if isinstance(value, int | UUID):
+        return str(value).lower()  # true and false, as in a rule file
+    # Its `str` might differ for each object, and so get a fresh bucket every time.
+    raise TypeError(
+        f"the attribute {name!r} is a {type(value).__name__}; give text or a whole number"
+    )
+
+
+def encode_attributes(pairs: Pairs) -> bytes:
+    """Joined by hand, which is several times faster. Any value goes as raw_value."""
+    return b"".join(
+        [
+            field(
+                2,
+                _name(name)
+                + field(
+                    3, value.encode(errors="surrogatepass") if isinstance(value, str) else value
+                ),
+            )
+            for name, value in pairs
+        ]
+    )
+
+
+@lru_cache(maxsize=256)
+def _name(name: str) -> bytes:
+    return field(1, name.encode(errors="replace"))
+
+
+@lru_cache(maxsize=256)
+def encode_terms(
+    domain: str,
+    limit: Limit | None,
+    cost: int,
+    hold: bool,
+    estimate: bool,
+    max_delay_ms: int | None,
+) -> bytes:
+    return pb.CheckRequest(
+        domain=domain,
+        limit=pb.InlineLimit(**vars(limit)) if limit else None,
+        cost=min(cost, _MAX_UINT64),
+        hold=hold,
+        estimate=estimate,
+        max_delay_ms=max_delay_ms,
+    ).SerializeToString()
+
+
+def encode_many(checks: Sequence[bytes]) -> bytes:
+    return b"".join([field(1, check) for check in checks])
+
+
+def parse(kind: type[M], reply: bytes) -> M:
+    try:
+        return kind.FromString(reply)
+    except DecodeError:
+        raise Unavailable("the reply made no sense") from None
+
+
+def parse_one(reply: bytes) -> pb.Decision:
+    return _checked(parse(pb.Decision, reply))
+
+
+def parse_many(count: int, reply: bytes) -> Sequence[pb.Decision | Exception]:
+    decisions = parse(pb.CheckManyResponse, reply).decisions[:]
+    if len(decisions) != count:
+        raise Unavailable("the reply made no sense")
+    answers = [
+        problem(each.error.code, each.error.message) if each.HasField("error") else _checked(each)
+        for each in decisions
+    ]
+    if all(isinstance(each, Unavailable) for each in answers):
+        raise Unavailable(answers[0])  # so that the breaker hears of it
+    return answers
+
+
+def _checked(answer: pb.Decision) -> pb.Decision:
+    # Almost any bytes parse as some message.
+    if answer.allowed != (answer.reason in _ALLOWING):
+        raise Unavailable("the reply made no sense")
+    return answer
+
+
+def decision_of(answer: pb.Decision) -> Decision:
+    decision = Decision(answer.allowed, _REASONS.get(answer.reason, Reason.RATE))
+    if answer.HasField("limit"):
+        state = answer.limit
+        decision.limit, decision.remaining = state.name, state.remaining
+        decision.reset_after = state.reset_after_ms / 1000
+        decision._rate = state.count, state.period_ms
+    if shadow := answer.shadow:
+        decision.would_refuse = tuple(each.name for each in shadow if each.over)
+    if decision.allowed:
+        decision.delay = answer.delay_ms / 1000
+        if lease := answer.lease:
+            decision._lease = lease, answer.lease_ms / 1000
+        return decision
+    wanted = answer.response
+    headers = tuple((each.name, each.value) for each in wanted.headers)
+    decision.response = Response(wanted.status, headers, wanted.body, wanted.drop)
+    # Where no wait is known to help, a caller that loops on this should still not spin.
+    decision.retry_after = (answer.retry_after_ms or decision._rate[1] or 1000) / 1000
+    if decision.reason is Reason.CONCURRENCY:
+        decision.retry_after = min(decision.retry_after, 1.0)  # slots come back before leases end
+    return decision

@@ -1,0 +1,100 @@
+"""What callers pass in and get back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from enum import StrEnum
+from typing import Literal, TypeAlias
+from uuid import UUID
+
+from ratekeeper._headers import limit_headers, with_own
+
+Value: TypeAlias = str | bytes | int | UUID
+Attributes: TypeAlias = Mapping[str, Value | Sequence[Value] | None]
+"""A list is a repeated attribute, and None a missing one."""
+Policy: TypeAlias = Literal["open", "closed"]
+
+
+class Reason(StrEnum):
+    WITHIN_LIMITS = "within_limits"
+    NO_LIMIT = "no_limit"
+    RATE = "rate"
+    CONCURRENCY = "concurrency"
+    BANNED = "banned"
+    NEVER_FITS = "never_fits"  # the cost is above the limit's size
+    DENIED = "denied"  # by the access list
+    TOO_LARGE = "too_large"
+    UNAVAILABLE = "unavailable"  # the failure policy decided
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A limit that needs no rule file. The settings are spelt as they are there."""
+
+    rate: str = ""
+    _: KW_ONLY
+    name: str = ""
+    algorithm: str = ""
+    burst: int | None = None
+    timezone: str = ""
+    concurrency: int | None = None
+    lease: str = ""
+    count_denied: bool = False
+    block_for: str = ""
+    shadow: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Response:
+    """What the end user should get for a refusal."""
+
+    status: int = 429
+    headers: tuple[tuple[str, str], ...] = ()
+    body: str = ""
+    drop: bool = False
+
+
+@dataclass(slots=True)
+class Decision:
+    """True if allowed. Times are in seconds."""
+
+    allowed: bool
+    reason: Reason
+    degraded: bool = False  # the service gave no answer
+    limit: str | None = None  # the name of the one that refused, or that has the least left
+    remaining: int | None = None  # None without a limit
+    retry_after: float = 0.0
+    reset_after: float = 0.0
+    delay: float = 0.0  # a leaky bucket's; it has been slept
+    would_refuse: tuple[str, ...] = ()  # the shadow limits that were over
+    response: Response | None = None  # None if allowed
+    _rate: tuple[int, int] = field(default=(0, 0), repr=False)  # the count, the period in ms
+    _lease: tuple[str, float] | None = field(default=None, repr=False)  # its id and length
+    _receipt: bytes | None = field(default=None, repr=False)  # None unless the cost was an estimate
+
+    def __bool__(self) -> bool:
+        return self.allowed
+
+    def headers(self) -> dict[str, str]:
+        """`RateLimit` and `RateLimit-Policy`; on a refusal, `Retry-After` and a rule's own."""
+        headers: list[tuple[str, str]] = []
+        if self.limit is not None:
+            retry_after = None if self.allowed else self.retry_after
+            left = self.remaining or 0
+            headers = limit_headers(self.limit, *self._rate, left, self.reset_after, retry_after)
+        elif self.reason is Reason.UNAVAILABLE and not self.allowed:
+            headers = [("Retry-After", "1")]
+        return dict(with_own(headers, self.response.headers if self.response else ()))
+
+
+class RateLimited(Exception):
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(decision)
+        self.decision = decision
+
+    def __str__(self) -> str:
+        by = f" by {self.decision.limit!r}" if self.decision.limit else ""
+        return f"refused{by} ({self.decision.reason}); retry after {self.decision.retry_after:g} s"
+
+
+class ConfigurationError(Exception):
+    """A mistake in set-up, such as an unknown domain or a bad token. No policy hides it."""

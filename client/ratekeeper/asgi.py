@@ -1,0 +1,92 @@
+"""Middleware for Starlette, FastAPI and any other ASGI application."""
+
+from collections.abc import Awaitable, Callable, Collection, MutableMapping
+from contextlib import AsyncExitStack
+from typing import Any, TypeAlias
+from urllib.parse import quote
+
+from ratekeeper._async import AsyncClient
+from ratekeeper._shedder import Priority, Shedder
+from ratekeeper._types import Attributes, Decision, RateLimited
+from ratekeeper._web import Options, refusal_page, request_attributes
+
+Scope: TypeAlias = MutableMapping[str, Any]
+_Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
+_Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
+
+
+def scope_attributes(scope: Scope, headers: Collection[str] | None = None) -> Attributes:
+    """What the middleware sends for a request. Header names are in lower case."""
+    target = scope.get("raw_path") or quote(scope["path"], errors="replace").encode()
+    if scope.get("query_string"):
+        target += b"?" + scope["query_string"]
+    fields = [(name.decode("latin-1").lower(), value) for name, value in scope["headers"]]
+    peer = scope["client"][0] if scope.get("client") else None
+    return request_attributes(peer, scope.get("method", "GET"), target, fields, headers)
+
+
+class RateLimitMiddleware:
+    def __init__(
+        self,
+        app: Callable[[Scope, _Receive, _Send], Awaitable[None]],
+        client: AsyncClient | None = None,
+        *,
+        attributes: Callable[[Scope], Attributes] | None = None,
+        headers: Collection[str] | None = None,
+        shedder: Shedder | None = None,
+        priority: Callable[[Scope], Priority | None] | None = None,
+    ) -> None:
+        """
+        attributes: gives more of them, such as the user.
+        headers: the names of those to send. The default is all.
+        priority: for the shedder. By default the method makes a request a read or a write.
+        """
+        if client is not None and not isinstance(client, AsyncClient):
+            raise TypeError("an ASGI application needs an AsyncClient")
+        self._app = app
+        self._options = Options(
+            client, attributes=attributes, headers=headers, shedder=shedder, priority=priority
+        )
+
+    async def __call__(self, scope: Scope, receive: _Receive, send: _Send) -> None:
+        options = self._options
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if (shed := options.shed(scope, scope.get("method", "GET"))) is not None:
+            return await _refuse(scope, send, shed)
+
+        added: list[tuple[bytes, bytes]] = []
+        async with AsyncExitStack() as held:
+            if options.client:
+                sent = options.attributes(scope, scope_attributes(scope, options.headers))
+                try:
+                    decision = await held.enter_async_context(options.client.hold(sent))
+                except RateLimited as refusal:
+                    return await _refuse(scope, send, refusal.decision)
+                added = _encoded(decision.headers().items())
+            if options.shedder and scope["type"] == "http":
+                held.enter_context(options.shedder.working())
+
+            async def send_on(message: MutableMapping[str, Any]) -> None:
+                if message["type"] == "http.response.start":
+                    message = {**message, "headers": [*message.get("headers", ()), *added]}
+                elif message["type"] == "http.response.body" and not message.get("more_body"):
+                    await held.aclose()  # first, or the caller's next request could beat it
+                await send(message)
+
+            await self._app(scope, receive, send_on)
+
+
+def _encoded(headers: Collection[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode(), value.encode()) for name, value in headers]
+
+
+async def _refuse(scope: Scope, send: _Send, decision: Decision) -> None:
+    kind = "http.response"
+    if scope["type"] == "websocket":
+        kind = "websocket.http.response"
+        if kind not in (scope.get("extensions") or ()):
+            return await send({"type": "websocket.close", "code": 1008})
+    status, headers, body = refusal_page(decision)
+    await send({"type": f"{kind}.start", "status": status, "headers": _encoded(headers)})
+    await send({"type": f"{kind}.body", "body": body})

@@ -1,0 +1,150 @@
+"""django-ratelimit's interface, counted by Ratekeeper. docs/frameworks.md lists the differences."""
+
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from math import ceil
+from typing import Any, TypeVar, cast
+
+from asgiref.sync import iscoroutinefunction, sync_to_async
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured, PermissionDenied
+from django.core.signals import setting_changed
+from django.http import HttpRequest, HttpResponse
+from django.utils.deprecation import MiddlewareMixin
+
+from ratekeeper import AsyncClient, Client, Decision
+from ratekeeper.django._arguments import ALL, UNSAFE, Key, Methods, Rate, Rule, imported
+
+__all__ = [
+    "ALL",
+    "UNSAFE",
+    "RatelimitMiddleware",
+    "Ratelimited",
+    "get_usage",
+    "is_ratelimited",
+    "ratelimit",
+]
+
+View = TypeVar("View", bound=Callable[..., Any])
+
+
+class Ratelimited(PermissionDenied):
+    decision: Decision | None = None
+
+
+@cache
+def _clients() -> tuple[Client, AsyncClient]:
+    options: dict[str, Any] = {
+        "domain": getattr(settings, "RATELIMIT_CACHE_PREFIX", "") or "django",
+        "on_failure": "open" if getattr(settings, "RATELIMIT_FAIL_OPEN", False) else "closed",
+        "timeout": 1.0,  # generous, since by default a late answer is a refusal
+        **getattr(settings, "RATEKEEPER", {}),
+    }
+    return Client(**options), AsyncClient(**options)
+
+
+setting_changed.connect(lambda **_: _clients.cache_clear(), weak=False)
+
+
+def _check(rule: Rule, request: HttpRequest, cost: int = 1) -> Decision | None:
+    found = rule.resolve(request)
+    return _clients()[0].check(found[0], cost, limit=found[1]) if found else None
+
+
+async def _check_async(rule: Rule, request: HttpRequest) -> Decision | None:
+    found = await sync_to_async(rule.resolve)(request) if rule.may_block else rule.resolve(request)
+    return await _clients()[1].check(found[0], limit=found[1]) if found else None
+
+
+def _enforce(decision: Decision | None, request: Any, block: bool) -> None:
+    is_limited = decision is not None and not decision.allowed
+    request.limited = is_limited or getattr(request, "limited", False)
+    if is_limited and block:
+        error = imported(getattr(settings, "RATELIMIT_EXCEPTION_CLASS", Ratelimited))()
+        error.decision = decision
+        raise error
+
+
+def _is_async(view: Callable[..., Any]) -> bool:
+    # The `dispatch` of an async class-based view is a plain method that returns a coroutine.
+    owner = getattr(view.func if isinstance(view, partial) else view, "__self__", None)
+    return iscoroutinefunction(view) or getattr(owner, "view_is_async", False)
+
+
+class _Decorator:
+    ALL = ALL
+    UNSAFE = UNSAFE
+
+    def __call__(
+        self,
+        group: str | None = None,
+        key: Key = None,
+        rate: Rate = None,
+        method: Methods = ALL,
+        block: bool = True,
+    ) -> Callable[[View], View]:
+        def decorate(view: View) -> View:
+            rule = Rule(group, view, key, rate, method)
+
+            def limited(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+                _enforce(_check(rule, request), request, block)
+                return view(request, *args, **kwargs)
+
+            async def limited_async(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+                _enforce(await _check_async(rule, request), request, block)
+                return await view(request, *args, **kwargs)
+
+            return cast(View, wraps(view)(limited_async if _is_async(view) else limited))
+
+        return decorate
+
+
+ratelimit = _Decorator()
+
+
+def get_usage(
+    request: HttpRequest,
+    group: str | None = None,
+    fn: Callable[..., Any] | None = None,
+    key: Key = None,
+    rate: Rate = None,
+    method: Methods = ALL,
+    increment: bool = False,
+) -> dict[str, Any] | None:
+    decision = _check(Rule(group, fn, key, rate, method), request, int(increment))
+    if decision is None or (decision.degraded and decision.allowed):
+        return None
+    limit = decision._rate[0]
+    return {
+        "count": limit - (decision.remaining or 0) + (increment and not decision.allowed),
+        "limit": limit,
+        "should_limit": not decision.allowed,
+        "time_left": -1 if decision.limit is None else ceil(decision.reset_after),
+    }
+
+
+def is_ratelimited(
+    request: HttpRequest,
+    group: str | None = None,
+    fn: Callable[..., Any] | None = None,
+    key: Key = None,
+    rate: Rate = None,
+    method: Methods = ALL,
+    increment: bool = False,
+) -> bool:
+    usage = get_usage(request, group, fn, key, rate, method, increment)
+    return bool(usage and usage["should_limit"])
+
+
+class RatelimitMiddleware(MiddlewareMixin):
+    """Answers a blocked request with the view that RATELIMIT_VIEW names, and adds the headers."""
+
+    def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        if not isinstance(error, Ratelimited):
+            return None
+        if not hasattr(settings, "RATELIMIT_VIEW"):
+            raise ImproperlyConfigured("RatelimitMiddleware needs the setting RATELIMIT_VIEW")
+        response: HttpResponse = imported(settings.RATELIMIT_VIEW)(request, error)
+        for name, value in error.decision.headers().items() if error.decision is not None else ():
+            response.setdefault(name, value)
+        return response
