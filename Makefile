@@ -5,7 +5,7 @@ RUN := $(UV) run --locked
 .PHONY: run test lint bench generated
 
 run: | $(UV)
-	$(RUN) --no-dev --extra server --extra embedded ratekeeper serve examples/rules/descriptors.yaml --redis embedded
+	$(RUN) --no-dev --extra server --extra embedded ratekeeper serve examples/rules/shop.yaml --redis embedded
 
 test: | $(UV)
 	$(RUN) pytest $(ARGS)

@@ -42,7 +42,12 @@ def wait_until(condition: Callable[[], T], seconds: float = 20) -> T:
 
 
 def find_program(name: str) -> str | None:
-    folders = [Path(sys.executable).parent, ROOT / ".tools/conda/bin", *os.get_exec_path()]
+    folders = [
+        Path(sys.executable).parent,
+        ROOT / ".tools/conda/bin",
+        ROOT / ".tools/bin",
+        *os.get_exec_path(),
+    ]
     return shutil.which(name, path=os.pathsep.join(map(str, [*folders, "/usr/sbin"])))
 
 

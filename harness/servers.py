@@ -27,6 +27,7 @@ def local_redis(folder: Path, *options: str, port: int = 0) -> Iterator[str]:
 class Service(Child):
     grpc_port: int
     http_port: int
+    spoe_port: int
 
     @property
     def grpc(self) -> str:
@@ -46,12 +47,12 @@ def ratekeeper(
     grpc_port: int = 0,
 ) -> Iterator[Service]:
     """Run `ratekeeper serve` in `folder`, on free ports."""
-    grpc_port, http_port = grpc_port or free_port(), free_port()
+    grpc_port, http_port, spoe_port = grpc_port or free_port(), free_port(), free_port()
     ports = ["--grpc", f"127.0.0.1:{grpc_port}", "--http", f"127.0.0.1:{http_port}"]
-    command = [RATEKEEPER, "serve", *arguments, *ports]
+    command = [RATEKEEPER, "serve", *arguments, *ports, "--spoe", f"127.0.0.1:{spoe_port}"]
     with child(command, folder / f"ratekeeper-{http_port}.log", env) as running:
         running.wait_until(lambda: "ready:" in running.log if ready else is_listening(http_port))
-        yield Service(running.process, running.log_file, grpc_port, http_port)
+        yield Service(running.process, running.log_file, grpc_port, http_port, spoe_port)
 
 
 @contextmanager

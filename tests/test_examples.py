@@ -1,8 +1,8 @@
 """The rule files in examples/rules and in the docs do what they say."""
 
 import json
+import subprocess
 
-import httpx
 import jsonschema
 import pytest
 import yaml
@@ -47,12 +47,11 @@ def test_the_schema_catches_a_typo():
 
 
 def test_the_readmes_call(service):
-    [session] = [each for each in code_blocks("README.md", "console") if "/json" in each]
-    command, answer = session.splitlines()
+    [session] = [each for each in code_blocks("README.md", "console") if "/check" in each]
+    command, *answer = session.splitlines()
+    command = command[2:].replace("127.0.0.1:8080", f"127.0.0.1:{service.http_port}")
 
-    assert httpx.post(f"{service.http}/json", content=command.split("'")[1]).json() == json.loads(
-        answer
-    )
+    assert subprocess.check_output(command, shell=True, text=True).strip().splitlines() == answer
 
 
 def test_login(service):

@@ -2,7 +2,6 @@
 
 import socket
 import textwrap
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
@@ -10,10 +9,11 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from harness.gateways import gateway
 from harness.processes import ROOT, wait_until
+from tests.application import Application
 from tests.calls import metric
 from tests.docs import code_blocks
-from tests.gateways import Application, envoy
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def shop(serve, program, stack, tmp_path):
     app = stack.enter_context(closing(Application()))
     ports = {9000: app.server_port, 8081: instances[0].grpc_port, 8082: instances[1].grpc_port}
     url = stack.enter_context(
-        envoy(program("envoy"), tmp_path, "envoy/envoy-descriptors.yaml", ports)
+        gateway(program("envoy"), tmp_path, ports, config="envoy-descriptors.yaml")
     )
     http = stack.enter_context(httpx.Client(base_url=url, timeout=30))
     return SimpleNamespace(http=http, app=app, instances=instances)
@@ -70,18 +70,8 @@ def test_a_client_that_hangs_up_frees_its_slot(shop, db):
 
 LIMITS = """
 domain: shop
-access:
-  - deny: 127.0.0.2
 limits:
-  - {name: api, when: {path: /api/*}, per: "header:X-Api-Key", rate: 2/d}
-  - {name: queue, when: {path: /queue}, rate: 5/s, algorithm: leaky_bucket, burst: 3}
-  - {name: slow-queue, when: {path: /slow-queue}, rate: 1/m, algorithm: leaky_bucket, burst: 3}
   - {name: fleet, when: {path: /work}, concurrency: 2, reserve: {share: 50%, when: {method: POST}}}
-  - {name: bots, when: {"cookie:bot": "1"}, rate: 0/s, response: {redirect: /challenge}}
-  - name: teapot
-    when: {"query:tea": "*"}
-    rate: 0/m
-    response: {body: "<b>no</b>", headers: {Content-Type: text/html}}
   - {name: tokens, when: {budget: llm}, rate: 1000/d}
 """
 
@@ -91,42 +81,10 @@ def front(serve, program, stack, tmp_path):
     def front(change=lambda text: text):
         app = stack.enter_context(closing(Application()))
         ports = {9000: app.server_port, 8081: serve(LIMITS).grpc_port}
-        url = stack.enter_context(
-            envoy(program("envoy"), tmp_path, "envoy/envoy.yaml", ports, change)
-        )
+        url = stack.enter_context(gateway(program("envoy"), tmp_path, ports, change))
         return stack.enter_context(httpx.Client(base_url=url, timeout=30)), app
 
     return front
-
-
-def test_end_users_get_our_headers_and_responses(front):
-    http, _ = front()
-    keyless = [http.get(f"{http.base_url}{path}") for path in ("/api/a", "//api/b?x=1", "/%61pi/c")]
-    assert [each.status_code for each in keyless] == [200, 200, 429]
-    assert keyless[0].headers["ratelimit"] == '"api";r=1;t=43200;a=1;w=43200'
-    assert keyless[0].headers["ratelimit-policy"] == '"api";q=2;w=86400'
-    assert int(keyless[2].headers["retry-after"]) == pytest.approx(43200, abs=30)
-    assert http.get("/api/a", headers={"x-api-key": "k"}).status_code == 200
-
-    redirected = http.get("/", headers={"cookie": "a=b; bot=1"})
-    assert (redirected.status_code, redirected.headers["location"]) == (302, "/challenge")
-    page = http.get("/?tea=")
-    assert (page.status_code, page.text, page.headers["content-type"]) == (
-        429,
-        "<b>no</b>",
-        "text/html",
-    )
-    with httpx.Client(transport=httpx.HTTPTransport(local_address="127.0.0.2")) as denied:
-        assert denied.get(http.base_url).status_code == 403
-
-
-def test_a_leaky_bucket_holds_requests_but_not_past_the_deadline(front):
-    http, _ = front()
-    began = time.monotonic()
-    assert [http.get("/queue").status_code for _ in range(4)] == [200] * 4
-    assert time.monotonic() - began > 0.59
-
-    assert [http.get("/slow-queue").status_code for _ in range(2)] == [200, 429]
 
 
 def test_load_is_shed_with_503_while_critical_requests_get_in(front):

@@ -10,7 +10,7 @@ from ratekeeper._base import MAX_REQUEST_BYTES, Check
 from ratekeeper._codec import encode_many, parse_many
 from ratekeeper.v1 import limiter_pb2 as pb
 
-MAX_CHECKS: Final = 256
+MAX_CHECKS: Final = 32  # so that the service decides one call while we read the answers to another
 
 Answer: TypeAlias = pb.Decision | Exception
 _Batch: TypeAlias = list[tuple[Check, asyncio.Future[Answer]]]

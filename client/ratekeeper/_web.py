@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable
 from http import HTTPStatus
-from typing import Final, Generic, TypeVar
+from typing import Final, Generic, Protocol, TypeVar
 
 from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._types import Attributes, Decision, Reason, Response, Value
@@ -42,15 +42,28 @@ def status_phrase(status: int) -> str:
         return "Refused"
 
 
-def refusal_page(decision: Decision) -> tuple[int, list[tuple[str, str]], bytes]:
-    response = decision.response or Response()
-    body = (
-        b"" if response.drop else (response.body or f"{status_phrase(response.status)}\n").encode()
-    )
-    headers = list(decision.headers().items())
+class _Wanted(Protocol):
+    @property
+    def status(self) -> int: ...
+    @property
+    def body(self) -> str: ...
+    @property
+    def drop(self) -> bool: ...
+
+
+def page(
+    wanted: _Wanted, headers: list[tuple[str, str]]
+) -> tuple[int, list[tuple[str, str]], bytes]:
+    """A refusal's status, headers and body. The server sends the same."""
+    body = "" if wanted.drop else wanted.body or f"{status_phrase(wanted.status)}\n"
     if not any(name.lower() == "content-type" for name, _ in headers):
-        headers.append(("Content-Type", "text/plain; charset=utf-8"))
-    return response.status, [*headers, ("Content-Length", str(len(body)))], body
+        headers = [*headers, ("Content-Type", "text/plain; charset=utf-8")]
+    return wanted.status, headers, body.encode()
+
+
+def refusal_page(decision: Decision) -> tuple[int, list[tuple[str, str]], bytes]:
+    status, headers, body = page(decision.response or Response(), list(decision.headers().items()))
+    return status, [*headers, ("Content-Length", str(len(body)))], body
 
 
 class Options(Generic[C, R]):

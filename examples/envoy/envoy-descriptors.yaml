@@ -47,7 +47,7 @@ static_resources:
                   - name: envoy.filters.http.ratelimit
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
-                      domain: shop
+                      domain: edge
                       timeout: 0.25s
                       failure_mode_deny: false # true refuses requests that got no verdict
                       enable_x_ratelimit_headers: DRAFT_VERSION_03

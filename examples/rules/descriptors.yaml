@@ -1,5 +1,5 @@
 # envoyproxy/ratelimit's format, with Ratekeeper's settings in two of the limits.
-domain: shop
+domain: edge
 descriptors:
   # Five logins in any minute, for each address. Envoy sends this descriptor only for /login.
   - key: remote_address

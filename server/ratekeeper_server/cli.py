@@ -1,15 +1,15 @@
 """The `ratekeeper` command. Each command imports what it needs, so that the others start fast."""
 
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import click
 
 from ratekeeper_server.rules.problems import RulesError
-from ratekeeper_server.settings import Address, Settings
+from ratekeeper_server.settings import Settings, parse_address, parse_prefix
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,43 +20,11 @@ def option(name: str, **details: Any) -> Callable[[F], F]:
     return click.option(name, envvar=variable, show_envvar=True, show_default=True, **details)
 
 
-def _address(text: str) -> Address:
-    host, colon, port = text.rpartition(":")
-    if not (colon and host and port.isdecimal() and int(port) < 65536):
-        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8081 or 0.0.0.0:8081")
-    return Address(host.strip("[]"), int(port))
-
-
-def _redis_url(_context: object, _option: object, url: str | None) -> str:
-    if not url:
-        raise click.UsageError(
-            "say which Redis holds the counts: --redis redis://HOST:6379. All instances must "
-            "share it. For a single instance, --redis embedded runs a private one."
-        )
-    if url != "embedded":
-        # These messages must not repeat any part of the URL, which may hold a password.
-        try:
-            parts = urlsplit(url)
-            is_good = parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
-        except ValueError:
-            is_good = False
-        if not is_good or "@" in parts.path + parts.fragment:
-            raise click.BadParameter(
-                "use redis://HOST:PORT, rediss://HOST:PORT, unix:///PATH or embedded, "
-                "and percent-encode a password that has / ? or #"
-            )
-    return url
-
-
-def _prefix(text: str) -> str:
-    if "{" in text or "}" in text:
-        raise ValueError("braces would change the keys' hash tag")
-    return text
-
-
-_rules = click.argument(
-    "rules", nargs=-1, required=True, envvar="RATEKEEPER_RULES", type=click.Path(path_type=Path)
-)
+def _rules(required: bool) -> Callable[[F], F]:
+    paths = click.Path(path_type=Path)
+    return click.argument(
+        "rules", nargs=-1, required=required, envvar="RATEKEEPER_RULES", type=paths
+    )
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -66,12 +34,18 @@ def ratekeeper() -> None:
 
 
 @ratekeeper.command()
-@_rules
+@_rules(required=False)
+@option("--redis", metavar="URL", help="redis://, rediss://, unix:// or embedded.")
 @option(
-    "--redis", metavar="URL", callback=_redis_url, help="redis://, rediss://, unix:// or embedded."
+    "--grpc", type=parse_address, metavar="HOST:PORT", default="127.0.0.1:8081", help="For gRPC."
 )
-@option("--grpc", type=_address, metavar="HOST:PORT", default="127.0.0.1:8081", help="For gRPC.")
-@option("--http", type=_address, metavar="HOST:PORT", default="127.0.0.1:8080", help="For HTTP.")
+@option(
+    "--http", type=parse_address, metavar="HOST:PORT", default="127.0.0.1:8080", help="For HTTP."
+)
+@option(
+    "--spoe", type=parse_address, metavar="HOST:PORT", help="For HAProxy: SPOE, and its log by UDP."
+)
+@option("--envoy-env", is_flag=True, help="Take settings from envoyproxy/ratelimit's variables.")
 @option(
     "--redis-timeout",
     type=click.FloatRange(0, 3600, min_open=True),
@@ -92,7 +66,7 @@ def ratekeeper() -> None:
     default=".ratekeeper",
     help="Where the embedded Redis keeps its data.",
 )
-@option("--prefix", type=_prefix, metavar="TEXT", default="", help="Starts every Redis key.")
+@option("--prefix", type=parse_prefix, metavar="TEXT", default="", help="Starts every Redis key.")
 @option("--secret", default="", help="Keys the hash in Redis keys. The same on all instances.")
 @option("--envoy-headers", is_flag=True, help="Have Envoy add RateLimit-Limit, -Remaining, -Reset.")
 @option("--envoy-metadata", is_flag=True, help="Return descriptors and `metadata` to Envoy.")
@@ -101,13 +75,37 @@ def ratekeeper() -> None:
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
 )
-def serve(log_level: str, **settings: Any) -> None:
+@option("--log-format", type=click.Choice(["text", "json"]), default="text")
+@click.pass_context
+def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
     """Answer rate-limit checks by the RULES, which are files or folders."""
+    from ratekeeper_server import logs
+    from ratekeeper_server.envoy_env import translate
+    from ratekeeper_server.rules.loader import Sources
     from ratekeeper_server.serve import CannotListen, serve
     from ratekeeper_server.store.connection import StoreUnfit
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("ratekeeper_server").setLevel(log_level.upper())
+    settings["rules"] = Sources(settings["rules"])
+    warnings: list[str] = []
+    if envoy_env:
+        try:
+            theirs, warnings = translate(os.environ)
+        except ValueError as error:
+            raise click.ClickException(str(error)) from None
+        typed = click.core.ParameterSource.COMMANDLINE
+        settings |= {
+            k: v for k, v in theirs.items() if context.get_parameter_source(k) is not typed
+        }
+    if not settings["rules"].paths:
+        raise click.UsageError("name the RULES: one or more files or folders")
+    if not settings["redis"]:
+        raise click.UsageError(
+            "say which Redis holds the counts: --redis redis://HOST:6379. All instances must "
+            "share it. For a single instance, --redis embedded runs a private one."
+        )
+    logs.set_up(settings["log_level"], settings["log_format"])
+    for warning in warnings:
+        logging.getLogger(__name__).warning("%s", warning)
     try:
         serve(Settings(**settings))
     except (RulesError, CannotListen, StoreUnfit, OSError) as error:
@@ -115,7 +113,7 @@ def serve(log_level: str, **settings: Any) -> None:
 
 
 @ratekeeper.command()
-@_rules
+@_rules(required=True)
 def validate(rules: tuple[Path, ...]) -> None:
     """Check the RULES, which are files or folders. Exits with 1 if they are bad."""
     from ratekeeper_server.rules.loader import load

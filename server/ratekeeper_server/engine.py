@@ -15,7 +15,7 @@ from typing import Final, NoReturn
 
 from ratekeeper_server.model import FORCE, REDEEM, REFUSED, RELEASE, SECOND_US, Charge, Outcome
 from ratekeeper_server.store.connection import Store, StoreUnfit
-from ratekeeper_server.store.leases import hold_charges
+from ratekeeper_server.store.leases import hold_charges, read_lease_id
 from ratekeeper_server.store.link import Link, StoreError
 from ratekeeper_server.store.script import outcomes
 
@@ -221,6 +221,11 @@ class Engine:
 
         self._loop.call_later(min(delay_us / 1e6, job.deadline - monotonic()), at_its_turn)
         return True
+
+    def release(self, lease: bytes) -> None:
+        """Free a lease's slots, with nobody waiting."""
+        if holds := read_lease_id(lease):
+            self.submit(Job(), hold_charges(holds, RELEASE))
 
     def give_back(self, job: Job) -> None:
         """Free slots whose lease nobody has learnt of."""

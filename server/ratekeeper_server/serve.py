@@ -6,23 +6,26 @@ import logging
 import signal
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Final
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Final
 
-import uvicorn
 import uvloop
 from grpc_health.v1 import health_pb2
 
 from ratekeeper.v1 import limiter_pb2
 from ratekeeper_server.engine import Engine
-from ratekeeper_server.frontends import api, envoy, envoy_schema
+from ratekeeper_server.frontends import api, envoy, envoy_json, envoy_schema, probes, spoe
 from ratekeeper_server.frontends.envoy_extras import Extras
-from ratekeeper_server.frontends.http import http_app
+from ratekeeper_server.frontends.forward_auth import ForwardAuth
+from ratekeeper_server.frontends.gateway import Gateways
 from ratekeeper_server.metrics import Metrics
+from ratekeeper_server.rpc.grpc import GrpcServer
 from ratekeeper_server.rpc.health import Health
+from ratekeeper_server.rpc.http import HttpServer
+from ratekeeper_server.rpc.listener import Listener
 from ratekeeper_server.rpc.reflection import reflection
-from ratekeeper_server.rpc.server import Server
+from ratekeeper_server.rpc.spop import SpopServer
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.settings import Address, Settings
 from ratekeeper_server.store.connection import Store
@@ -32,7 +35,7 @@ from ratekeeper_server.store.script import Script
 
 log = logging.getLogger(__name__)
 
-GRACE_SECONDS: Final = 5
+GRACE_SECONDS: Final = 6  # above the default of --max-delay
 
 
 class CannotListen(Exception):
@@ -44,13 +47,17 @@ def serve(settings: Settings) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     rules = LiveRules(settings.rules)
     with ExitStack() as stack:
-        grpc = stack.enter_context(_listen(settings.grpc, "--grpc"))
-        http = stack.enter_context(_listen(settings.http, "--http"))
+        addresses = {"gRPC": settings.grpc, "HTTP": settings.http, "SPOE": settings.spoe}
+        sockets = {
+            name: stack.enter_context(_listen(address, f"--{name.lower()}"))
+            for name, address in addresses.items()
+            if address
+        }
         url = settings.redis
         if url == "embedded":
             url = stack.enter_context(embedded_redis(settings.data_dir))
             log.info("the embedded Redis keeps its data in %s", settings.data_dir.resolve())
-        uvloop.run(_run(settings, rules, url, grpc, http))
+        uvloop.run(_run(settings, rules, url, sockets))
 
 
 def _listen(address: Address, option: str) -> socket.socket:
@@ -65,12 +72,6 @@ def _listen(address: Address, option: str) -> socket.socket:
         raise CannotListen(f"cannot listen on {address} ({option}): {error.strerror}") from None
 
 
-class _HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # they are ours
-
-
 def _tune_interpreter() -> None:
     # A reload runs in a thread, and the default would let it hold up each step of a call for 5 ms.
     sys.setswitchinterval(0.0002)
@@ -79,35 +80,41 @@ def _tune_interpreter() -> None:
     gc.set_threshold(50_000)
 
 
+def _servers(
+    settings: Settings, rules: LiveRules, store: Store, engine: Engine, health: Health
+) -> dict[str, Listener[Any]]:
+    extras = None
+    if settings.envoy_headers or settings.envoy_metadata:
+        extras = Extras(
+            settings.envoy_header_names * settings.envoy_headers, settings.envoy_metadata
+        )
+    for_envoy = envoy.EnvoyService(rules, engine, extras, settings.max_delay, settings.envoy_shadow)
+    gateways = Gateways(rules, engine, settings.max_delay)
+    described = [envoy_schema.public_file(), limiter_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
+    return {
+        "gRPC": GrpcServer(
+            for_envoy.methods
+            | api.ApiService(rules, engine).methods
+            | health.methods
+            | reflection(described)
+        ),
+        "HTTP": HttpServer(
+            ForwardAuth(gateways).routes
+            | {"json": partial(envoy_json.should_rate_limit, for_envoy)}
+            | probes.routes(health, Metrics(rules, engine, store).scrape)
+        ),
+        "SPOE": SpopServer(partial(spoe.handle, gateways)),
+    }
+
+
 async def _run(
-    settings: Settings, rules: LiveRules, url: str, grpc: socket.socket, http: socket.socket
+    settings: Settings, rules: LiveRules, url: str, sockets: dict[str, socket.socket]
 ) -> None:
     store = Store(url, Script(Keys(settings.prefix, settings.secret)), settings.redis_timeout)
     engine = Engine(store)
-    wanted = settings.envoy_headers, settings.envoy_metadata
-    extras = Extras(*wanted) if any(wanted) else None
-    service = envoy.EnvoyService(rules, engine, extras, settings.max_delay)
     health = Health(["ratelimit", envoy.SERVICE, api.SERVICE])
-    described = reflection(
-        [envoy_schema.public_file(), limiter_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
-    )
-    grpc_server = Server(
-        service.methods | api.ApiService(rules, engine).methods | health.methods | described
-    )
-    http_server = _HttpServer(
-        uvicorn.Config(
-            http_app(service, health, Metrics(rules, engine, store).scrape),
-            lifespan="off",
-            ws="none",
-            proxy_headers=False,
-            server_header=False,
-            access_log=False,
-            log_config=None,
-            log_level="error",
-            timeout_keep_alive=120,  # above the gateways' own, so that they close first
-            timeout_graceful_shutdown=GRACE_SECONDS,
-        )
-    )
+    servers = _servers(settings, rules, store, engine, health)
+    addresses = {name: Address(*bound.getsockname()[:2]) for name, bound in sockets.items()}
 
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
@@ -115,25 +122,27 @@ async def _run(
     loop.add_signal_handler(signal.SIGINT, stopping.set)
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
 
+    async def announce() -> None:
+        await engine.ready.wait()
+        health.set_serving(True)
+        log.info("ready: %s", ", ".join(f"{name} on {at}" for name, at in addresses.items()))
+
     async def serve_until_stopped() -> None:
+        announcing = asyncio.create_task(announce())
         await stopping.wait()
         log.info("stopping")
         announcing.cancel()
         health.close()
-        http_server.should_exit = True
-        await asyncio.gather(grpc_server.stop(GRACE_SECONDS), serving_http)
+        await asyncio.gather(*[servers[name].stop(GRACE_SECONDS) for name in sockets])
         await engine.drain(GRACE_SECONDS)
 
-    async def announce() -> None:
-        await engine.ready.wait()
-        health.set_serving(True)
-        grpc_at, http_at = (Address(*each.getsockname()[:2]) for each in (grpc, http))
-        log.info("ready: gRPC on %s, HTTP on %s", grpc_at, http_at)
-
     _tune_interpreter()
-    await grpc_server.start(grpc)
-    serving_http = asyncio.create_task(http_server.serve([http]))
-    announcing = asyncio.create_task(announce())
+    for name, bound in sockets.items():
+        await servers[name].start(bound)
+    if "SPOE" in addresses:
+        await loop.create_datagram_endpoint(
+            partial(spoe.LogReader, engine), (addresses["SPOE"].host, addresses["SPOE"].port)
+        )
     tasks = [
         asyncio.create_task(each) for each in (engine.run(), rules.watch(), serve_until_stopped())
     ]

@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:  # slow to import, and `--help` does not need it
+    from ratekeeper_server.rules.loader import Sources
 
 
 class Address(NamedTuple):
@@ -13,9 +16,22 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
+def parse_address(text: str) -> Address:
+    host, colon, port = text.rpartition(":")
+    if not (colon and host and port.isdecimal() and int(port) < 65536):
+        raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8081 or 0.0.0.0:8081")
+    return Address(host.strip("[]"), int(port))
+
+
+def parse_prefix(text: str) -> str:
+    if "{" in text or "}" in text:
+        raise ValueError("braces would change the keys' hash tag")
+    return text
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    rules: tuple[Path, ...]
+    rules: "Sources"
     redis: str
     redis_timeout: float
     max_delay: float
@@ -24,5 +40,14 @@ class Settings:
     secret: str
     grpc: Address
     http: Address
+    spoe: Address | None
+    log_level: str
+    log_format: str
     envoy_headers: bool
     envoy_metadata: bool
+    envoy_header_names: tuple[str, ...] = (
+        "RateLimit-Limit",
+        "RateLimit-Remaining",
+        "RateLimit-Reset",
+    )
+    envoy_shadow: bool = False

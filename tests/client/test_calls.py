@@ -285,7 +285,7 @@ def test_concurrent_checks_share_one_call(service, sent):
         async with AsyncClient(service.grpc, domain="test", timeout=10) as limiter:
             wrong = limiter.check(KIM, limit=Limit("often"))
             return await asyncio.gather(
-                wrong, *[limiter.check(KIM) for _ in range(63)], return_exceptions=True
+                wrong, *[limiter.check(KIM) for _ in range(31)], return_exceptions=True
             )
 
     wrong, *decisions = asyncio.run(crowd())

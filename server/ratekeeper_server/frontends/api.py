@@ -1,6 +1,5 @@
 """Our own gRPC API, ratekeeper.v1.Limiter."""
 
-import logging
 from collections.abc import Callable
 from functools import lru_cache
 from math import inf
@@ -22,11 +21,10 @@ from ratekeeper_server.model import (
     RELEASE,
     RENEW,
     SECOND_US,
-    Charge,
     Limit,
     Outcome,
 )
-from ratekeeper_server.rpc.server import MAX_MESSAGE, Call, Method, Status
+from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Call, Method, Status
 from ratekeeper_server.rules.charges import (
     Denied,
     Match,
@@ -40,8 +38,6 @@ from ratekeeper_server.rules.inline import inline_limit, inline_subject
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.problems import printable, quoted
 from ratekeeper_server.store.leases import hold_charges, read_lease_id
-
-log = logging.getLogger(__name__)
 
 SERVICE: Final = "ratekeeper.v1.Limiter"
 MAX_CHECKS: Final = 1000
@@ -146,7 +142,6 @@ class ApiService:
     def __init__(self, rules: LiveRules, engine: Engine) -> None:
         self._rules = rules
         self._engine = engine
-        self._warned_of_slots = False
         refusal = api_reply.encode(too_large(f"{MAX_MESSAGE} bytes"))
         methods = {
             "Check": _method(pb.CheckRequest, self._check, on_too_large=lambda c: c.reply(refusal)),
@@ -191,7 +186,7 @@ class ApiService:
         cost = _cost(request)
         charges = taking(matches, cost, is_look=not cost and not request.estimate)
         if not request.hold:
-            charges = self._without_slots(charges)
+            charges = without_slots(charges, "a check without `hold`")
         check = _Check()
         check.answers, check.position, check.stub = answers, position, b""
         check.max_delay_us = (
@@ -201,15 +196,6 @@ class ApiService:
             check.stub = receipts.new_stub(request)
             charges.append(receipts.issuing(check.stub))
         self._engine.submit(check, charges, timeout)
-
-    def _without_slots(self, charges: list[Charge]) -> list[Charge]:
-        looks = without_slots(charges)
-        if not self._warned_of_slots and looks != charges:
-            self._warned_of_slots = True
-            log.warning(
-                "a check without `hold` met a concurrency limit; it looks, but takes no slot"
-            )
-        return looks
 
     def _matches(self, request: pb.CheckRequest, may_deny: bool = True) -> list[Match]:
         attributes = request.attributes

@@ -13,12 +13,12 @@ from ratekeeper_server.engine import PATIENCE, Engine, Job
 from ratekeeper_server.frontends import envoy_reply, envoy_request
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, REFUSED, RELEASE, Charge, Outcome
-from ratekeeper_server.rpc.server import MAX_MESSAGE, Method, Status
+from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
 from ratekeeper_server.rules.charges import Denied, TooLarge
 from ratekeeper_server.rules.descriptor_tree import NO_RULE, DescriptorTree, Rule
 from ratekeeper_server.rules.limit_list import LimitList
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.store.leases import hold_charges, lease_id, read_lease_id
+from ratekeeper_server.store.leases import hold_charges, lease_id
 
 SERVICE: Final = "envoy.service.ratelimit.v3.RateLimitService"
 
@@ -28,6 +28,19 @@ class Caller(Protocol):
 
     def reply(self, message: bytes) -> bool: ...
     def fail(self, status: Status, message: str) -> None: ...
+
+
+class _Shadowed:
+    """A caller for whom every reply is OK, whatever its statuses say."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller, self.timeout = caller, caller.timeout
+
+    def reply(self, message: bytes) -> bool:
+        return self._caller.reply(message + envoy_reply.OK)  # of two values, the last one counts
+
+    def fail(self, status: Status, message: str) -> None:
+        self._caller.fail(status, message)
 
 
 class _Check(Job):
@@ -84,23 +97,29 @@ class _ListCheck(_Check):
 
 class EnvoyService:
     def __init__(
-        self, rules: LiveRules, engine: Engine, extras: Extras | None, max_delay: float
+        self,
+        rules: LiveRules,
+        engine: Engine,
+        extras: Extras | None,
+        max_delay: float,
+        shadow: bool,
     ) -> None:
         self._rules = rules
         self._engine = engine
         self._extras = extras
         self._max_delay = max_delay
+        self._shadow = shadow
         method = Method(self.should_rate_limit, on_too_large=self.too_large)
         self.methods = {f"/{SERVICE}/ShouldRateLimit": method}
 
     def too_large(self, caller: Caller, what: object = f"{MAX_MESSAGE} bytes") -> None:
         # Not an error: the gateway would let the request through.
+        caller = _Shadowed(caller) if self._shadow else caller
         caller.reply(envoy_reply.as_a_whole(too_large(what), 0))
 
-    def release(self, lease: str) -> None:
-        self._engine.submit(Job(), hold_charges(read_lease_id(lease.encode()), RELEASE))
-
     def should_rate_limit(self, caller: Caller, message: bytes) -> None:
+        if self._shadow:
+            caller = _Shadowed(caller)
         try:
             request = RateLimitRequest.FromString(message)
         except DecodeError:

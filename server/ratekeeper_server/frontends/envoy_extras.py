@@ -9,29 +9,30 @@ from ratekeeper_server.rules.descriptor_tree import Rule
 
 @dataclass(frozen=True)
 class Extras:
-    headers: bool
+    headers: tuple[str, ...]  # the names for limit, remaining and reset; none for no headers
     metadata: bool
 
     def add(self, request: RateLimitRequest, encoded: bytes, rules: list[Rule]) -> bytes:
         reply = RateLimitResponse.FromString(encoded)
         if self.headers:
-            _add_headers(reply, rules)
+            _add_headers(reply, rules, self.headers)
         if self.metadata:
             _add_metadata(reply, request, rules)
         return reply.SerializeToString()
 
 
-def _add_headers(reply: RateLimitResponse, rules: list[Rule]) -> None:
+def _add_headers(reply: RateLimitResponse, rules: list[Rule], names: tuple[str, ...]) -> None:
     limited = [(s, rule.limit) for s, rule in zip(reply.statuses, rules, strict=True) if rule.limit]
     if not limited:
         return
     denied = [s for s, limit in limited if s.code == reply.OVER_LIMIT and not limit.quota]
     status = denied[-1] if denied else min((s for s, _ in limited), key=lambda s: s.limit_remaining)
-    for name, value in (
-        ("RateLimit-Limit", status.current_limit.requests_per_unit),
-        ("RateLimit-Remaining", status.limit_remaining),
-        ("RateLimit-Reset", status.duration_until_reset.seconds),
-    ):
+    values = (
+        status.current_limit.requests_per_unit,
+        status.limit_remaining,
+        status.duration_until_reset.seconds,
+    )
+    for name, value in zip(names, values, strict=True):
         reply.response_headers_to_add.add(key=name, value=str(value))
 
 

@@ -1,19 +1,17 @@
 """ShouldRateLimit as JSON over HTTP."""
 
-import asyncio
 import json
 from base64 import b64encode
 from math import inf
 from typing import Any, Final
 
 from google.protobuf import json_format
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from ratekeeper.v1.envoy_pb2 import RateLimitRequest, RateLimitResponse
 from ratekeeper_server.frontends.envoy import EnvoyService
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
-from ratekeeper_server.rpc.server import MAX_MESSAGE, Status
+from ratekeeper_server.rpc.grpc import Status
+from ratekeeper_server.rpc.http import Request
 from ratekeeper_server.rules.problems import printable
 
 _MAX_OBJECTS: Final = 2 * MAX_ENTRIES + 3 * MAX_CHARGES + 1  # each counts again as an item
@@ -25,30 +23,19 @@ class _TooMany(Exception):
 
 class _Caller:
     timeout = inf
-    lease = ""
 
-    def __init__(self) -> None:
-        self.response: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
+    def __init__(self, request: Request) -> None:
+        self._request = request
 
     def reply(self, message: bytes) -> bool:
         reply = RateLimitResponse.FromString(message)
-        if "lease" in reply.dynamic_metadata:
-            self.lease = str(reply.dynamic_metadata["lease"])
+        body = json.dumps(json_format.MessageToDict(reply), separators=(",", ":")).encode()
         status = 200 if reply.overall_code == reply.OK else 429
-        return self._answer(JSONResponse(json_format.MessageToDict(reply), status))
+        return self._request.respond(status, [("Content-Type", "application/json")], body)
 
     def fail(self, status: Status, message: str) -> None:
-        self._answer(
-            PlainTextResponse(
-                f"{printable(message)}\n", 503 if status is Status.UNAVAILABLE else 400
-            )
-        )
-
-    def _answer(self, response: Response) -> bool:
-        if self.response.done():
-            return False
-        self.response.set_result(response)
-        return True
+        code = 503 if status is Status.UNAVAILABLE else 400
+        self._request.respond_with_text(code, f"{printable(message)}\n")
 
 
 def _encode(body: bytes) -> bytes:
@@ -78,22 +65,15 @@ def _encode(body: bytes) -> bytes:
         raise ValueError(error) from None
 
 
-async def should_rate_limit(service: EnvoyService, request: Request) -> Response:
-    caller = _Caller()
-    body = bytearray()
+def should_rate_limit(service: EnvoyService, request: Request) -> None:
+    caller = _Caller(request)
+    if request.is_too_large:
+        return service.too_large(caller)
     try:
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_MESSAGE:
-                service.too_large(caller)
-                break
-        else:
-            service.should_rate_limit(caller, _encode(bytes(body)))
+        message = _encode(request.body)
     except _TooMany:
         service.too_large(caller, f"{MAX_CHARGES} descriptors or {MAX_ENTRIES} entries")
-    except (ValueError, RecursionError, ClientDisconnect) as error:
+    except (ValueError, RecursionError) as error:
         caller.fail(Status.INVALID_ARGUMENT, f"not a RateLimitRequest in JSON: {error!s:.300}")
-    response = await caller.response
-    if caller.lease and await request.is_disconnected():
-        service.release(caller.lease)
-    return response
+    else:
+        service.should_rate_limit(caller, message)

@@ -21,7 +21,7 @@ UNIT_LENGTHS_US: Final = {Unit.Value(name.upper()): us for name, us in UNITS_US.
 
 _Status: Final = _Reply.DescriptorStatus
 _MAX_UINT32: Final = 2**32 - 1
-_OK: Final = _Reply(overall_code=_Reply.OK).SerializeToString()
+OK: Final = _Reply(overall_code=_Reply.OK).SerializeToString()
 _OVER_LIMIT: Final = _Reply(overall_code=_Reply.OVER_LIMIT).SerializeToString()
 _NO_LIMIT: Final = _Reply(statuses=[_Status(code=_Reply.OK)]).SerializeToString()
 _BARRED: Final = _Reply(statuses=[_Status(code=_Reply.OVER_LIMIT)]).SerializeToString()
@@ -32,7 +32,7 @@ _UNLIMITED: Final = _Reply(
 
 
 def by_descriptor(refused: int, rules: list[Rule], outcomes: list[Outcome]) -> bytes:
-    reply = [_OVER_LIMIT if refused else _OK]
+    reply = [_OVER_LIMIT if refused else OK]
     index = 0
     for rule in rules:
         if rule.limit:
@@ -49,7 +49,7 @@ def as_a_whole(decision: Decision, statuses: int) -> bytes:
         flags, left, _, reset_us = decision.outcome
         status = _status(decision.limit, (flags, left, decision.retry_us, reset_us))
     if decision.allowed:
-        return _OK + status * statuses + _headers(headers_for(decision))
+        return OK + status * statuses + _headers(headers_for(decision))
     return _OVER_LIMIT + status * statuses + response(decision.response, headers_for(decision))
 
 

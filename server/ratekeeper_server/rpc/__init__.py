@@ -1,1 +1,1 @@
-"""A small gRPC server that knows nothing of rate limits."""
+"""Small servers for gRPC, HTTP and SPOP that know nothing of rate limits."""

@@ -1,8 +1,12 @@
 """From the limits that a request meets to what it is charged."""
 
+import logging
+from functools import cache
 from typing import Final, TypeAlias
 
 from ratekeeper_server.model import TAKE, Algorithm, Charge, Limit
+
+log = logging.getLogger(__name__)
 
 Match: TypeAlias = tuple[Limit, bytes]
 """A limit, and whose count it is."""
@@ -34,9 +38,15 @@ def adjusting(matches: list[Match], cost: int, action: int) -> list[Charge]:
     return [(limit, subject, cost, action) for limit, subject in matches if follows_cost(limit)]
 
 
-def without_slots(charges: list[Charge]) -> list[Charge]:
-    """For callers that could not give a slot back: concurrency limits are only looked at."""
-    return [
-        (limit, subject, 0 if limit.algorithm is _SEMAPHORE else cost, action)
-        for limit, subject, cost, action in charges
-    ]
+def without_slots(charges: list[Charge], caller: str) -> list[Charge]:
+    """For a caller that could not give a slot back: concurrency limits are only looked at."""
+    for position, (limit, subject, cost, action) in enumerate(charges):
+        if limit.algorithm is _SEMAPHORE and cost:
+            charges[position] = limit, subject, 0, action
+            _warn_of_looking(caller)
+    return charges
+
+
+@cache
+def _warn_of_looking(caller: str) -> None:
+    log.warning("%s met a concurrency limit; it looks at the limit, but takes no slot", caller)

@@ -69,6 +69,10 @@ class DescriptorTree:
         self.is_plain = True  # no limit delays a request or has a response of its own
         self.limits: list[Limit] = []
         self._root = _Node()
+        self.add(spec, file, document)
+
+    def add(self, spec: DescriptorFile, file: str, document: Any) -> None:
+        """Raises RulesError."""
         problems: list[Problem] = []
 
         def report(path: tuple[int | str, ...], message: str) -> None:
@@ -91,7 +95,8 @@ class DescriptorTree:
             if entry in parent.by_value or (not value and key in parent.by_key):
                 what = f"the value {quoted(spec.value)}" if value else "no value"
                 report(here, f"the key {quoted(spec.key)} with {what} is here twice; remove one")
-            node = _Node(self._rule(spec), position, entry if spec.share_threshold else None)
+            order = len(parent.by_value) + len(parent.by_key)
+            node = _Node(self._rule(spec), order, entry if spec.share_threshold else None)
             if value:
                 parent.by_value[entry] = node
             else:

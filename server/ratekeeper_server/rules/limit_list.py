@@ -67,6 +67,7 @@ class LimitList:
             for when, rule in entries
             for limit in (rule.limit, rule.whole)
         }
+        self.responses = frozenset(limit.response for limit in self.limits)
         self._index = Index(entries)
         trusted = networks(spec.trusted_proxies)
         self._reader = AttributeReader(names, trusted, spec.ipv4_prefix, spec.ipv6_prefix)

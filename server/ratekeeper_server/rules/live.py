@@ -3,12 +3,12 @@
 import asyncio
 import gc
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final, NoReturn
 
-from ratekeeper_server.rules.loader import Loader, find_files, fingerprint
+from ratekeeper_server.rules.loader import Loader, Sources, find_files, fingerprint
 from ratekeeper_server.rules.problems import RulesError
 
 log = logging.getLogger(__name__)
@@ -30,13 +30,13 @@ def _collector_off() -> Iterator[None]:
 
 
 class LiveRules:
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, sources: Sources) -> None:
         """Raises RulesError."""
         self.failed_reloads = 0
-        self._paths = paths
+        self._sources = sources
         self._asked = asyncio.Event()
-        self._loader = Loader()
-        self.current = self._loader.load(paths)
+        self._loader = Loader(self._sources)
+        self.current = self._loader.load()
         self._loaded_from = self._loader.read
         self._announce()
 
@@ -57,16 +57,16 @@ class LiveRules:
 
     def _look(self) -> dict[Path, object]:
         try:
-            files = find_files(self._paths, [])
+            files = find_files(self._sources, [])
         except RulesError:
             files = []
         return {path: fingerprint(path) for path in files + self._loader.list_files}
 
     def _reload(self) -> None:
-        self._loader = Loader()
+        self._loader = Loader(self._sources)
         try:
             with _collector_off():
-                self.current = self._loader.load(self._paths)
+                self.current = self._loader.load()
         except Exception as error:
             self.failed_reloads += 1
             log.error(

@@ -23,6 +23,16 @@ _SUFFIXES: Final = (".yaml", ".yml", ".json")
 _NEVER_RULES: Final = (".md", ".txt", ".bak", ".orig", ".tmp", "~")
 
 
+@dataclass(frozen=True)
+class Sources:
+    """Files and folders. The switches are for envoyproxy/ratelimit's way of reading them."""
+
+    paths: Sequence[Path]
+    any_suffix: bool = False
+    hidden_too: bool = False
+    merge_domains: bool = False
+
+
 Domain: TypeAlias = DescriptorTree | LimitList
 
 
@@ -41,7 +51,7 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def find_files(paths: Sequence[Path], warnings: list[Problem]) -> list[Path]:
+def find_files(sources: Sources, warnings: list[Problem]) -> list[Path]:
     """The files named, and the rule files in the folders named; each once."""
     found: dict[str, Path] = {}
     seen_folders: set[str] = set()
@@ -53,15 +63,15 @@ def find_files(paths: Sequence[Path], warnings: list[Problem]) -> list[Path]:
                 seen_folders.add(real)
                 for child in sorted(path.iterdir()):
                     # A ConfigMap keeps a second copy of each file under `..data`.
-                    if not child.name.startswith("."):
+                    if not child.name.startswith(".." if sources.hidden_too else "."):
                         visit(child, named=False)
-        elif named or path.name.lower().endswith(_SUFFIXES):
+        elif named or sources.any_suffix or path.name.lower().endswith(_SUFFIXES):
             found.setdefault(real, path)
         elif not path.name.lower().endswith(_NEVER_RULES):
             message = "skipped: in a folder, only .yaml, .yml and .json files are rules"
             warnings.append(Problem(str(path), 0, message))
 
-    for path in paths:
+    for path in sources.paths:
         try:
             visit(path, named=True)
         except OSError as error:
@@ -92,7 +102,8 @@ def _read(path: Path) -> bytes:
 class Loader:
     """One attempt to load the rules."""
 
-    def __init__(self) -> None:
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
         self.list_files: list[Path] = []  # that the rules name, whether or not they load
         self.read: dict[Path, object] = {}  # every file's fingerprint, from before it was read
         self._warnings: list[Problem] = []
@@ -100,14 +111,14 @@ class Loader:
         self._domains: dict[bytes, Domain] = {}
         self._homes: dict[str, str] = {}
 
-    def load(self, paths: Sequence[Path]) -> Rules:
+    def load(self) -> Rules:
         """Raises RulesError, with the problems of every file."""
         skipped: list[Problem] = []
         problems: list[Problem] = []
-        files = find_files(paths, skipped)
+        files = find_files(self._sources, skipped)
         if not files:
-            message = "found no .yaml, .yml or .json file"
-            raise RulesError(*[Problem(str(path), 0, message) for path in paths])
+            message = "found no rule file (.yaml, .yml or .json)"
+            raise RulesError(*[Problem(str(path), 0, message) for path in self._sources.paths])
         for path in files:
             try:
                 self._add_file(path)
@@ -151,6 +162,10 @@ class Loader:
                 raise RulesError(Problem(file, line_of(document, ("limits",)), message))
             if _is_peers(document):
                 tree = check(DescriptorFile, file, document, self._warnings)
+                earlier = self._domains.get(tree.domain.encode())
+                if self._sources.merge_domains and isinstance(earlier, DescriptorTree):
+                    earlier.add(tree, file, document)
+                    continue
                 name, domain = tree.domain, DescriptorTree(tree, file, document)
             else:
                 listed = check(LimitFile, file, document, self._warnings)
@@ -170,4 +185,4 @@ def _is_peers(document: object) -> bool:
 
 
 def load(paths: Sequence[Path]) -> Rules:
-    return Loader().load(paths)
+    return Loader(Sources(paths)).load()

@@ -19,6 +19,7 @@ _FRAMING: Final = {
     "transfer-encoding",
     "upgrade",
 }
+_MAX_BODY_BYTES: Final = 8000  # it must fit one of HAProxy's frames
 _MAX_HEADER_BYTES: Final = 2000  # gateways have small buffers for a limiter's headers
 
 
@@ -26,7 +27,7 @@ class ResponseSpec(Spec):
     status: Count | None = None
     """From 300 to 599. The default is 429; 302 with `redirect`; 503 for a limit with `reserve`."""
     headers: dict[str, Text] = Field(default_factory=dict)
-    body: Text = Field(default="", max_length=65_536)
+    body: Text = ""
     redirect: str = ""
     """The URL of a challenge page."""
     drop: bool = False
@@ -42,6 +43,10 @@ class ResponseSpec(Spec):
             raise BadKey("status", "`status` must be from 300 to 599, or gateways would let it in")
         if self.redirect and self.status not in (None, 301, 302, 303, 307, 308):
             raise BadKey("status", "with `redirect`, `status` must be 301, 302, 303, 307 or 308")
+        if len(self.body.encode()) > _MAX_BODY_BYTES:
+            raise BadKey(
+                "body", f"`body` may have {_MAX_BODY_BYTES} bytes; use `redirect` for more"
+            )
         headers = self._all_headers()
         for name, value in headers:
             if not _TOKEN.fullmatch(name) or name.lower() in _FRAMING:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Final, cast
+from urllib.parse import urlsplit
 
 from redis import exceptions
 from redis.asyncio import ConnectionPool, Redis
@@ -30,10 +31,25 @@ class StoreUnfit(StoreError):
     """Waiting will not help: the set-up is wrong."""
 
 
+def _check_url(url: str) -> None:
+    # The message must not repeat any part of the URL, which may hold a password.
+    try:
+        parts = urlsplit(url)
+        is_good = parts.scheme in ("redis", "rediss", "unix") and parts.port != 0
+    except ValueError:
+        is_good = False
+    if not is_good or "@" in parts.path + parts.fragment:
+        raise StoreUnfit(
+            "for Redis, use redis://HOST:PORT, rediss://HOST:PORT, unix:///PATH or embedded, "
+            "and percent-encode a password that has / ? or #"
+        )
+
+
 class Store:
     def __init__(self, url: str, script: Script, timeout: float) -> None:
         self.script = script
         self.timeout = timeout
+        _check_url(url)
         try:
             self._pool = ConnectionPool(**parse_url(url) | _OPTIONS)
             self._connection = self._pool.connection_class(**self._pool.connection_kwargs)

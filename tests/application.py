@@ -1,11 +1,7 @@
-"""Runs the configurations in examples/ in the real gateways, in front of a small application."""
+"""A small application for gateways to stand in front of."""
 
-import re
 import threading
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-
-from harness.processes import ROOT, child, free_port, is_listening
 
 
 class Application(ThreadingHTTPServer):
@@ -17,6 +13,7 @@ class Application(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.proceed = threading.Event()
         self.waiting = []
+        self.served = 0
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def handle_error(self, request, client_address):
@@ -30,6 +27,8 @@ class Application(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.rfile.read(int(self.headers.get("content-length", 0)))
+        self.server.served += 1
         if self.path.endswith("?slow"):
             self.server.waiting.append(self.path)
             self.server.proceed.wait(30)
@@ -43,21 +42,3 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
-
-
-def with_ports(example, ports):
-    """An example's text, with its port numbers replaced."""
-    text = (ROOT / "examples" / example).read_text()
-    return re.sub(r"\b\d{4,5}\b", lambda found: str(ports.get(int(found[0]), found[0])), text)
-
-
-@contextmanager
-def envoy(binary, folder, example, ports, change=lambda text: text):
-    """Gives Envoy's URL."""
-    port = free_port()
-    config = folder / f"envoy-{port}.yaml"
-    config.write_text(change(with_ports(example, {10000: port, **ports})))
-    command = [binary, "-c", config, "--concurrency", "1", "--disable-hot-restart"]
-    with child(command, config.with_suffix(".log")) as running:
-        running.wait_until(lambda: "starting workers" in running.log and is_listening(port))
-        yield f"http://127.0.0.1:{port}"

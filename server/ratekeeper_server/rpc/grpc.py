@@ -3,18 +3,19 @@
 import asyncio
 import logging
 import re
-import socket
 import struct
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from math import inf
-from typing import Any, Final, cast
+from typing import Any, Final
 from urllib.parse import quote
 
 import ngh2
 from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
+
+from ratekeeper_server.rpc.listener import Connection, Listener
 
 log = logging.getLogger(__name__)
 
@@ -119,8 +120,9 @@ class Call:
 _UNKNOWN_METHOD: Final = Method(lambda call, message: None)
 
 
-class _Connection(asyncio.Protocol):
-    def __init__(self, server: "Server") -> None:
+class _Connection(Connection):
+    def __init__(self, server: "GrpcServer") -> None:
+        super().__init__(server)
         self._server = server
         self.http2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIG)
         self.calls: dict[int, Call] = {}
@@ -133,8 +135,7 @@ class _Connection(asyncio.Protocol):
         self._closing = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        self._server.connections.add(self)
+        super().connection_made(transport)
         self.http2.initiate_connection(
             {
                 ngh2.Setting.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
@@ -145,16 +146,9 @@ class _Connection(asyncio.Protocol):
         self.flush_soon()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._server.connections.discard(self)
+        super().connection_lost(error)
         for stream in list(self.calls):
             self._cancel(stream)
-
-    # A caller that does not read its replies gets no more work done.
-    def pause_writing(self) -> None:
-        self._transport.pause_reading()
-
-    def resume_writing(self) -> None:
-        self._transport.resume_reading()
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -270,12 +264,12 @@ class _Connection(asyncio.Protocol):
 
     def flush(self) -> None:
         self.flush_due = False
-        if self._transport.is_closing():
+        if self.transport.is_closing():
             return
         try:
-            self._transport.write(self.http2.data_to_send())
+            self.transport.write(self.http2.data_to_send())
             if not (self.http2.want_read or self.http2.want_write):
-                self._transport.close()
+                self.transport.close()
         except NGH2Error:
             self.abort()
 
@@ -287,42 +281,21 @@ class _Connection(asyncio.Protocol):
             self.http2.ping()
         self.flush_soon()
 
-    def abort(self) -> None:
-        self._transport.abort()
-        self.connection_lost(None)
 
-
-class Server:
+class GrpcServer(Listener[_Connection]):
     def __init__(self, methods: Mapping[str, Method]) -> None:
+        super().__init__(lambda: _Connection(self))
         self.methods = {path.encode(): method for path, method in methods.items()}
-        self.connections: set[_Connection] = set()
         self.buffered = 0
         self._unflushed: list[_Connection] = []
-        self._loop = asyncio.get_running_loop()
-
-    async def start(self, listener: socket.socket) -> None:
-        self._listener = await self._loop.create_server(
-            lambda: _Connection(self), sock=listener, backlog=1024
-        )
 
     def flush_soon(self, connection: _Connection) -> None:
         """Each connection gets one write for each turn of the loop."""
         if not self._unflushed:
-            self._loop.call_soon(self._flush)
+            self.loop.call_soon(self._flush)
         self._unflushed.append(connection)
 
     def _flush(self) -> None:
         connections, self._unflushed = self._unflushed, []
         for connection in connections:
             connection.flush()
-
-    async def stop(self, grace: float) -> None:
-        """Stop listening, and give open calls `grace` seconds to end."""
-        self._listener.close()
-        for connection in self.connections:
-            connection.drain()
-        give_up_at = self._loop.time() + grace
-        while self.connections and self._loop.time() < give_up_at:
-            await asyncio.sleep(0.01)
-        for connection in list(self.connections):
-            connection.abort()

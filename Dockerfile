@@ -1,0 +1,18 @@
+FROM python:3.13-slim AS build
+RUN pip install --no-cache-dir uv
+WORKDIR /src
+COPY pyproject.toml uv.lock README.md ./
+COPY lua lua
+COPY client client
+COPY server server
+RUN UV_PROJECT_ENVIRONMENT=/opt/ratekeeper uv sync --locked --no-dev --no-editable --extra server --compile-bytecode
+
+FROM python:3.13-slim
+COPY --from=build /opt/ratekeeper /opt/ratekeeper
+COPY deploy/ratelimit /bin/ratelimit
+ENV PATH=/opt/ratekeeper/bin:$PATH RATEKEEPER_GRPC=0.0.0.0:8081 RATEKEEPER_HTTP=0.0.0.0:8080
+USER 65532:65532
+EXPOSE 8080 8081
+HEALTHCHECK --interval=5s --timeout=3s --start-period=10s \
+  CMD python -c "import os, http.client as h; c = h.HTTPConnection('127.0.0.1', int(os.getenv('PORT', 8080))); c.request('GET', '/healthcheck'); exit(c.getresponse().status != 200)"
+CMD ["ratekeeper", "serve"]

@@ -1,0 +1,57 @@
+"""Runs the files in examples/ in the real gateways."""
+
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness.processes import ROOT, child, free_port, is_listening
+
+_NGINX = """
+daemon off; master_process off; pid nginx.pid; error_log stderr;
+events {}
+http {
+  access_log access.log;
+  client_body_temp_path .; proxy_temp_path .;
+  fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
+  include ratekeeper.conf;
+}
+"""
+_ARGUMENTS = {
+    "envoy": "-c {config} --concurrency 1 --disable-hot-restart",
+    "nginx": "-p {folder} -c nginx.conf -e stderr",
+    "haproxy": "-db -f haproxy.cfg",
+    "caddy": "run --config Caddyfile",
+    "traefik": "--entrypoints.web.address=127.0.0.1:{port} --providers.file.filename=dynamic.yaml"
+    " --global.checknewversion=false --global.sendanonymoususage=false --log.level=DEBUG",
+}
+_READY = {"envoy": "starting workers", "traefik": "Configuration received"}
+
+
+@contextmanager
+def gateway(
+    binary: str,
+    folder: Path,
+    ports: Mapping[int, int],
+    change: Callable[[str], str] = lambda text: text,
+    config: str = "envoy.yaml",
+) -> Iterator[str]:
+    """Gives its URL. `ports` replaces the example's own, and `change` edits each of its files."""
+    name, port = Path(binary).name, free_port()
+    ports = {10000: port, **ports}
+    folder = folder / f"{name}-{port}"
+    folder.mkdir()
+    (folder / "nginx.conf").write_text(_NGINX)
+    for path in (ROOT / "examples" / name).iterdir():
+        text = re.sub(
+            r"\b\d{4,5}\b", lambda n: str(ports.get(int(n[0]), n[0])), change(path.read_text())
+        )
+        (folder / path.name).write_text(text)
+    arguments = _ARGUMENTS[name].format(config=config, folder=folder, port=port).split()
+    home = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(folder))
+    with child([binary, *arguments], folder / "output.log", home) as running:
+        running.wait_until(lambda: _READY.get(name, "") in running.log and is_listening(port))
+        if name == "traefik":  # it listens before its routes are in force
+            time.sleep(0.3)
+        yield f"http://127.0.0.1:{port}"

@@ -1,0 +1,91 @@
+"""HAProxy: checks over SPOE, and releases from its log."""
+
+import asyncio
+import re
+from typing import Final
+
+from ratekeeper._web import page
+from ratekeeper_server.decision import Decision, Reason, refusal
+from ratekeeper_server.engine import Engine
+from ratekeeper_server.frontends.gateway import GatewayCheck, Gateways, WrongDomain
+from ratekeeper_server.frontends.headers import headers_for
+from ratekeeper_server.model import Response
+from ratekeeper_server.rpc.spop import Notice, read_text
+
+_VARIABLES: Final = {"RateLimit": "ratelimit", "RateLimit-Policy": "policy"}
+# RFC 5424: six fields, and then structured data. What follows may be an end user's text.
+_LOGGED_LEASE: Final = re.compile(rb'(?:\S+ ){6}\[ratekeeper lease="([\w-]{2,})"')
+
+
+class _Check(GatewayCheck):
+    __slots__ = ("notice",)
+
+    notice: Notice
+
+    def answer(self, decision: Decision, lease: str) -> bool:
+        headers = headers_for(decision)
+        variables: list[tuple[str, bytes | int]]
+        if decision.allowed:
+            variables = [(_VARIABLES[name], value.encode()) for name, value in headers]
+            variables += [("verdict", b"allow"), *[("lease", lease.encode())] * bool(lease)]
+        elif decision.response.drop:
+            variables = [("verdict", b"drop")]
+        else:
+            status, headers, body = page(decision.response, headers)
+            lines = "".join(f"{name}: {value}\n" for name, value in headers).encode()
+            variables = [
+                ("verdict", b"refuse"),
+                ("status", status),
+                ("headers", lines),
+                ("body", body),
+            ]
+        return self.notice.answer(variables)
+
+    def failed(self, reason: str) -> None:
+        self.notice.answer(())  # no verdict, as if we had not answered
+
+
+def handle(gateways: Gateways, notice: Notice) -> None:
+    """The arguments are `domain`, `client_ip`, `headers` (req.hdrs_bin), and any attributes."""
+    check = _Check()
+    check.notice = notice
+    domain, peer = b"", b"127.0.0.1"  # no address means a Unix socket
+    pairs: list[tuple[bytes, bytes]] = []
+    hops: list[bytes] = []
+    for name, value in notice.arguments:
+        if name == b"domain":
+            domain = value
+        elif name == b"client_ip":
+            peer = value
+        elif name == b"headers":
+            _add_headers(value, pairs, hops)
+        else:
+            pairs.append((name, value))
+    pairs.append((b"client_ip", b",".join([*hops, peer])))
+    try:
+        gateways.check(check, domain, pairs)
+    except WrongDomain:
+        check.answer(refusal(Reason.DENIED, Response(500)), "")
+
+
+def _add_headers(block: bytes, pairs: list[tuple[bytes, bytes]], hops: list[bytes]) -> None:
+    at = 0
+    while at < len(block) and block[at]:  # an empty name ends them
+        name, at = read_text(block, at)
+        value, at = read_text(block, at)
+        name = name.lower()
+        if name == b"x-forwarded-for":
+            hops.append(value)
+        else:
+            pairs.append((b"host" if name == b"host" else b"header:" + name, value))
+
+
+class LogReader(asyncio.DatagramProtocol):
+    """SPOE has no event for the end of a request. The log has, however the request ends."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def datagram_received(self, data: bytes, address: object) -> None:
+        if found := _LOGGED_LEASE.match(data):
+            self._engine.release(found[1])

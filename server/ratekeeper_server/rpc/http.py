@@ -1,0 +1,175 @@
+"""HTTP/1.1 over llhttp. Handlers are callbacks: an ASGI stack would cost more than a decision."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Final
+
+import httptools
+
+from ratekeeper._web import status_phrase
+from ratekeeper_server.rpc.listener import Connection, Listener
+
+log = logging.getLogger(__name__)
+
+MAX_REQUEST: Final = 1 << 20  # with its headers
+MAX_PIPELINED: Final = 64
+
+Headers = Iterable[tuple[str, str]]
+
+
+@cache
+def _status_line(status: int) -> str:
+    return f"HTTP/1.1 {status} {status_phrase(status)}\r\n"
+
+
+class Request:
+    __slots__ = ("_connection", "body", "headers", "is_too_large", "keep_alive", "method", "rest")
+
+    _connection: "_Connection"
+    method: bytes
+    rest: bytes  # of the path, after the part that chose the handler; without the query
+    headers: list[tuple[bytes, bytes]]
+    body: bytes
+    is_too_large: bool  # if so, headers and body are missing
+    keep_alive: bool
+
+    def respond(self, status: int, headers: Headers = (), body: bytes = b"") -> bool:
+        """Returns whether the caller was still there."""
+        connection = self._connection
+        if connection.transport.is_closing():
+            return False
+        head = _status_line(status) + "".join([f"{name}: {value}\r\n" for name, value in headers])
+        if status == 204 or status == 304:
+            body = b""
+        else:
+            head += f"Content-Length: {len(body)}\r\n"
+        if not self.keep_alive or connection.is_draining:
+            head += "Connection: close\r\n"
+        connection.transport.write(
+            b"%b\r\n%b" % (head.encode(), b"" if self.method == b"HEAD" else body)
+        )
+        connection.finished(self)
+        return True
+
+    def respond_with_text(self, status: int, text: str, headers: Headers = ()) -> bool:
+        plain = ("Content-Type", "text/plain; charset=utf-8"), ("X-Content-Type-Options", "nosniff")
+        return self.respond(status, (*plain, *headers), text.encode(errors="replace"))
+
+
+Handler = Callable[[Request], object]
+
+
+class _Connection(Connection):
+    def __init__(self, server: "HttpServer") -> None:
+        super().__init__(server)
+        self.is_draining = False
+        self._routes = server.routes
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        # Gateways pass on whatever bytes the end user put in a header.
+        self._parser.set_dangerous_leniencies(lenient_headers=True)
+        self._waiting: deque[tuple[Handler, Request]] = deque()  # the first is being handled
+        self._reset()
+
+    def _reset(self) -> None:
+        self._url, self._size = b"", 0
+        self._headers: list[tuple[bytes, bytes]] = []
+        self._body: list[bytes] = []
+
+    def connection_lost(self, error: Exception | None) -> None:
+        super().connection_lost(error)
+        self._parser = None  # it refers back to us
+        self._waiting.clear()
+
+    def data_received(self, data: bytes) -> None:
+        if self._parser is None:
+            return  # the rest of a request that has been refused
+        self._size += len(data)
+        try:
+            if self._size > MAX_REQUEST:
+                self._headers, self._body = [], []
+                self._enqueue(self._route(), is_last=True, is_too_large=True)
+            else:
+                self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade:
+            self._parser = None  # that request gets a plain answer, and is the last
+        except httptools.HttpParserError as error:
+            message = f"not HTTP/1.1: {error}\n"
+            self._enqueue(lambda request: request.respond_with_text(400, message), is_last=True)
+
+    def on_url(self, part: bytes) -> None:
+        self._url += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers.append((name, value))
+        if value == b"100-continue" and name.lower() == b"expect" and self._is_post():
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _is_post(self) -> bool:
+        return self._parser is not None and self._parser.get_method() == b"POST"
+
+    def on_body(self, part: bytes) -> None:
+        self._body.append(part)
+
+    def on_message_complete(self) -> None:
+        if parser := self._parser:
+            is_last = not parser.should_keep_alive() or parser.should_upgrade()
+            is_last = is_last or parser.get_http_version() != "1.1"
+            self._enqueue(self._route(), is_last or len(self._waiting) >= MAX_PIPELINED)
+
+    def _route(self) -> Handler:
+        first, _, self._url = self._url.partition(b"?")[0][1:].partition(b"/")
+        return self._routes.get(first, _not_found)
+
+    def _enqueue(self, handler: Handler, is_last: bool, is_too_large: bool = False) -> None:
+        if self._parser is None:
+            return
+        request = Request()
+        request._connection, request.keep_alive, request.is_too_large = (
+            self,
+            not is_last,
+            is_too_large,
+        )
+        request.method, request.rest = self._parser.get_method(), self._url
+        request.headers, request.body = self._headers, b"".join(self._body)
+        self._reset()
+        if is_last:
+            self._parser = None
+        self._waiting.append((handler, request))
+        if len(self._waiting) == 1:
+            self._handle()
+
+    def _handle(self) -> None:
+        handler, request = self._waiting[0]
+        try:
+            handler(request)
+        except Exception:
+            log.exception("an HTTP handler failed")
+            request.respond_with_text(500, "the handler failed\n")
+
+    def finished(self, request: Request) -> None:
+        self._waiting.popleft()
+        if request.is_too_large:
+            # Closing with input unread would reset the connection, and lose the answer.
+            self._listener.loop.call_later(1, self.transport.close)
+        elif not request.keep_alive or self.is_draining:
+            self.transport.close()
+        elif self._waiting:
+            self._handle()
+
+    def drain(self) -> None:
+        self.is_draining = True
+        if not self._waiting and not self._size:
+            self.transport.close()
+
+
+def _not_found(request: Request) -> None:
+    request.respond_with_text(404, "not found\n")
+
+
+class HttpServer(Listener[_Connection]):
+    def __init__(self, routes: Mapping[str, Handler]) -> None:
+        """A route is the first segment of a path."""
+        super().__init__(lambda: _Connection(self))
+        self.routes = {name.encode(): handler for name, handler in routes.items()}

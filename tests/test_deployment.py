@@ -1,0 +1,136 @@
+"""The image, the compose file and the manifest, as far as they run without containers."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import httpx
+import pytest
+import yaml
+
+from harness.processes import ROOT, child, free_port, is_listening
+from harness.servers import ratekeeper
+from ratekeeper_server.store.embedded import find_server
+from tests.calls import passes
+from tests.docs import code_blocks
+
+DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
+
+
+def instructions(word):
+    return re.findall(rf"^{word} (.*)", DOCKERFILE, re.M)
+
+
+@pytest.fixture
+def compose(program):
+    command = [program("docker-compose"), "config", "--format", "json"]
+    return json.loads(subprocess.check_output(command, cwd=ROOT))
+
+
+def test_the_images_install_steps_give_a_healthy_server(program, redis_url, tmp_path, stack):
+    for line in instructions("COPY"):
+        *sources, _ = line.split()
+        for source in [] if line.startswith("--from") else sources:
+            (tmp_path / source).parent.mkdir(exist_ok=True)
+            subprocess.run(["cp", "-R", ROOT / source, tmp_path / source], check=True)
+    install = (
+        instructions("RUN")[-1]
+        .replace("/opt", str(tmp_path / "opt"))
+        .replace("uv ", f"{program('uv')} ")
+    )
+    subprocess.run(
+        install,
+        shell=True,
+        check=True,
+        cwd=tmp_path,
+        env={**os.environ, "UV_PYTHON": sys.executable},
+    )
+    for copied in "lua", "client", "server":  # the last stage has only what was installed
+        shutil.rmtree(tmp_path / copied)
+
+    port = free_port()
+    env = {
+        "PATH": f"{tmp_path}/opt/ratekeeper/bin:{os.environ['PATH']}",
+        "PORT": str(port),
+        "RATEKEEPER_RULES": str(ROOT / "examples/rules/shop.yaml"),
+        "RATEKEEPER_REDIS": redis_url,
+        "RATEKEEPER_GRPC": "127.0.0.1:0",
+        "RATEKEEPER_HTTP": f"127.0.0.1:{port}",
+    }
+    probe = instructions("HEALTHCHECK")[0].split("CMD ")[1]
+
+    def is_healthy():
+        return not subprocess.run(probe, shell=True, env=env, capture_output=True).returncode
+
+    assert not is_healthy()
+    stack.enter_context(
+        child(json.loads(instructions("CMD")[0]), tmp_path / "log", env)
+    ).wait_until(is_healthy)
+
+
+def test_only_envoy_is_published_and_only_on_loopback(compose):
+    published = [
+        (name, port["host_ip"])
+        for name, each in compose["services"].items()
+        for port in each.get("ports", ())
+    ]
+
+    assert published == [("envoy", "127.0.0.1")]
+
+
+def test_the_compose_files_commands_as_local_processes(compose, program, tmp_path, stack):
+    ports = {name: free_port() for name in compose["services"]}
+
+    def localised(text, name):
+        """Each host name and its port become a port on loopback, and each volume a folder."""
+        text = re.sub(
+            r"address: ([a-z][\w-]+), port_value: \d+",
+            lambda m: f"address: 127.0.0.1, port_value: {ports[m[1]]}",
+            text,
+        )
+        text = re.sub(r"\b(9000|10000)\b", str(ports[name]), text).replace("0.0.0.0", "127.0.0.1")
+        return text.replace("redis:6379", f"127.0.0.1:{ports['redis']}")
+
+    for name in "redis", "backend", "ratekeeper-1", "ratekeeper-2", "envoy":
+        service, folder = compose["services"][name], tmp_path / name
+        folder.mkdir()
+        first, *words = (localised(word, name) for word in service["command"])
+        for volume in service["volumes"]:
+            if volume["type"] == "bind":
+                shutil.copytree(volume["source"], f"{folder}{volume['target']}")
+                words = [
+                    f"{folder}{word}" if word.startswith(volume["target"]) else word
+                    for word in words
+                ]
+        for config in folder.glob("config/*.yaml"):
+            config.write_text(localised(config.read_text(), name))
+        if first == "ratekeeper":
+            stack.enter_context(ratekeeper(folder, *words[1:], grpc_port=ports[name]))
+            continue
+        command = [program(first), *words]
+        if name == "redis":
+            command = [find_server(), *words, "--bind", "127.0.0.1", "--port", ports[name]]
+        running = stack.enter_context(child(command, folder / "log"))
+        running.wait_until(lambda port=ports[name]: is_listening(port))
+
+    [session] = [
+        each for each in code_blocks("README.md", "console") if "docker compose up" in each
+    ]
+    _, loop, expected = session.splitlines()
+    printed = subprocess.check_output(
+        loop[2:].replace("10000", str(ports["envoy"])), shell=True, text=True
+    )
+    assert printed.split() == expected.split() == ["200"] * 5 + ["429"] * 2
+
+
+def test_the_manifests_rules_and_probes(serve):
+    rules, _, deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    [container] = deployment["spec"]["template"]["spec"]["containers"]
+    service = serve(rules["data"]["shop.yaml"])
+
+    for probe in "readinessProbe", "livenessProbe":
+        assert httpx.get(service.http + container[probe]["httpGet"]["path"]).status_code == 200
+    assert sum(passes(service, "path=/login", domain="shop") for _ in range(7)) == 5
