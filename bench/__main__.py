@@ -6,11 +6,11 @@ from pathlib import Path
 
 import click
 
-from bench import algorithms, client, large_rules, memory, tags, versus
+from bench import algorithms, client, gateways, large_rules, memory, tags, versus
 from bench.rig import Rig
 from harness.servers import local_redis
 
-PARTS = ("versus", "algorithms", "large-rules", "client", "memory", "tags")
+PARTS = ("versus", "algorithms", "large-rules", "client", "gateways", "memory", "tags")
 
 
 @click.command()
@@ -37,6 +37,7 @@ def main(parts: tuple[str, ...], peer: Path | None, calls: int, rounds: int) -> 
             "algorithms": lambda: algorithms.run(rig, calls, rounds),
             "large-rules": lambda: large_rules.run(rig, calls, rounds),
             "client": lambda: client.run(rig, calls, rounds),
+            "gateways": lambda: gateways.run(rig, calls, rounds),
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),
         }

@@ -21,6 +21,7 @@ class Traffic:
     limit: int
     domain: bytes = b"bench"
     alongside: tuple[tuple[bytes, bytes], ...] = ()  # more entries in the first descriptor
+    first_key: bytes = KEYS[0]
 
     def __post_init__(self) -> None:
         self.most_admitted = self.limit
@@ -34,7 +35,7 @@ class Traffic:
             b"10.%d.%d.%d" % tuple(caller.to_bytes(3)),
             b"%032x" % (caller * 0x9E3779B97F4A7C15),
         )
-        for key, value in zip(KEYS[: self.descriptors], values, strict=False):
+        for key, value in zip((self.first_key, *KEYS[1 : self.descriptors]), values, strict=False):
             request.descriptors.add().entries.add(key=key, value=value)
         for key, value in self.alongside:
             request.descriptors[0].entries.add(key=key, value=value)

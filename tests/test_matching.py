@@ -90,6 +90,8 @@ def test_a_path_that_servers_read_in_two_ways_escapes_neither(domain):
         ("query:q: a b", "path=/?x=1&%71=a+b", True),
         ("query:q: a", "query:q=a", True),
         ("cookie:id: a", 'header:Cookie=x=1; id="a"', True),
+        ("cookie:id: abc", r'header:cookie=id="\141\bc"', True),
+        ("method: GET", "method=HEAD", True),
         ("user: 007", "user=007", True),
         ("user: '*'", "other=1", False),
         ("client_ip: 10.1.2.3/8", "remote_address=::ffff:10.9.9.9", True),

@@ -67,17 +67,21 @@ class AsyncClient(BaseClient):
         decision = await self._acquire(check)
         if not decision.allowed:
             raise RateLimited(decision)
+        lease = self._connected().errands.keep(*decision._lease) if decision._lease else None
         try:
-            if decision._lease:
-                self._connected().errands.keep(*decision._lease)
             if decision.delay:
                 await asyncio.sleep(decision.delay)
             yield decision
+        except GeneratorExit:
+            if lease:
+                lease.abandon()
+                lease = None
+            raise
         finally:
-            if decision._lease:
+            if lease:
                 # It runs in a thread, so a cancellation stops only our waiting for it.
                 released = asyncio.get_running_loop().create_future()
-                self._connected().errands.release(*decision._lease, partial(from_thread, released))
+                lease.release(partial(from_thread, released))
                 await released
 
     async def wait(
@@ -103,7 +107,7 @@ class AsyncClient(BaseClient):
                 on_failure=on_failure,
             ):
                 return decision
-            await asyncio.sleep(pause_before_retry(decision, cost, give_up_at))
+            await asyncio.sleep(pause_before_retry(decision, give_up_at))
 
     async def settle(self, decision: Decision, cost: int) -> bool:
         """See Client.settle."""

@@ -41,7 +41,6 @@ class Check:
         "entry",
         "estimate",
         "is_open",
-        "is_usual",
         "request",
         "sent_at",
         "session",
@@ -53,7 +52,6 @@ class Check:
     cost: int
     estimate: bool
     is_open: bool
-    is_usual: bool  # its answer holds for any other check of this cost
     sent_at: float
 
     def conclude(self, answer: pb.Decision | Exception) -> Decision:
@@ -62,8 +60,7 @@ class Check:
         if isinstance(answer, Exception):
             raise answer
         decision = _codec.decision_of(answer)
-        if self.is_usual:
-            self.entry.learn(decision, self.cost, self.sent_at, monotonic(), answer.counts_refusals)
+        self.entry.learn(decision, self.cost, self.sent_at, monotonic(), answer.counts_refusals)
         if self.estimate:
             decision._receipt = answer.receipt
         return decision
@@ -130,7 +127,6 @@ class BaseClient:
             session, self._session = self._session, None
         if session:
             session.errands.close()
-            session.transport.close()
 
     def _prepare(
         self,
@@ -162,7 +158,6 @@ class BaseClient:
         max_delay_ms = None if max_delay is None else int(min(max(max_delay, 0), 1e9) * 1000)
         terms = _codec.encode_terms(self.domain, limit, cost, hold, estimate, max_delay_ms)
         check.session, check.request, check.sent_at = session, terms + entry.encoded, now
-        check.is_usual = max_delay is None
         return check
 
     def _settle(
@@ -176,14 +171,12 @@ class BaseClient:
             done(False)
 
 
-def pause_before_retry(refusal: Decision, cost: int, give_up_at: float) -> float:
+def pause_before_retry(refusal: Decision, give_up_at: float) -> float:
     """For `wait`. Raises RateLimited if waiting cannot help in time."""
     left = give_up_at - monotonic()
     if refusal.reason is Reason.CONCURRENCY and left > 0:
         return min(_POLL_SECONDS * random.uniform(0.5, 1.5), left)
-    # With room left, it was the turn in a leaky bucket that would have come too late.
-    is_full = (refusal.remaining or 0) < max(cost, 1)
-    if refusal.reason in (Reason.RATE, Reason.BANNED) and is_full and refusal.retry_after <= left:
+    if refusal.reason in (Reason.RATE, Reason.BANNED) and refusal.retry_after <= left:
         return refusal.retry_after
     raise RateLimited(refusal)
 

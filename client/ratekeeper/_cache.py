@@ -54,6 +54,10 @@ class Entry:
         if reason is _WITHIN_LIMITS or reason is _CONCURRENCY:
             self.answer = None
             return
+        known = self.answer
+        is_dearer = known and not decision.allowed and known.cost < cost and now < known.true_until
+        if is_dearer or reason is Reason.TOO_LATE:
+            return  # it says less than what we know, or nothing about other callers
         trusted_until = sent_at + TRUSTED_FOR
         if decision.allowed:
             true_until = 0.0

@@ -1,6 +1,8 @@
 """The calls that follow a check: renewals, releases and settlements. All are safe to repeat."""
 
 import logging
+import os
+import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -41,9 +43,20 @@ class Errands:
         self._changed = threading.Condition()
         self._wakes_at: float | None = None  # None while there is no thread
 
-    def keep(self, lease: str, length: float) -> None:
+    def keep(self, lease: str, length: float) -> "Lease":
         request = pb.LeaseRequest(lease=lease).SerializeToString()
-        self._schedule(lease, _Errand("Renew", request, monotonic() + length / 3, length / 3))
+        renewal = _Errand("Renew", request, monotonic() + length / 3, length / 3)
+        self._schedule(lease, renewal)
+        return Lease(self, lease, length, renewal)
+
+    def release_later(self, renewal: _Errand, length: float) -> None:
+        """Safe within the garbage collector: it neither calls gRPC nor resizes anything."""
+        with self._changed:
+            renewal.method, renewal.every, renewal.due = "Release", 0, 0
+            renewal.give_up_at = monotonic() + length
+            if self._wakes_at is not None:
+                self._wakes_at = 0
+                self._changed.notify()
 
     def release(
         self, lease: str, length: float, done: Callable[[bool | Exception], object]
@@ -120,8 +133,30 @@ class Errands:
             return due
 
     def close(self) -> None:
+        """Close the transport. If errands still need it, it closes when it is freed."""
         with self._changed:
-            self._pending.clear()
-            if self._wakes_at is not None:
-                self._wakes_at = 0
-                self._changed.notify()
+            is_needed = bool(self._pending)
+        if not is_needed:
+            self._transport.close()
+
+
+class Lease:
+    """Slots that are renewed until one of these two is called, by the process that took them."""
+
+    def __init__(self, errands: Errands, lease: str, length: float, renewal: _Errand) -> None:
+        self._errands, self._lease, self._length, self._renewal = errands, lease, length, renewal
+        self._pid = os.getpid()
+
+    def _is_ours(self) -> bool:
+        return os.getpid() == self._pid and not sys.is_finalizing()  # no thread can start then
+
+    def release(self, done: Callable[[bool | Exception], object]) -> None:
+        if self._is_ours():
+            self._errands.release(self._lease, self._length, done)
+        else:
+            done(False)
+
+    def abandon(self) -> None:
+        """For a generator or a task that is being collected, and must not wait for anything."""
+        if self._is_ours():
+            self._errands.release_later(self._renewal, self._length)

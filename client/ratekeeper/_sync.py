@@ -1,9 +1,9 @@
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from math import inf
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import ParamSpec, Self, TypeVar
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
@@ -59,18 +59,23 @@ class Client(BaseClient):
         )
         if not decision.allowed:
             raise RateLimited(decision)
+        lease = self._connected().errands.keep(*decision._lease) if decision._lease else None
         try:
-            if decision._lease:
-                self._connected().errands.keep(*decision._lease)
             if decision.delay:
                 time.sleep(decision.delay)
             yield decision
+        except GeneratorExit:
+            if lease:
+                lease.abandon()
+                lease = None
+            raise
         finally:
-            if decision._lease:
+            if lease:
                 # Waited for, so that the caller's next request finds the slot free.
                 released: SimpleQueue[object] = SimpleQueue()
-                self._connected().errands.release(*decision._lease, released.put)
-                released.get()
+                lease.release(released.put)
+                with suppress(Empty):
+                    released.get(timeout=self._target.timeout + 1)
 
     def wait(
         self,
@@ -95,7 +100,7 @@ class Client(BaseClient):
                 on_failure=on_failure,
             ):
                 return decision
-            time.sleep(pause_before_retry(decision, cost, give_up_at))
+            time.sleep(pause_before_retry(decision, give_up_at))
 
     def settle(self, decision: Decision, cost: int) -> bool:
         """Replace an estimate by the true cost. Returns whether this call did so."""

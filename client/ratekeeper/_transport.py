@@ -7,12 +7,14 @@ import itertools
 import json
 import logging
 import os
+import ssl
 import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
@@ -26,6 +28,7 @@ log = logging.getLogger("ratekeeper")
 T = TypeVar("T")
 
 FAILURES_TO_OPEN: Final = 3  # in a row; one slow call is no outage
+QUIET_FOR: Final = 10.0  # a failure this soon after another is the same outage, and is not logged
 PROBE_PAUSE: Final = 0.25
 
 _METHODS: Final = "Check", "CheckMany", "Renew", "Release", "Settle"
@@ -56,6 +59,7 @@ _UNSENT: Final = (
     "connections to all backends failing",
     "errors resolving",
 )
+_BAD_TLS: Final = "CERTIFICATE", "Hostname Verification", "WRONG_VERSION_NUMBER"
 # It spends nothing, but it has to reach Redis.
 _PROBE: Final = pb.CheckRequest(
     limit=pb.InlineLimit(name="probe", rate="1/s"), cost=0
@@ -86,6 +90,14 @@ class TLS:
         ca, cert, key = (
             Path(p).read_bytes() if p else None for p in (self.ca, self.cert, self.key)
         )
+        try:  # grpcio would take a bad file, and then fail every call
+            trial = ssl.create_default_context(cafile=self.ca)
+            if self.cert:
+                trial.load_cert_chain(self.cert, self.key, password="")
+        except ssl.SSLError as error:
+            raise ValueError(
+                f"the TLS files must be PEM, and the key unencrypted: {error}"
+            ) from None
         return grpc.ssl_channel_credentials(ca, key, cert)
 
 
@@ -117,6 +129,7 @@ class _Endpoint:
         self.is_closed = False
         self._has_answered = False
         self._failures = 0
+        self._failed_at = -inf
         self._lock = threading.Lock()
 
     def read(self, get: Callable[[], bytes], parse: Callable[[bytes], T]) -> T:
@@ -126,21 +139,18 @@ class _Endpoint:
                 result = parse(get())
             except grpc.RpcError as error:
                 raise self._explain(error) from None
+            except ValueError as error:  # the channel has been closed
+                raise Unavailable(error) from None
         except Unavailable as error:
             self._failed(error)
             raise
-        if self._failures:
-            self._failures = 0
-            log.info("Ratekeeper at %s answers again", self.address)
-        self._has_answered = True
+        self._failures, self._has_answered = 0, True
         return result
 
     def _explain(self, error: grpc.RpcError) -> Exception:
         code, details = error.code(), error.details() or ""
         # A certificate that goes bad later is an outage, but one that never worked is a mistake.
-        if not self._has_answered and (
-            "CERTIFICATE" in details or "Hostname Verification" in details
-        ):
+        if not self._has_answered and any(words in details for words in _BAD_TLS):
             return ConfigurationError(details)
         found = problem(code.value[0], f"{code.name}: {details}")
         if isinstance(found, Unavailable):
@@ -152,8 +162,10 @@ class _Endpoint:
     def _failed(self, error: Unavailable) -> None:
         with self._lock:
             self._failures += 1
-            if self._failures == 1:
+            # By time, since answers that need no Redis still come during its outage.
+            if time.monotonic() > self._failed_at + QUIET_FOR:
                 log.warning("Ratekeeper at %s gives no answer: %r", self.address, str(error))
+            self._failed_at = time.monotonic()
             if self._failures >= FAILURES_TO_OPEN and not self.is_away:
                 self.is_away = True
                 args = [weakref.ref(self)]
@@ -171,6 +183,7 @@ class _Endpoint:
         except grpc.RpcError as error:
             is_back = isinstance(self._explain(error), ConfigurationError)  # let callers hear it
         if is_back:
+            log.info("Ratekeeper at %s answers again", self.address)
             self.channel, self.is_away = fresh, False
         else:
             fresh.channel.close()

@@ -23,6 +23,7 @@ class Reason(StrEnum):
     NEVER_FITS = "never_fits"  # the cost is above the limit's size
     DENIED = "denied"  # by the access list
     TOO_LARGE = "too_large"
+    TOO_LATE = "too_late"  # the turn in a leaky bucket would come after max_delay
     UNAVAILABLE = "unavailable"  # the failure policy decided
 
 

@@ -74,7 +74,13 @@ class RateLimitMiddleware:
                     await held.aclose()  # first, or the caller's next request could beat it
                 await send(message)
 
-            await self._app(scope, receive, send_on)
+            async def receive_on() -> MutableMapping[str, Any]:
+                message = await receive()
+                if message["type"] == "http.disconnect":
+                    await held.aclose()
+                return message
+
+            await self._app(scope, receive_on, send_on)
 
 
 def _encoded(headers: Collection[tuple[str, str]]) -> list[tuple[bytes, bytes]]:

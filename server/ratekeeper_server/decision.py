@@ -3,7 +3,17 @@
 from enum import IntEnum
 from typing import Final
 
-from ratekeeper_server.model import BANNED, NEVER, OVER, REFUSED, Charge, Limit, Outcome, Response
+from ratekeeper_server.model import (
+    BANNED,
+    NEVER,
+    OVER,
+    REFUSED,
+    Algorithm,
+    Charge,
+    Limit,
+    Outcome,
+    Response,
+)
 
 
 class Reason(IntEnum):
@@ -17,6 +27,7 @@ class Reason(IntEnum):
     NEVER_FITS = 5
     DENIED = 6
     TOO_LARGE = 7
+    TOO_LATE = 8
 
 
 _WITHIN_LIMITS: Final = Reason.WITHIN_LIMITS
@@ -52,14 +63,14 @@ def decide(charges: list[Charge], outcomes: list[Outcome]) -> Decision:
     if not charges:
         return decision
     refused = outcomes[0][0] & REFUSED
-    best, longest_us = None, 0
-    for index, (limit, _, _, _) in enumerate(charges):
+    best, longest_us, needed = None, 0, 0
+    for index, (limit, _, cost, _) in enumerate(charges):
         if limit.shadow:
             continue
         flags, left, wait_us, _ = outcome = outcomes[index]
         rank = (flags & OVER, flags & NEVER, wait_us) if refused else (0, 0, -left)
         if best is None or rank > best:
-            best, decision.limit, decision.outcome = rank, limit, outcome
+            best, decision.limit, decision.outcome, needed = rank, limit, outcome, cost
         if wait_us > longest_us:
             longest_us = wait_us
     if refused and decision.limit:
@@ -69,6 +80,11 @@ def decide(charges: list[Charge], outcomes: list[Outcome]) -> Decision:
             decision.reason = Reason.NEVER_FITS
         else:
             usual = Reason.RATE if decision.limit.period_us else Reason.CONCURRENCY
+            if (
+                decision.limit.algorithm is Algorithm.leaky_bucket
+                and 0 < needed <= decision.outcome[1]
+            ):
+                usual = Reason.TOO_LATE
             decision.reason = Reason.BANNED if flags & BANNED else usual
             decision.retry_us = longest_us
     else:

@@ -58,7 +58,7 @@ def impostor(stack):
             def service(self, _):
                 return grpc.unary_unary_rpc_method_handler(answer)
 
-        server = grpc.grpc(ThreadPoolExecutor(8), handlers=[Handler()])
+        server = grpc.server(ThreadPoolExecutor(8), handlers=[Handler()])
         here = "127.0.0.1:0"
         port = (
             server.add_secure_port(here, credentials)

@@ -21,6 +21,7 @@ limits:
   - {name: strict, when: {strict: "*"}, rate: 1/d, count_denied: true}
   - {name: trial, when: {trial: true}, rate: 1/d, shadow: true}
   - {name: quick, when: {quick: "*"}, rate: 1/300ms}
+  - {name: dear, when: {dear: "*"}, rate: 15/s, cost: 10}
   - {name: queue, when: {queue: "*"}, rate: 1/300ms, algorithm: leaky_bucket, burst: 9}
   - {name: long-queue, when: {long: "*"}, rate: 1/h, algorithm: leaky_bucket, burst: 9}
   - {name: jobs, when: {job: "*"}, concurrency: 1, cost: 1}
@@ -188,6 +189,7 @@ def test_wait(limiter):
     began = time.monotonic()
     assert all(limiter.wait({"quick": 1}, timeout=30) for _ in range(3))
     assert time.monotonic() - began >= 0.6
+    assert all(limiter.wait({"dear": 1}, timeout=30) for _ in range(2))
 
 
 @pytest.mark.parametrize(

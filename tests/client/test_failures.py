@@ -83,7 +83,9 @@ def test_refusals_hold_through_an_outage_and_decisions_resume(connect, serve):
     service = serve(RULES)
     limiter = connect(service)
     limiter.check(KIM, cost=9)
-    assert not limiter.check(KIM, cost=2)
+    with pytest.raises(RateLimited):
+        limiter.wait(KIM, cost=2, timeout=1)
+    assert not limiter.check(KIM, cost=99)
     service.process.kill()
     service.process.wait()
     time.sleep(1.1)
@@ -158,3 +160,76 @@ def test_forked_children_get_real_decisions(serve, kind):
     output = subprocess.check_output([sys.executable, "-c", textwrap.dedent(program)], timeout=60)
 
     assert output == b"[5, 6, 7, 8] 4\n"
+
+
+ENDINGS = {
+    "collected": """
+        for _ in range(300):
+            cycle = [work()]
+            cycle.append(cycle)
+            next(cycle[0], None)
+        del cycle
+        gc.collect()
+        limiter.wait({"job": 1}, timeout=20)
+    """,
+    "open at exit": """
+        unfinished = work()
+        next(unfinished)
+    """,
+    "loop closed": """
+        async def task():
+            async with ratekeeper.AsyncClient(**options).hold({"job": 1}):
+                loop.stop()
+                await asyncio.sleep(60)
+
+        loop = asyncio.new_event_loop()
+        loop.create_task(task())
+        loop.run_forever()
+        loop.close()
+        gc.collect()
+        limiter.wait({"job": 1}, timeout=20)
+    """,
+    "forked": """
+        with limiter.hold({"job": 1}):
+            if os.fork() == 0:
+                sys.exit()
+            os.wait()
+            assert not limiter.check({"job": 1})
+    """,
+    "closed": """
+        with limiter.hold({"job": 1}):
+            limiter.close()
+        assert limiter.check({"job": 1})
+    """,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_unusual_ends_of_a_hold_neither_hang_nor_leak(service, ending):
+    start = f"""
+        import asyncio, contextlib, gc, os, sys, ratekeeper
+        options = dict(address={service.grpc!r}, domain="test", timeout=10)
+        limiter = ratekeeper.Client(**options)
+
+        def work():
+            with contextlib.suppress(ratekeeper.RateLimited), limiter.hold({{"job": 1}}):
+                yield
+    """
+    program = textwrap.dedent(start) + textwrap.dedent(ENDINGS[ending])
+    subprocess.run([sys.executable, "-c", program], timeout=60, check=True)
+
+
+def test_an_outage_of_redis_among_unlimited_requests_is_logged_once(connect, serve, proxy, caplog):
+    limiter = connect(serve(RULES, redis=proxy.url))
+    proxy.close()
+    for n in range(10):
+        assert (limiter.check(KIM).degraded, limiter.check({"other": n}).degraded) == (True, False)
+
+    assert len(caplog.records) == 1
+
+
+def test_tls_that_cannot_work_is_loud(connect, service, write):
+    with pytest.raises(ValueError, match="must be PEM"):
+        connect(service, tls=TLS(ca=write("junk")))
+    with pytest.raises(ConfigurationError):
+        connect(service, tls=TLS()).check(KIM)

@@ -67,8 +67,10 @@ def _enforce(decision: Decision | None, request: Any, block: bool) -> None:
 
 def _is_async(view: Callable[..., Any]) -> bool:
     # The `dispatch` of an async class-based view is a plain method that returns a coroutine.
-    owner = getattr(view.func if isinstance(view, partial) else view, "__self__", None)
-    return iscoroutinefunction(view) or getattr(owner, "view_is_async", False)
+    layer: Any = view
+    while layer and not getattr(getattr(layer, "__self__", None), "view_is_async", False):
+        layer = layer.func if isinstance(layer, partial) else getattr(layer, "__wrapped__", None)
+    return bool(layer) or iscoroutinefunction(view)
 
 
 class _Decorator:
@@ -134,6 +136,10 @@ def is_ratelimited(
 ) -> bool:
     usage = get_usage(request, group, fn, key, rate, method, increment)
     return bool(usage and usage["should_limit"])
+
+
+for _function in get_usage, is_ratelimited:
+    vars(_function).update(ALL=ALL, UNSAFE=UNSAFE)
 
 
 class RatelimitMiddleware(MiddlewareMixin):

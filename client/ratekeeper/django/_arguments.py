@@ -115,6 +115,8 @@ def _address_source() -> Any:
 
 def _network(request: HttpRequest) -> str:
     source = _address_source()
+    if not callable(source) and source != "REMOTE_ADDR" and source not in request.META:
+        raise ImproperlyConfigured(f"RATELIMIT_IP_META_KEY: the request has no {source!r}")
     text = source(request) if callable(source) else request.META.get(source, "")
     try:
         # Of a list, only the last was written by our own proxy.

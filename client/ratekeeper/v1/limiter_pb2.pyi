@@ -163,6 +163,8 @@ class Decision(google.protobuf.message.Message):
         """The `access` list denies the client."""
         TOO_LARGE: Decision._Reason.ValueType  # 7
         """The request is past a size limit."""
+        TOO_LATE: Decision._Reason.ValueType  # 8
+        """A leaky bucket has room, but the turn would come after max_delay_ms."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     WITHIN_LIMITS: Decision.Reason.ValueType  # 0
@@ -179,6 +181,8 @@ class Decision(google.protobuf.message.Message):
     """The `access` list denies the client."""
     TOO_LARGE: Decision.Reason.ValueType  # 7
     """The request is past a size limit."""
+    TOO_LATE: Decision.Reason.ValueType  # 8
+    """A leaky bucket has room, but the turn would come after max_delay_ms."""
 
     ALLOWED_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from http.cookies import SimpleCookie
 from typing import Final, TypeAlias
 from urllib.parse import unquote_to_bytes
 
@@ -19,6 +20,7 @@ _BUILT_IN: Final = {
     **{name: name for name in ("method", "host", "path", "client_ip")},
     "remote_address": "client_ip",
 }
+_COOKIES: Final = SimpleCookie()  # it undoes quotes and their escapes, as servers do
 _KINDS: Final = ("header", "query", "cookie")
 
 
@@ -106,7 +108,10 @@ class AttributeReader:
         self._add(found, b"header:cookie", value)
         for cookie in value.split(b";"):
             name, _, text = cookie.partition(b"=")
-            self._add(found, b"cookie:" + name.strip(), unquote_to_bytes(text.strip().strip(b'"')))
+            unquoted = _COOKIES.value_decode(text.strip().decode("latin-1"))[0].encode(
+                "latin-1", "replace"
+            )
+            self._add(found, b"cookie:" + name.strip(), unquote_to_bytes(unquoted))
 
     def _client_ip(self, found: Attributes, value: bytes) -> None:
         found.setdefault(CLIENT_IP, []).append(self.client(value))

@@ -29,7 +29,8 @@ def _spellings(name: bytes, text: str) -> list[bytes]:
     if name in (b"method", b"host") and re.search(r"[,\s/|]", text):
         raise ValueError(f"{quoted(text)} is not one {name.decode()}; write several as [a, b]")
     if name == b"method":
-        return [value.upper()]
+        # Servers do the work of a GET for a HEAD.
+        return [b"GET", b"HEAD"] if value.upper() == b"GET" else [value.upper()]
     if name == b"host":
         if not value.isascii():
             raise ValueError(f"write {quoted(text)} as browsers send it, in its xn-- form")

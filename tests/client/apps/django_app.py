@@ -10,6 +10,7 @@ from django.utils.asyncio import async_unsafe
 from django.utils.decorators import method_decorator
 from django.utils.functional import SimpleLazyObject
 from django.views import View
+from django.views.decorators.csrf import csrf_exempt
 
 from ratekeeper.django import get_usage, ratelimit
 from tests.client.apps.common import ADDRESS
@@ -69,7 +70,7 @@ class AsyncPage(View):
         return hello(request)
 
 
-@method_decorator(ratelimit(key="user", rate="2/d"), name="dispatch")
+@method_decorator([ratelimit(key="user", rate="2/d"), csrf_exempt], name="dispatch")
 class AsyncDispatch(View):
     async def get(self, request):
         return hello(request)
