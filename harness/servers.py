@@ -72,3 +72,26 @@ def local_cluster(folder: Path, shards: int = 3) -> Iterator[list[str]]:
             nodes.append((url, node))
         wait_until(lambda: all(node.cluster("info")["cluster_state"] == "ok" for _, node in nodes))
         yield [url for url, _ in nodes]
+
+
+@contextmanager
+def local_sentinel(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """A primary, its replica and a sentinel. Gives the URL for all, and the servers' own."""
+    ports = [free_port() for _ in range(3)]
+    with ExitStack() as stack:
+        quick = "--repl-diskless-sync-delay", "0"
+        following = "--replicaof", "127.0.0.1", str(ports[0])
+        urls = [
+            stack.enter_context(local_redis(folder / "primary", *quick, port=ports[0])),
+            stack.enter_context(local_redis(folder / "replica", *following, port=ports[1])),
+        ]
+        wait_until(lambda: Redis.from_url(urls[1]).info()["master_link_status"] == "up")
+        config = folder / "sentinel.conf"
+        config.write_text(
+            f"bind 127.0.0.1\nport {ports[2]}\nsentinel monitor main 127.0.0.1 {ports[0]} 1\n"
+        )
+        running = stack.enter_context(
+            child([find_server(), config, "--sentinel"], folder / "sentinel.log")
+        )
+        running.wait_until(lambda: "+slave" in running.log)
+        yield f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{ports[2]}/main", urls

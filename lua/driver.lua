@@ -5,7 +5,10 @@
 -- ARGV[2]  doubles: for each request its number of charges, then (limit, cost, action) for each
 -- ARGV[3]  the number of limits. They follow, and then one note for each charge that needs one
 -- Reply    64-bit integers: (flags, remaining, wait_us, reset_us) for each charge. The wait is
---          until a retry would pass or, if the request passes, until its turn
+--          until a retry would pass or, if the request passes, until its turn. A last four
+--          have the time
+--
+-- A negative action is a refund of what was taken at that time, negated.
 --
 -- Every algorithm comes down to a level, `state.used`, that must stay within `limit.size`.
 -- The driver raises and lowers it. An algorithm says how time lowers it, and how it is stored:
@@ -141,6 +144,7 @@ while last_key < #keys do
     last_key = last_key + 1
     local field, state = at + 3 * i, states[keys[last_key]]
     local limit, cost, action = limits[numbers[field - 2]], numbers[field - 1], numbers[field]
+    action = action < 0 and REFUND or action
     if state.limit ~= limit then
       open(state, limit)
     end
@@ -194,10 +198,11 @@ while last_key < #keys do
           algorithm.keep(state, cost, extras and extras.note)
         end
       end
-    elseif action == REFUND then
+    elseif action == REFUND or action < 0 then
+      local taken_us = action < 0 and -action or (receipt and receipt.taken_us)
       local amount = math.min(cost, used)
       if amount > 0 then
-        amount = algorithm.refund(state, amount, receipt and receipt.taken_us, now_us)
+        amount = algorithm.refund(state, amount, taken_us, now_us)
         state.used, state.dirty = used - amount, true
       end
     elseif action == REDEEM then
@@ -245,4 +250,5 @@ for i = 1, key_count do
     save(state)
   end
 end
-return struct.pack('<' .. string.rep('i8', replied), unpack(reply))
+reply[replied + 1], reply[replied + 2], reply[replied + 3], reply[replied + 4] = now_us, 0, 0, 0
+return struct.pack('<' .. string.rep('i8', replied + 4), unpack(reply))

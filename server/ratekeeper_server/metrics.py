@@ -30,9 +30,9 @@ class Metrics(Collector):
         version = {"version": self._rules.current.version}
         yield InfoMetricFamily("ratekeeper_rules", "The rules in force", version)
         for name, meaning, value in (
-            ("decisions", "Requests decided in Redis", self._engine.decisions),
-            ("unavailable", "Requests that got no verdict in time", self._engine.failures),
-            ("unmatched", "Requests that met no limit", self._engine.unmatched),
+            ("decisions", "Requests that went to Redis", self._engine.counts.requests),
+            ("unavailable", "Requests that got no verdict in time", self._engine.counts.failures),
+            ("unmatched", "Requests that met no limit", self._engine.counts.unmatched),
             ("reload_failures", "Reloads refused for bad rules", self._rules.failed_reloads),
             ("redis_evicted_keys", "Keys that Redis dropped for lack of memory", self._evicted),
         ):

@@ -72,6 +72,11 @@ class Limit:
     quota: bool = False  # refuses only when all the request's quotas are over
     peer: bool = False  # envoyproxy/ratelimit's own kind: a look passes when exactly full
 
+    @property
+    def follows_cost(self) -> bool:
+        """Whether refunds and late charges apply. A slot goes back only by its lease."""
+        return self.algorithm is not Algorithm.semaphore and not self.fixed_cost
+
 
 # What a charge does.
 TAKE: Final = 0  # spend the cost if the request passes; a cost of 0 only looks
@@ -80,6 +85,7 @@ FORCE: Final = 2  # spend even past the limit
 REDEEM: Final = 3  # use up a receipt; if it is gone, the request's other charges are void
 RELEASE: Final = 4
 RENEW: Final = 5
+# A negative action is a refund of what was taken at that time of Redis's, negated.
 
 # These two are plain tuples because the hot path makes one of each for every limit it meets.
 Charge: TypeAlias = tuple[Limit, bytes, int, int]

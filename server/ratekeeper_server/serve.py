@@ -123,7 +123,8 @@ async def _run(
     loop.add_signal_handler(signal.SIGTERM, stopping.set)
 
     async def announce() -> None:
-        await engine.ready.wait()
+        while not engine.is_ready:
+            await asyncio.sleep(0.005)
         health.set_serving(True)
         log.info("ready: %s", ", ".join(f"{name} on {at}" for name, at in addresses.items()))
 

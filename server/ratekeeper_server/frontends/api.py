@@ -30,7 +30,6 @@ from ratekeeper_server.rules.charges import (
     Match,
     TooLarge,
     adjusting,
-    follows_cost,
     taking,
     without_slots,
 )
@@ -179,7 +178,7 @@ class ApiService:
         except TooLarge as what:
             matches, decision = [], too_large(what)
         if not matches:
-            self._engine.unmatched += decision.allowed
+            self._engine.counts.unmatched += decision.allowed
             answers.answer(position, api_reply.encode(decision))
             return
 
@@ -192,7 +191,7 @@ class ApiService:
         check.max_delay_us = (
             request.max_delay_ms * 1000 if request.HasField("max_delay_ms") else inf
         )
-        if request.estimate and any(follows_cost(limit) for limit, _ in matches):
+        if request.estimate and any(limit.follows_cost for limit, _ in matches):
             check.stub = receipts.new_stub(request)
             charges.append(receipts.issuing(check.stub))
         self._engine.submit(check, charges, timeout)

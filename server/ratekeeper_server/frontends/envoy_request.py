@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 from ratekeeper.v1.envoy_pb2 import RateLimitDescriptor
 from ratekeeper_server.frontends.envoy_reply import UNIT_LENGTHS_US
 from ratekeeper_server.model import FORCE, MAX_COST, REFUND, TAKE, UNITS_US, Charge
-from ratekeeper_server.rules.charges import adjusting, follows_cost, taking
+from ratekeeper_server.rules.charges import adjusting, taking
 from ratekeeper_server.rules.descriptor_tree import NO_RULE, DescriptorTree, Rule, without_replaced
 from ratekeeper_server.rules.limit_list import LimitList
 from ratekeeper_server.store.leases import read_lease_id
@@ -104,7 +104,7 @@ def tree_charges(
                 cost = min(descriptor.hits_addend.value, MAX_COST)
             if not descriptor.is_negative_hits and len(rules) not in marks.settled:
                 charges.append((limit, subject, limit.fixed_cost or cost, TAKE))
-            elif follows_cost(limit):
+            elif limit.follows_cost:
                 charges.append(
                     (limit, subject, cost, REFUND if descriptor.is_negative_hits else FORCE)
                 )

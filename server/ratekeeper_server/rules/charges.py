@@ -29,13 +29,8 @@ def taking(matches: list[Match], cost: int, is_look: bool = False) -> list[Charg
     ]
 
 
-def follows_cost(limit: Limit) -> bool:
-    """Whether refunds and late charges apply. A slot goes back only by its lease."""
-    return limit.algorithm is not _SEMAPHORE and not limit.fixed_cost
-
-
 def adjusting(matches: list[Match], cost: int, action: int) -> list[Charge]:
-    return [(limit, subject, cost, action) for limit, subject in matches if follows_cost(limit)]
+    return [(limit, subject, cost, action) for limit, subject in matches if limit.follows_cost]
 
 
 def without_slots(charges: list[Charge], caller: str) -> list[Charge]:

@@ -20,6 +20,10 @@ class StoreError(Exception):
     """Redis did not answer, or answered with an error."""
 
 
+class NotRun(StoreError):
+    """Nothing of the round has run, so it may be sent elsewhere."""
+
+
 class Link(asyncio.Protocol):
     """Never sends a call twice, unless Redis says that it did not run. Any failure ends it."""
 
@@ -54,6 +58,8 @@ class Link(asyncio.Protocol):
                     # EVAL caches the script, and cannot lose a race with another flush.
                     self._awaited.append(index)
                     self._transport.write(_pack((b"EVAL", SOURCE, *self._commands[index][2:])))
+                elif index == 0 and str(reply).startswith("MOVED"):  # and so have the rest
+                    return self.end(NotRun(reply))
                 else:
                     return self.end(StoreError(reply))
         except (hiredis.ProtocolError, IndexError):

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.resources import files
+from itertools import count
 from math import inf
 from typing import Final, Protocol
 
 from ratekeeper_server.model import RELEASE, SECOND_US, TAKE, Algorithm, Charge, Limit, Outcome
 from ratekeeper_server.store.calendar import boundaries
-from ratekeeper_server.store.keys import DIGEST_SIZE, Keys, key_name
+from ratekeeper_server.store.keys import DIGEST_SIZE, TAGS, Keys, key_name
 from ratekeeper_server.store.leases import new_hold
 
 
@@ -79,10 +80,25 @@ class Script:
         has_extras = bool(limit.block_us) or algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
         return packed, (self._keys.hasher(limit), self._keys.heads[algorithm], has_extras)
 
-    def probe(self) -> Command:
+    def tag(self, charge: Charge) -> int:
+        """The number of its key's hash tag."""
+        limit, digest, _, action = charge
+        if action < RELEASE:
+            hasher = self._prepared(limit)[1][0].copy()
+            hasher.update(digest)
+            digest = hasher.digest()
+        return digest[0] % len(TAGS)
+
+    def moved_to(self, charge: Charge, tag: int) -> Charge:
+        """The same charge under a subject of that tag; always the same one."""
+        limit, subject, cost, action = charge
+        subject = hashlib.blake2b(subject).digest()
+        tries = ((limit, b"%b%d" % (subject, salt), cost, action) for salt in count())
+        return next(each for each in tries if self.tag(each) == tag)
+
+    def probe(self, tag: int) -> Command:
         """A call that changes nothing, but needs the right to a key."""
-        look = _PROBE, b"", 0, TAKE
-        return self.command([PlainRequest([look])])
+        return self.command([PlainRequest([self.moved_to((_PROBE, b"", 0, TAKE), tag)])])
 
     def command(self, batch: Sequence[Request], now_us: int | None = None) -> Command:
         """The command that decides these requests. A time is given only in tests and replay."""
@@ -139,5 +155,5 @@ class Script:
 
 
 def outcomes(reply: bytes) -> list[Outcome]:
-    """One for each charge of the batch, in order."""
+    """One for each charge of the batch, in order, and then one that starts with Redis's time."""
     return list(_OUTCOME.iter_unpack(reply))

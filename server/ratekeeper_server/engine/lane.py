@@ -1,4 +1,4 @@
-"""Gathers waiting requests into script calls.
+"""One connection and its queue: for all keys, or on a cluster for one hash tag.
 
 While one round trip is in flight, new requests queue, and the next one decides them all. No
 request waits for company: a lone one leaves at once.
@@ -13,10 +13,10 @@ from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
-from ratekeeper_server.model import FORCE, REDEEM, REFUSED, RELEASE, SECOND_US, Charge, Outcome
+from ratekeeper_server.engine.job import PATIENCE, Counts, Job
+from ratekeeper_server.model import FORCE, REDEEM, REFUSED, RELEASE, Charge
 from ratekeeper_server.store.connection import Store, StoreUnfit
-from ratekeeper_server.store.leases import hold_charges, read_lease_id
-from ratekeeper_server.store.link import Link, StoreError
+from ratekeeper_server.store.link import Link, NotRun, StoreError
 from ratekeeper_server.store.script import outcomes
 
 log = logging.getLogger(__name__)
@@ -26,36 +26,18 @@ ROUND_BATCHES: Final = 8
 MAX_QUEUED: Final = 16_384
 MAX_OWED_BYTES: Final = 16 << 20
 RECONNECT_PAUSE: Final = 0.1
-PATIENCE: Final = 0.8  # the share of a caller's timeout after which we answer without Redis
+MOVE_CHECK_PAUSE: Final = 0.5
 
 
-class Job:
-    """One request. A front end subclasses this to hear the result, which comes exactly once."""
-
-    __slots__ = ("charges", "deadline", "holds", "max_delay_us", "waiting")
-
-    lease_us = 600 * SECOND_US  # long, because a gateway cannot renew
-
-    charges: list[Charge]
-    deadline: float
-    holds: list[bytes] | None
-    max_delay_us: float  # needed only by requests that may meet a leaky bucket
-    waiting: bool
-
-    def decided(self, outcomes: list[Outcome]) -> bool:
-        """Pass the result on, and return whether the caller was still there."""
-        return True
-
-    def failed(self, reason: str) -> None:
-        """No verdict could be had. The request may or may not have been counted."""
-
-
-class Engine:
-    def __init__(self, store: Store) -> None:
-        self.ready = asyncio.Event()  # set once Redis has run the script
-        self.decisions = 0
-        self.failures = 0
-        self.unmatched = 0
+class Lane:
+    def __init__(
+        self, store: Store, tag: int | None, counts: Counts, give_back: Callable[[Job], None]
+    ) -> None:
+        self.has_connected = False
+        self.decided_at_us = 0  # Redis's time, for the jobs that are being answered
+        self._tag = tag
+        self._counts = counts
+        self._give_back = give_back
         self._store = store
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
@@ -70,13 +52,9 @@ class Engine:
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = inf
 
-    def submit(self, job: Job, charges: list[Charge], timeout: float = inf) -> None:
+    def submit(self, job: Job, charges: list[Charge], timeout: float) -> None:
         job.charges = charges
         job.holds = None
-        if not charges:
-            self.unmatched += 1
-            job.decided([])
-            return
         job.waiting = True
         job.deadline = deadline = monotonic() + timeout * PATIENCE
         if self._down:
@@ -93,49 +71,71 @@ class Engine:
             self._round_due = True
             self._loop.call_soon(self._start_round)
 
-    async def drain(self, grace: float) -> None:
-        """Wait for queued work, such as releases, to be done."""
-        give_up_at = monotonic() + grace
-        while (
-            (self._queue or self._owed or self._in_flight)
-            and not self._down
-            and monotonic() < give_up_at
-        ):
-            await asyncio.sleep(0.01)
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._queue or self._owed or self._in_flight) and not self._down
+
+    def hand_over(self, submit: Callable[[Job, list[Charge], float], None]) -> None:
+        """Pass on the work of a lane that never connected."""
+        jobs = [*self._owed, *(job for job in self._queue if job.waiting)]
+        self._queue.clear()
+        for job in jobs:
+            submit(job, job.charges, (job.deadline - monotonic()) / PATIENCE)
 
     async def run(self) -> NoReturn:
         """Keep a connection open. Raises StoreUnfit if Redis is wrong for us from the start."""
         while True:
             try:
-                self._link = await self._store.connect(self._finish_round)
+                self._link = await self._store.connect(self._tag, self._finish_round)
             except StoreError as error:
-                if isinstance(error, StoreUnfit) and not self.ready.is_set():
+                if isinstance(error, StoreUnfit) and not self.has_connected:
                     raise
                 self._go_down(error)
                 await asyncio.sleep(RECONNECT_PAUSE)
                 continue
             if self._down:
-                log.warning("Redis is available")
+                log.warning("%s is available", self._name)
                 self._down = False
-            self.ready.set()
+            self.has_connected = True
             connected_at = monotonic()
             self._start_round()
-            cause = await self._link.ended
-            self._link, self._round_deadline = None, inf
-            batches, self._in_flight = self._in_flight, []
-            if batches:
-                log.warning("a call to Redis failed: %s", cause)
-            for job in chain(*batches):
+            following = asyncio.create_task(self._follow(self._link))
+            try:
+                cause = await self._link.ended
+            finally:
+                following.cancel()
+            if self._abandon_round(cause) and monotonic() < connected_at + RECONNECT_PAUSE:
+                await asyncio.sleep(RECONNECT_PAUSE)  # this Redis may fail every call
+
+    @property
+    def _name(self) -> str:
+        return "Redis" if self._tag is None else f"the shard of hash tag {self._tag}"
+
+    async def _follow(self, link: Link) -> None:
+        while not await self._store.has_moved(self._tag):
+            await asyncio.sleep(MOVE_CHECK_PAUSE)
+        link.end(StoreError("another server has taken over"))
+
+    def _abandon_round(self, cause: StoreError) -> bool:
+        """Returns whether one was in flight."""
+        self._link, self._round_deadline = None, inf
+        jobs, self._in_flight = list(chain(*self._in_flight)), []
+        if isinstance(cause, NotRun):
+            for job in reversed(jobs):
+                job.holds = None
+                self._queue.appendleft(job)
+        elif jobs:
+            log.warning("a call to %s failed: %s", self._name, cause)
+            for job in jobs:
                 self._fail(job)
-                self.give_back(job)
+                self._give_back(job)
                 if job.charges[0][3] == RELEASE:  # the one thing that is harmless to do twice
                     self._owe(job)
-            if batches and monotonic() < connected_at + RECONNECT_PAUSE:
-                await asyncio.sleep(RECONNECT_PAUSE)  # this Redis may fail every call
+        return bool(jobs)
 
     def _go_down(self, error: StoreError) -> None:
         if not self._down:
-            log.error("Redis is unavailable, and calls fail until it answers: %s", error)
+            log.error("%s is unavailable, and calls fail until it answers: %s", self._name, error)
             self._down = True
             jobs, self._queue = self._queue, deque()
             for job in jobs:
@@ -195,8 +195,8 @@ class Engine:
         batches, self._in_flight, self._round_deadline = self._in_flight, [], inf
         self._start_round()  # first, so that Redis works while we answer
         for batch, reply in zip(batches, replies, strict=True):
-            self.decisions += len(batch)
             results = outcomes(reply)
+            self.decided_at_us = results[-1][0]
             end = 0
             for job in batch:
                 start = end
@@ -210,32 +210,12 @@ class Engine:
                         log.exception("could not answer a request")
                         job.failed("the answer could not be built")
                 if not heard and not results[start][0] & REFUSED:
-                    self.give_back(job)
-
-    def answer_later(self, job: Job, delay_us: int, answer: Callable[[], bool]) -> bool:
-        """For `Job.decided`: hold the answer back until the request's turn."""
-
-        def at_its_turn() -> None:
-            if not answer():
-                self.give_back(job)
-
-        self._loop.call_later(min(delay_us / 1e6, job.deadline - monotonic()), at_its_turn)
-        return True
-
-    def release(self, lease: bytes) -> None:
-        """Free a lease's slots, with nobody waiting."""
-        if holds := read_lease_id(lease):
-            self.submit(Job(), hold_charges(holds, RELEASE))
-
-    def give_back(self, job: Job) -> None:
-        """Free slots whose lease nobody has learnt of."""
-        if job.holds:
-            self.submit(Job(), hold_charges(job.holds, RELEASE))
+                    self._give_back(job)
 
     def _fail(self, job: Job, reason: str = "Redis is unavailable") -> None:
         if job.waiting:
             job.waiting = False
-            self.failures += 1
+            self._counts.failures += 1
             job.failed(reason)
 
     def _set_alarm(self, deadline: float) -> None:

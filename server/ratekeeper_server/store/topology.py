@@ -1,0 +1,142 @@
+"""Reads a Redis URL, and finds the server that holds a hash tag's keys."""
+
+import asyncio
+import re
+from time import monotonic
+from typing import Any, Final
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+
+from redis import exceptions
+from redis.asyncio import ConnectionPool, Redis
+from redis.asyncio.connection import AbstractConnection, parse_url
+from redis.asyncio.retry import Retry
+from redis.asyncio.sentinel import Sentinel
+from redis.backoff import NoBackoff
+from redis.crc import key_slot
+from redis.maint_notifications import MaintNotificationsConfig
+
+from ratekeeper_server.store.keys import TAGS
+
+Node = tuple[str, int]
+
+_FRESH_FOR: Final = 0.1  # so that all lanes share one look-up
+_ASK_TIMEOUT: Final = 0.3  # for each sentinel or node, since another may answer
+_OPTIONS: Final[Any] = {
+    "retry": Retry(NoBackoff(), 0),  # the engine tries again, and sooner
+    "decode_responses": False,
+    "protocol": 2,
+    "driver_info": None,
+    "maint_notifications_config": MaintNotificationsConfig(enabled=False),
+}
+_FORMS: Final = (
+    "for Redis, use redis://HOST:PORT, rediss://HOST:PORT, unix:///PATH, "
+    "redis+sentinel://HOST:PORT,HOST:PORT/NAME or embedded, and percent-encode a password's / ? #"
+)
+
+
+class Topology:
+    def __init__(self, url: str) -> None:
+        """Raises ValueError, whose message never repeats the URL: it may hold a password."""
+        try:
+            parts = urlsplit(
+                url.replace(",", "%2C") if url.startswith("unix:") else _first_host(url)
+            )
+            scheme = parts.scheme.removesuffix("+sentinel")
+            hosts = url.partition("://")[2].partition("/")[0].partition("?")[0].rpartition("@")[2]
+            places = [urlsplit(f"//{host}") for host in hosts.split(",")]
+            usual_port = 6379 if scheme == parts.scheme else 26379
+            self._nodes = [
+                (each.hostname or "localhost", each.port or usual_port) for each in places
+            ]
+        except ValueError:
+            raise ValueError(_FORMS) from None
+        self._name = unquote(parts.path[1:]) if scheme != parts.scheme else None
+        if (
+            scheme not in ("redis", "rediss", "unix")
+            or "@" in parts.path + parts.fragment
+            or self._name == ""
+        ):
+            raise ValueError(_FORMS)
+        query = dict(parse_qsl(parts.query))
+        self._sentinel_auth = query.pop("sentinel_auth", "")
+        plain = f"{scheme}://{parts.netloc}{'' if self._name else parts.path}?{urlencode(query)}"
+        try:
+            self._options: dict[str, Any] = parse_url(plain) | _OPTIONS
+            self.connection(self._nodes[0])
+        except (TypeError, ValueError, exceptions.RedisError) as error:
+            raise ValueError(f"the Redis URL has a bad option: {error}") from None
+        self._owners: list[Node] = []
+        self._looked_at = 0.0
+        self._looking = asyncio.Lock()
+
+    def _pool(self, node: Node) -> ConnectionPool:
+        place: dict[str, Any] = (
+            {} if "path" in self._options else {"host": node[0], "port": node[1]}
+        )
+        return ConnectionPool(**self._options | place)
+
+    def connection(self, node: Node) -> AbstractConnection:
+        pool = self._pool(node)
+        return pool.connection_class(**pool.connection_kwargs)
+
+    def client(self, node: Node) -> Redis:
+        return Redis.from_pool(self._pool(node))
+
+    def try_another_seed(self) -> None:
+        self._nodes.append(self._nodes.pop(0))
+
+    async def owner(self, tag: int | None) -> Node:
+        """The primary for a tag on a cluster; otherwise, with no tag, the only one."""
+        if tag is None and not self._name:
+            return self._nodes[0]
+        async with self._looking:
+            if monotonic() > self._looked_at + _FRESH_FOR:
+                self._owners = await (self._ask_sentinels() if tag is None else self._ask_cluster())
+                self._looked_at = monotonic()
+        return self._owners[tag or 0]
+
+    async def primaries(self) -> set[Node]:
+        return set(self._owners) or {await self.owner(None)}
+
+    async def _ask_sentinels(self) -> list[Node]:
+        user, colon, password = self._sentinel_auth.partition(":")
+        tls = {name: value for name, value in self._options.items() if name.startswith("ssl_")}
+        options = {
+            **_OPTIONS,
+            **({"ssl": True, **tls} if "connection_class" in self._options else {}),
+            **({"username": user, "password": password} if colon else {"password": user or None}),
+            **dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _ASK_TIMEOUT),
+        }
+        group = Sentinel(self._nodes, sentinel_kwargs=options)
+        clients = list(group.sentinels)
+        try:
+            return [await group.discover_master(self._name or "")]
+        except exceptions.ConnectionError:  # its message would show the sentinels' settings
+            raise exceptions.ConnectionError(
+                f"no sentinel names a primary for {self._name!r}"
+            ) from None
+        finally:
+            await asyncio.gather(*[client.aclose() for client in clients])
+
+    async def _ask_cluster(self) -> list[Node]:
+        for host, port in list(self._nodes):
+            try:
+                async with asyncio.timeout(_ASK_TIMEOUT), self.client((host, port)) as client:
+                    ranges = await client.execute_command("CLUSTER", "SLOTS")
+            except (exceptions.ConnectionError, TimeoutError):
+                self.try_another_seed()
+                continue
+            owners = []
+            for slot in map(key_slot, TAGS):
+                for first, last, *servers in ranges:
+                    nodes = [((name or b"").decode() or host, at) for name, at, *_ in servers]
+                    self._nodes += [node for node in nodes if node not in self._nodes]
+                    owners += nodes[:1] * (first <= slot <= last)
+            if len(owners) == len(TAGS):
+                return owners
+        raise exceptions.ConnectionError("no node knows an owner for every slot")
+
+
+def _first_host(url: str) -> str:
+    start, at, rest = url.rpartition("@")
+    return start + at + re.sub(r",[^/?]*", "", rest, count=1)
