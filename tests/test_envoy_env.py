@@ -81,6 +81,9 @@ def variables(text):
             "REDIS_SOCKET_TYPE=tcp REDIS_URL=r:1 REDIS_TLS=t REDIS_TLS_CACERT=/ca",
             "rediss://r:1?ssl_ca_certs=%2Fca",
         ),
+        ("REDIS_URL=unix:///run/r.sock", "unix:///run/r.sock"),
+        ("REDIS_URL=redis://:a,b@r:1", "redis://:a,b@r:1"),
+        ("REDIS_URL=rediss://r:1?db=2 REDIS_TLS_CACERT=ca", "rediss://r:1?db=2&ssl_ca_certs=ca"),
         ("REDIS_TYPE=Cluster REDIS_URL=a:1,b:2", "redis://a:1,b:2"),
         (
             "REDIS_TYPE=SENTINEL REDIS_URL=main,a:1,b:2 REDIS_SENTINEL_AUTH=s",
@@ -120,6 +123,7 @@ def test_defaults_and_durations():
             "GRPC_PORT=x",
             "REDIS_TIMEOUT=10",
             "REDIS_URL=r:6379",
+            "REDIS_URL=r:26379 REDIS_TYPE=sentinel",
             "CACHE_KEY_PREFIX={a}",
         ),
     ],

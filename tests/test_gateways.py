@@ -26,6 +26,7 @@ limits:
   - {name: queue, when: {path: /queue}, rate: 5/s, algorithm: leaky_bucket, burst: 3}
   - {name: slow-queue, when: {path: /slow-queue}, rate: 1/m, algorithm: leaky_bucket, burst: 3}
   - {name: one, when: {path: /export}, concurrency: 1}
+  - {name: many, when: {path: /many}, concurrency: 1000}
   - {name: bots, when: {"cookie:bot": "1"}, rate: 0/s, response: {redirect: /challenge}}
   - {name: probes, when: {path: "*.php"}, rate: 0/s, response: drop}
   - name: page
@@ -177,6 +178,37 @@ def test_a_slot_comes_back_however_the_request_ends(start, service, app, db, nam
     app.close()
     assert http.get("/export").status_code in (502, 503)
     wait_until(lambda: db.dbsize() == 0)
+
+
+@pytest.mark.parametrize("name", RELEASING)
+def test_clients_that_leave_at_once_leak_no_slot(start, service, db, name):
+    http = start(name, service)
+    for count in range(200):
+        with socket.create_connection(("127.0.0.1", http.base_url.port)) as leaving:
+            verb = b"GET" if count % 10 else b"BREW"
+            leaving.sendall(verb + b" /many HTTP/1.1\r\nHost: shop\r\n\r\n")
+            time.sleep(count % 20 / 20_000)
+
+    assert http.get("/many").status_code == 200
+    wait_until(lambda: db.dbsize() == 0)
+
+
+@pytest.mark.parametrize("name", ALL)
+def test_a_repeated_header_is_no_way_round(start, service, name):
+    http = start(name, service)
+    keys = [[("x-api-key", f"new-{n}"), ("x-api-key", "k")] for n in range(3)]
+    cookies = [("cookie", "a=b"), ("cookie", "bot=1")]
+
+    assert [http.get("/api/items", headers=each).status_code for each in keys] == [200, 200, 429]
+    assert http.get("/", headers=cookies).status_code == 302
+
+
+def test_nginx_logs_the_status_that_the_client_got(start, service, tmp_path):
+    http = start("nginx", service)
+    statuses = [str(http.get("/api/items").status_code) for _ in range(3)]
+    log = next(tmp_path.glob("nginx-*/access.log"))
+
+    wait_until(lambda: re.findall(r'" (\d{3}) ', log.read_text()) == statuses)
 
 
 def test_a_gateway_that_cannot_release_takes_no_slot_and_the_log_says_so(start, service):

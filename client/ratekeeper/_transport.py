@@ -59,7 +59,7 @@ _UNSENT: Final = (
     "connections to all backends failing",
     "errors resolving",
 )
-_BAD_TLS: Final = "CERTIFICATE", "Hostname Verification", "WRONG_VERSION_NUMBER"
+_BAD_TLS: Final = "CERTIFICATE", "Hostname Verification", "WRONG_VERSION_NUMBER", "Handshake read"
 # It spends nothing, but it has to reach Redis.
 _PROBE: Final = pb.CheckRequest(
     limit=pb.InlineLimit(name="probe", rate="1/s"), cost=0

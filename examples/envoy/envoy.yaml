@@ -32,8 +32,19 @@ static_resources:
                         - actions: [{request_headers: {header_name: ":method", descriptor_key: method}}]
                         - actions: [{request_headers: {header_name: ":authority", descriptor_key: host}}]
                         - actions: [{request_headers: {header_name: ":path", descriptor_key: path}}]
-                        - actions: [{request_headers: {header_name: cookie, descriptor_key: "header:cookie"}}]
-                        - actions: [{request_headers: {header_name: x-api-key, descriptor_key: "header:x-api-key"}}]
+                        # `request_headers` would send only the first value of a repeated header.
+                        - actions:
+                            - extension:
+                                name: "header:cookie"
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput
+                                  header_name: cookie
+                        - actions:
+                            - extension:
+                                name: "header:x-api-key"
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput
+                                  header_name: x-api-key
                         - apply_on_stream_done: true # gives slots back
                           actions:
                             - metadata:

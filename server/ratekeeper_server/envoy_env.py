@@ -27,7 +27,8 @@ _REFUSED: Final = {
 _WARNED_OF: Final = re.compile(
     "USE_STATSD|USE_DOG_STATSD|USE_PROMETHEUS|TRACING_ENABLED|DEBUG_(HOST|PORT)|NEAR_LIMIT_RATIO"
     "|GRPC_MAX_CONNECTION_AGE|LOCAL_CACHE_SIZE_IN_BYTES|REDIS_HEALTH_CHECK_ACTIVE_CONNECTION"
-    "|FORCE_START_WITHOUT_INITIAL_CONFIG"
+    "|FORCE_START_WITHOUT_INITIAL_CONFIG|HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED"
+    "|STATSD_.*|PROMETHEUS_.*"
 )
 
 
@@ -119,10 +120,12 @@ def _credentials(auth: str) -> str:
 
 def _redis_url(env: _Variables) -> str:
     kind = env.choice("REDIS_TYPE", "single", "cluster", "sentinel")
-    places = [
-        each.strip()
-        for each in env.text("REDIS_URL", "/var/run/nutcracker/ratelimit.sock").split(",")
-    ]
+    given = env.text("REDIS_URL", "/var/run/nutcracker/ratelimit.sock").strip()
+    is_socket_url = given.startswith("unix://")
+    given = given.removeprefix("unix://")
+    places = [given] if kind == "single" else [each.strip() for each in given.split(",")]
+    if kind == "sentinel" and (len(places) < 2 or not all(places)):
+        raise ValueError("for Sentinel, REDIS_URL is NAME,HOST:PORT,HOST:PORT")
     credentials, options = _credentials(env.text("REDIS_AUTH")), {}
     is_tls = env.flag("REDIS_TLS") or places[-1].startswith("rediss://")
     if is_tls:
@@ -139,7 +142,7 @@ def _redis_url(env: _Variables) -> str:
     if (
         kind == "single"
         and "://" not in places[0]
-        and env.choice("REDIS_SOCKET_TYPE", "unix", "tcp") == "unix"
+        and (is_socket_url or env.choice("REDIS_SOCKET_TYPE", "unix", "tcp") == "unix")
     ):
         if is_tls or not places[0].startswith("/"):
             raise ValueError("for a REDIS_URL of HOST:PORT, or for TLS, set REDIS_SOCKET_TYPE=tcp")
@@ -155,4 +158,5 @@ def _redis_url(env: _Variables) -> str:
         credentials = credentials or own + at
         hosts.append(host)
     query = urlencode({name: value for name, value in options.items() if value})
-    return f"{scheme}://{credentials}{','.join(hosts)}{name}" + (f"?{query}" if query else "")
+    url = f"{scheme}://{credentials}{','.join(hosts)}{name}"
+    return f"{url}{'&' if '?' in url else '?'}{query}" if query else url

@@ -28,6 +28,7 @@ class Caller(Protocol):
 
     def reply(self, message: bytes) -> bool: ...
     def fail(self, status: Status, message: str) -> None: ...
+    def if_unheard(self, undo: Callable[[], object]) -> None: ...
 
 
 class _Shadowed:
@@ -35,12 +36,10 @@ class _Shadowed:
 
     def __init__(self, caller: Caller) -> None:
         self._caller, self.timeout = caller, caller.timeout
+        self.fail, self.if_unheard = caller.fail, caller.if_unheard
 
     def reply(self, message: bytes) -> bool:
         return self._caller.reply(message + envoy_reply.OK)  # of two values, the last one counts
-
-    def fail(self, status: Status, message: str) -> None:
-        self._caller.fail(status, message)
 
 
 class _Check(Job):
@@ -50,11 +49,17 @@ class _Check(Job):
     engine: Engine
 
     def send(self, reply: bytes, refused: int, delay_us: int) -> bool:
-        if self.holds and not refused:
-            reply += envoy_reply.lease(lease_id(self.holds))
+        answer = self._lend if self.holds and not refused else self.caller.reply
         if delay_us:
-            return self.engine.answer_later(self, delay_us, partial(self.caller.reply, reply))
-        return self.caller.reply(reply)
+            return self.engine.answer_later(self, delay_us, partial(answer, reply))
+        return answer(reply)
+
+    def _lend(self, reply: bytes) -> bool:
+        lease = lease_id(self.holds or [])
+        if not self.caller.reply(reply + envoy_reply.lease(lease)):
+            return False
+        self.caller.if_unheard(partial(self.engine.release, lease.encode()))
+        return True
 
     def failed(self, reason: str) -> None:
         self.caller.fail(Status.UNAVAILABLE, reason)

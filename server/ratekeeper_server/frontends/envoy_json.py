@@ -2,6 +2,7 @@
 
 import json
 from base64 import b64encode
+from collections.abc import Callable
 from math import inf
 from typing import Any, Final
 
@@ -36,6 +37,9 @@ class _Caller:
     def fail(self, status: Status, message: str) -> None:
         code = 503 if status is Status.UNAVAILABLE else 400
         self._request.respond_with_text(code, f"{printable(message)}\n")
+
+    def if_unheard(self, undo: Callable[[], object]) -> None:
+        """HTTP/1.1 cannot say."""
 
 
 def _encode(body: bytes) -> bytes:

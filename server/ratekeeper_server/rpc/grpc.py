@@ -4,6 +4,7 @@ import asyncio
 import logging
 import re
 import struct
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -86,6 +87,13 @@ class Call:
             connection.flush_soon()
         return True
 
+    def if_unheard(self, undo: Callable[[], object]) -> None:
+        """After `reply`: what to do if the caller's reset turns out to have crossed it."""
+        answered = self._connection.answered
+        answered[self._stream] = undo
+        if len(answered) > MAX_STREAMS:
+            answered.popitem(last=False)
+
     def send(self, message: bytes) -> None:
         """Send one message of a stream."""
         connection = self._connection
@@ -126,6 +134,7 @@ class _Connection(Connection):
         self._server = server
         self.http2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIG)
         self.calls: dict[int, Call] = {}
+        self.answered: OrderedDict[int, Callable[[], object]] = OrderedDict()
         self.buffered = 0
         self.flush_due = False
         # A gateway sends the same headers every time, so the last reading is kept.
@@ -174,6 +183,9 @@ class _Connection(Connection):
             elif kind is StreamClosed:
                 if event.stream_id in calls:
                     self._cancel(event.stream_id)
+            elif kind is ngh2.StreamReset:
+                if event.error_code and event.stream_id in self.answered:
+                    self.answered.pop(event.stream_id)()
             elif kind is ngh2.TrailersReceived:
                 if event.stream_id in calls:
                     self._receive(calls[event.stream_id], b"", ended=True)

@@ -21,6 +21,7 @@ _BUILT_IN: Final = {
     "remote_address": "client_ip",
 }
 _COOKIES: Final = SimpleCookie()  # it undoes quotes and their escapes, as servers do
+_JOIN: Final = re.compile(rb",(?! )")  # with a space, it is the client's own punctuation
 _KINDS: Final = ("header", "query", "cookie")
 
 
@@ -75,6 +76,8 @@ class AttributeReader:
         for name, value in pairs:
             if self._wants_headers and name[:7].lower() == b"header:":
                 name, value = name.lower(), value.strip()
+                if value.find(b",") >= 0:
+                    self._joined(found, name, value)
             if name in self._special:
                 self._special[name](self, found, value)
             elif name in found:
@@ -88,6 +91,15 @@ class AttributeReader:
     def _add(self, found: Attributes, name: bytes, value: bytes) -> None:
         if name in self._names:
             found.setdefault(name, []).append((value, value))
+
+    def _joined(self, found: Attributes, name: bytes, value: bytes) -> None:
+        """Envoy and WSGI servers join a repeated header, and the backend may read either part."""
+        if (name in self._names or name in self._special) and len(parts := _JOIN.split(value)) > 1:
+            for part in dict.fromkeys(parts):
+                if name in self._special:
+                    self._special[name](self, found, part.strip())
+                else:
+                    self._add(found, name, part.strip())
 
     def _method(self, found: Attributes, value: bytes) -> None:
         self._add(found, b"method", value.upper())

@@ -53,7 +53,8 @@ class Topology:
         self._name = unquote(parts.path[1:]) if scheme != parts.scheme else None
         if (
             scheme not in ("redis", "rediss", "unix")
-            or "@" in parts.path + parts.fragment
+            or "@" in parts.path + parts.fragment + parts.query
+            or (scheme != "unix" and not all(each.hostname for each in places))
             or self._name == ""
         ):
             raise ValueError(_FORMS)
