@@ -143,10 +143,12 @@ local function save(state)
   items[#items + 1] = pack(SUMMARY, state.now_us, state.skew_us, state.total, state.used, last - first + 1)
   if first < stored then
     call('LTRIM', key, integer(first), integer(stored - 1))
-  elseif state.exists then
-    call('UNLINK', key)
   end
   call('RPUSH', key, unpack_list(items))
+  if first >= stored and state.exists then
+    -- Not by deleting the key first: in a slot that is migrating, it could not be made again.
+    call('LTRIM', key, integer(-#items), '-1')
+  end
   call('PEXPIREAT', key, expiry)
 end
 

@@ -60,7 +60,11 @@ class Check:
         if isinstance(answer, Exception):
             raise answer
         decision = _codec.decision_of(answer)
-        self.entry.learn(decision, self.cost, self.sent_at, monotonic(), answer.counts_refusals)
+        if decision.reason is _UNAVAILABLE:  # the limits' own policy
+            decision = self.entry.standing_refusal(self.cost, monotonic()) or decision
+            decision.degraded = True
+        else:
+            self.entry.learn(decision, self.cost, self.sent_at, monotonic(), answer.counts_refusals)
         if self.estimate:
             decision._receipt = answer.receipt
         return decision

@@ -113,7 +113,7 @@ def parse_many(count: int, reply: bytes) -> Sequence[pb.Decision | Exception]:
 
 def _checked(answer: pb.Decision) -> pb.Decision:
     # Almost any bytes parse as some message.
-    if answer.allowed != (answer.reason in _ALLOWING):
+    if answer.allowed != (answer.reason in _ALLOWING) and answer.reason != pb.Decision.UNAVAILABLE:
         raise Unavailable("the reply made no sense")
     return answer
 

@@ -60,7 +60,7 @@ class Decision:
 
     allowed: bool
     reason: Reason
-    degraded: bool = False  # the service gave no answer
+    degraded: bool = False  # a failure policy decided: the client's, or the limits' own
     limit: str | None = None  # the name of the one that refused, or that has the least left
     remaining: int | None = None  # None without a limit
     retry_after: float = 0.0

@@ -8,9 +8,12 @@ from ratekeeper_server.model import (
     NEVER,
     OVER,
     REFUSED,
+    SECOND_US,
+    TAKE,
     Algorithm,
     Charge,
     Limit,
+    OnFailure,
     Outcome,
     Response,
 )
@@ -28,6 +31,7 @@ class Reason(IntEnum):
     DENIED = 6
     TOO_LARGE = 7
     TOO_LATE = 8
+    UNAVAILABLE = 9
 
 
 _WITHIN_LIMITS: Final = Reason.WITHIN_LIMITS
@@ -37,6 +41,7 @@ class Decision:
     """Unless it says otherwise, a request that met no limit."""
 
     allowed = True
+    degraded = False  # `on_failure` decided, since Redis could not
     reason = Reason.NO_LIMIT
     limit: Limit | None = None  # the enforced one that refused for longest, or has the least left
     outcome: Outcome = 0, 0, 0, 0  # of that limit
@@ -56,6 +61,28 @@ DENIAL: Final = refusal(Reason.DENIED, Response(403))
 
 def too_large(what: object) -> Decision:
     return refusal(Reason.TOO_LARGE, Response(body=f"The rate-limit check has more than {what}.\n"))
+
+
+def _degraded(allowed: bool) -> Decision:
+    decision = refusal(Reason.UNAVAILABLE, Response(503))
+    decision.allowed, decision.degraded = allowed, True
+    decision.retry_us = 0 if allowed else SECOND_US
+    return decision
+
+
+_BY_POLICY: Final = {OnFailure.allow: _degraded(True), OnFailure.deny: _degraded(False)}
+
+
+def by_policy(charges: list[Charge]) -> Decision | None:
+    """The verdict without Redis, if the request's limits give one."""
+    if any(action != TAKE for _, _, _, action in charges):
+        return None
+    policies = [
+        limit.on_failure
+        for limit, _, _, _ in charges
+        if not limit.shadow and limit.algorithm is not Algorithm.receipt
+    ]
+    return _BY_POLICY.get(max(policies, default=OnFailure.allow))
 
 
 def decide(charges: list[Charge], outcomes: list[Outcome]) -> Decision:

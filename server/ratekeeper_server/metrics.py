@@ -30,9 +30,14 @@ class Metrics(Collector):
         version = {"version": self._rules.current.version}
         yield InfoMetricFamily("ratekeeper_rules", "The rules in force", version)
         for name, meaning, value in (
-            ("decisions", "Requests that went to Redis", self._engine.counts.requests),
-            ("unavailable", "Requests that got no verdict in time", self._engine.counts.failures),
-            ("unmatched", "Requests that met no limit", self._engine.counts.unmatched),
+            ("decisions", "Requests that went to Redis", self._engine.tally.requests),
+            (
+                "unavailable",
+                "Requests that got no verdict in time",
+                self._engine.tally.totals["unavailable"],
+            ),
+            ("degraded", "Requests that on_failure decided", self._engine.tally.totals["degraded"]),
+            ("unmatched", "Requests that met no limit", self._engine.tally.unmatched),
             ("reload_failures", "Reloads refused for bad rules", self._rules.failed_reloads),
             ("redis_evicted_keys", "Keys that Redis dropped for lack of memory", self._evicted),
         ):

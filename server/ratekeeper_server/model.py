@@ -1,7 +1,7 @@
 """The words that rules, engine, store and front ends share."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum
 from typing import Final, NamedTuple, TypeAlias
 
 SECOND_US: Final = 1_000_000
@@ -53,6 +53,14 @@ class Response:
     drop: bool = False  # close the connection without an answer
 
 
+class OnFailure(IntEnum):
+    """What a limit says when Redis cannot. Among a request's limits, the highest wins."""
+
+    allow = 0
+    error = 1
+    deny = 2
+
+
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Limit:
     counter: bytes  # limits with the same counter and algorithm share their counts
@@ -65,7 +73,12 @@ class Limit:
     block_us: int = 0
     calendar: Calendar | None = None
     fixed_cost: int = 0  # if set, used in place of the caller's
+    domain: str = ""
     name: str = ""
+    label: str = ""  # unique in its domain, for operators; a limit from a caller has none
+    per: tuple[bytes, ...] | None = ()  # the subject's attributes; None if it names its own
+    show_values: bool = False
+    on_failure: OnFailure = OnFailure.error
     response: Response = Response()
     count_denied: bool = False
     shadow: bool = False
@@ -102,6 +115,16 @@ OVER: Final = 1  # this limit has no room; for a lease, it was no longer held
 REFUSED: Final = 2  # the request as a whole is refused
 NEVER: Final = 4  # the cost is above the limit's size, so no wait will help
 BANNED: Final = 8
+
+
+def split(joined: bytes) -> list[bytes]:
+    """The inverse of `join`."""
+    parts, at = [], 0
+    while at < len(joined):
+        start = joined.index(b":", at) + 1
+        at = start + int(joined[at : start - 1])
+        parts.append(joined[start:at])
+    return parts
 
 
 def join(*parts: bytes) -> bytes:

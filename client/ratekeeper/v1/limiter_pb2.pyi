@@ -165,6 +165,8 @@ class Decision(google.protobuf.message.Message):
         """The request is past a size limit."""
         TOO_LATE: Decision._Reason.ValueType  # 8
         """A leaky bucket has room, but the turn would come after max_delay_ms."""
+        UNAVAILABLE: Decision._Reason.ValueType  # 9
+        """Degraded: Redis gave no answer, so the limits' `on_failure` allowed or refused it."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     WITHIN_LIMITS: Decision.Reason.ValueType  # 0
@@ -183,6 +185,8 @@ class Decision(google.protobuf.message.Message):
     """The request is past a size limit."""
     TOO_LATE: Decision.Reason.ValueType  # 8
     """A leaky bucket has room, but the turn would come after max_delay_ms."""
+    UNAVAILABLE: Decision.Reason.ValueType  # 9
+    """Degraded: Redis gave no answer, so the limits' `on_failure` allowed or refused it."""
 
     ALLOWED_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int

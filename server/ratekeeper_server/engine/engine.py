@@ -1,52 +1,68 @@
 """What the front ends see: one way in, whatever Redis's topology."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from time import monotonic
+from typing import Final
 
-from ratekeeper_server.engine.job import Counts, Job
+from ratekeeper_server.engine.cluster import Cluster
+from ratekeeper_server.engine.job import Chore, Job
 from ratekeeper_server.engine.lane import Lane
-from ratekeeper_server.engine.spanning import Router
+from ratekeeper_server.engine.tally import Tally
 from ratekeeper_server.model import RELEASE, Charge
 from ratekeeper_server.store.connection import IsCluster, Store
-from ratekeeper_server.store.keys import TAGS
 from ratekeeper_server.store.leases import hold_charges, read_lease_id
+
+# How many requests may wait, for each second of their timeout: about a third of what one core does.
+BACKLOG_PER_SECOND: Final = 32_000
+LEAST_BACKLOG, MOST_BACKLOG = 512, 8192
 
 
 class Engine:
     def __init__(self, store: Store) -> None:
-        self.counts = Counts()
+        self.tally = Tally()
         self._store = store
-        self._lanes = [Lane(store, None, self.counts, self.give_back)]
-        self._enqueue: Callable[[Job, list[Charge], float], None] = self._lanes[0].submit
+        self._lane = Lane(store, self.tally, self.give_back)
+        self._cluster: Cluster | None = None
+        self._enqueue: Callable[[Job, list[Charge], float], None] = self._lane.submit
+
+    @property
+    def _lanes(self) -> Sequence[Lane]:
+        return list(self._cluster.shards.values()) if self._cluster else [self._lane]
 
     @property
     def is_ready(self) -> bool:
         """Whether the script has run, at some time, wherever it will be needed."""
         return all(lane.has_connected for lane in self._lanes)
 
+    def is_overloaded(self, timeout: float) -> bool:
+        """Whether so much is waiting that a new request would make others late."""
+        if self._cluster:  # one slow shard must not shut out the others' keys
+            backlog = min(each.backlog for each in self._cluster.owners) * len(self._cluster.shards)
+        else:
+            backlog = self._lane.backlog
+        return backlog > LEAST_BACKLOG and backlog > min(timeout * BACKLOG_PER_SECOND, MOST_BACKLOG)
+
     def submit(self, job: Job, charges: list[Charge], timeout: float = inf) -> None:
         if charges:
-            self.counts.requests += 1
+            self.tally.requests += 1
             self._enqueue(job, charges, timeout)
         else:
-            self.counts.unmatched += 1
+            self.tally.unmatched += 1
             job.charges, job.holds = charges, None
             job.decided([])
 
     async def run(self) -> None:
         """Keep the connections open. Raises StoreUnfit if Redis is wrong for us from the start."""
         try:
-            await self._lanes[0].run()
-        except IsCluster:
-            first = self._lanes[0]
-            self._lanes = [
-                Lane(self._store, tag, self.counts, self.give_back) for tag in range(len(TAGS))
-            ]
-            self._enqueue = Router(self._store.script, self._lanes, self.give_back).submit
-            first.hand_over(self._enqueue)
-        await asyncio.gather(*[lane.run() for lane in self._lanes])
+            await self._lane.run()
+        except IsCluster as found:
+            self._cluster = Cluster(self._store, self.tally, self.give_back)
+            self._cluster.assign(found.owners)
+        self._enqueue = self._cluster.submit
+        self._lane.hand_over(self._enqueue)
+        await self._cluster.follow()
 
     async def drain(self, grace: float) -> None:
         """Wait for queued work, such as releases, to be done."""
@@ -74,4 +90,4 @@ class Engine:
     def give_back(self, job: Job) -> None:
         """Free slots whose lease nobody has learnt of."""
         if job.holds:
-            self._enqueue(Job(), hold_charges(job.holds, RELEASE), inf)
+            self._enqueue(Chore(), hold_charges(job.holds, RELEASE), inf)

@@ -1,8 +1,10 @@
 """A request on its way through the engine."""
 
-from dataclasses import dataclass
+from time import monotonic
 from typing import Final
 
+from ratekeeper_server.decision import Decision, by_policy
+from ratekeeper_server.engine.tally import Tally
 from ratekeeper_server.model import SECOND_US, Charge, Outcome
 
 PATIENCE: Final = 0.8  # the share of a caller's timeout after which we answer without Redis
@@ -11,26 +13,46 @@ PATIENCE: Final = 0.8  # the share of a caller's timeout after which we answer w
 class Job:
     """One request. A front end subclasses this to hear the result, which comes exactly once."""
 
-    __slots__ = ("charges", "deadline", "holds", "max_delay_us", "waiting")
+    __slots__ = ("charges", "deadline", "decided_us", "holds", "max_delay_us", "route", "waiting")
 
     lease_us = 600 * SECOND_US  # long, because a gateway cannot renew
+    is_part = False  # of a request that spans hash tags
 
     charges: list[Charge]
     deadline: float
+    decided_us: int  # by Redis's clock; set only for a part
     holds: list[bytes] | None
     max_delay_us: float  # needed only by requests that may meet a leaky bucket
+    route: int  # on a cluster: its hash tag, and how it must be sent
     waiting: bool
 
     def decided(self, outcomes: list[Outcome]) -> bool:
         """Pass the result on, and return whether the caller was still there."""
         return True
 
+    def degraded(self, decision: Decision) -> None:
+        """Redis gave no verdict, so the limits' `on_failure` has."""
+
     def failed(self, reason: str) -> None:
         """No verdict could be had. The request may or may not have been counted."""
 
+    def timeout_left(self) -> float:
+        """The timeout that gives it the same deadline if it is submitted again."""
+        return (self.deadline - monotonic()) / PATIENCE
 
-@dataclass(slots=True)
-class Counts:
-    requests: int = 0  # that needed Redis
-    failures: int = 0
-    unmatched: int = 0
+    def give_up(self, reason: str, tally: Tally) -> None:
+        if decision := by_policy(self.charges):
+            tally.totals["degraded"] += 1
+            self.degraded(decision)
+        else:
+            tally.totals["unavailable"] += 1
+            self.failed(reason)
+
+
+class Chore(Job):
+    """What is left to do of a request that has been answered."""
+
+    is_part = True
+
+    def give_up(self, reason: str, tally: Tally) -> None:
+        pass

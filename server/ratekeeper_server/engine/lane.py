@@ -1,4 +1,4 @@
-"""One connection and its queue: for all keys, or on a cluster for one hash tag.
+"""One connection to one Redis server, and its queue.
 
 While one round trip is in flight, new requests queue, and the next one decides them all. No
 request waits for company: a lone one leaves at once.
@@ -13,40 +13,39 @@ from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
-from ratekeeper_server.engine.job import PATIENCE, Counts, Job
-from ratekeeper_server.model import FORCE, REDEEM, REFUSED, RELEASE, Charge
+from ratekeeper_server.engine.debts import Debts
+from ratekeeper_server.engine.job import PATIENCE, Job
+from ratekeeper_server.engine.tally import Tally
+from ratekeeper_server.model import REFUSED, RELEASE, Charge
 from ratekeeper_server.store.connection import Store, StoreUnfit
-from ratekeeper_server.store.link import Link, NotRun, StoreError
+from ratekeeper_server.store.link import Link, Redirection, Reply, StoreError
 from ratekeeper_server.store.script import outcomes
 
 log = logging.getLogger(__name__)
 
 BATCH_CHARGES: Final = 128  # so that one call never holds Redis for long
-ROUND_BATCHES: Final = 8
+ROUND_CHARGES: Final = 1024
 MAX_QUEUED: Final = 16_384
-MAX_OWED_BYTES: Final = 16 << 20
 RECONNECT_PAUSE: Final = 0.1
-MOVE_CHECK_PAUSE: Final = 0.5
+STALLED_AFTER: Final = 0.1
 
 
 class Lane:
-    def __init__(
-        self, store: Store, tag: int | None, counts: Counts, give_back: Callable[[Job], None]
-    ) -> None:
+    name = "Redis"
+
+    def __init__(self, store: Store, tally: Tally, give_back: Callable[[Job], None]) -> None:
         self.has_connected = False
-        self.decided_at_us = 0  # Redis's time, for the jobs that are being answered
-        self._tag = tag
-        self._counts = counts
+        self.is_down = False  # the breaker: while true, calls fail at once
+        self._tally = tally
         self._give_back = give_back
         self._store = store
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
-        self._down = False  # while true, calls fail at once
         self._queue: deque[Job] = deque()
-        self._owed: deque[Job] = deque()
-        self._owed_bytes = 0
+        self.debts = Debts()
         self._round_due = False
         self._in_flight: list[list[Job]] = []
+        self._round_began = 0.0
         self._round_deadline = inf
         # One timer serves every deadline.
         self._alarm: asyncio.TimerHandle | None = None
@@ -57,12 +56,10 @@ class Lane:
         job.holds = None
         job.waiting = True
         job.deadline = deadline = monotonic() + timeout * PATIENCE
-        if self._down:
-            self._fail(job)
-            return self._owe(job)
+        if self.is_down:
+            return self._drop(job)
         if len(self._queue) >= MAX_QUEUED:
-            self._fail(job, "too many requests are waiting")
-            return self._owe(job)
+            return self._drop(job, "too many requests are waiting")
         self._queue.append(job)
         if deadline < self._alarm_at:
             self._set_alarm(deadline)
@@ -73,150 +70,152 @@ class Lane:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._queue or self._owed or self._in_flight) and not self._down
+        return bool(self._queue or self.debts.jobs or self._in_flight) and not self.is_down
+
+    @property
+    def backlog(self) -> int:
+        """The requests that wait for lack of capacity, and not because Redis is silent."""
+        is_stalled = self._in_flight and monotonic() > self._round_began + STALLED_AFTER
+        return 0 if is_stalled or not self._link else len(self._queue)
 
     def hand_over(self, submit: Callable[[Job, list[Charge], float], None]) -> None:
-        """Pass on the work of a lane that never connected."""
-        jobs = [*self._owed, *(job for job in self._queue if job.waiting)]
+        """Pass on the work of a lane that has nothing in flight, and will not be used again."""
+        for job in self._queue:
+            if not job.waiting:
+                self.debts.keep(job)
+        jobs = [*self.debts.jobs, *(job for job in self._queue if job.waiting)]
         self._queue.clear()
+        self.debts = Debts()
         for job in jobs:
-            submit(job, job.charges, (job.deadline - monotonic()) / PATIENCE)
+            submit(job, job.charges, job.timeout_left())
+
+    async def _connect(self) -> Link:
+        return await self._store.connect(self._finish_round)
 
     async def run(self) -> NoReturn:
         """Keep a connection open. Raises StoreUnfit if Redis is wrong for us from the start."""
         while True:
             try:
-                self._link = await self._store.connect(self._tag, self._finish_round)
+                self._link = link = await self._connect()
             except StoreError as error:
                 if isinstance(error, StoreUnfit) and not self.has_connected:
                     raise
+                self._tally.totals["redis_errors"] += 1
                 self._go_down(error)
                 await asyncio.sleep(RECONNECT_PAUSE)
                 continue
-            if self._down:
-                log.warning("%s is available", self._name)
-                self._down = False
+            if self.is_down:
+                log.warning("%s is available", self.name)
+                self.is_down = False
             self.has_connected = True
             connected_at = monotonic()
             self._start_round()
-            following = asyncio.create_task(self._follow(self._link))
             try:
-                cause = await self._link.ended
+                cause = await asyncio.shield(link.ended)
             finally:
-                following.cancel()
+                link.end(StoreError("it is no longer needed"))
             if self._abandon_round(cause) and monotonic() < connected_at + RECONNECT_PAUSE:
                 await asyncio.sleep(RECONNECT_PAUSE)  # this Redis may fail every call
-
-    @property
-    def _name(self) -> str:
-        return "Redis" if self._tag is None else f"the shard of hash tag {self._tag}"
-
-    async def _follow(self, link: Link) -> None:
-        while not await self._store.has_moved(self._tag):
-            await asyncio.sleep(MOVE_CHECK_PAUSE)
-        link.end(StoreError("another server has taken over"))
 
     def _abandon_round(self, cause: StoreError) -> bool:
         """Returns whether one was in flight."""
         self._link, self._round_deadline = None, inf
         jobs, self._in_flight = list(chain(*self._in_flight)), []
-        if isinstance(cause, NotRun):
-            for job in reversed(jobs):
-                job.holds = None
-                self._queue.appendleft(job)
-        elif jobs:
-            log.warning("a call to %s failed: %s", self._name, cause)
-            for job in jobs:
-                self._fail(job)
-                self._give_back(job)
-                if job.charges[0][3] == RELEASE:  # the one thing that is harmless to do twice
-                    self._owe(job)
+        if jobs:
+            log.warning("a call to %s failed: %s", self.name, cause)
+            self._tally.totals["redis_errors"] += 1
+        for job in jobs:
+            self._fail(job)
+            self._give_back(job)
+            if job.charges[0][3] == RELEASE:  # the one thing that is harmless to do twice
+                self.debts.keep(job)
         return bool(jobs)
 
     def _go_down(self, error: StoreError) -> None:
-        if not self._down:
-            log.error("%s is unavailable, and calls fail until it answers: %s", self._name, error)
-            self._down = True
+        if not self.is_down:
+            log.error("%s is unavailable, and calls fail until it answers: %s", self.name, error)
+            self.is_down = True
             jobs, self._queue = self._queue, deque()
             for job in jobs:
-                self._fail(job)
-                self._owe(job)
-
-    def _owe(self, job: Job) -> None:
-        """Keep what must be done even though nobody waits for it any more.
-
-        That is a release or a late charge. A bare refund is not, since what it would give back
-        may never have been taken.
-        """
-        actions = {action for _, _, _, action in job.charges}
-        if actions <= {RELEASE, FORCE} or REDEEM in actions:
-            size = _size(job)
-            # Half of the room is only for releases, which are small.
-            if self._owed_bytes + size <= MAX_OWED_BYTES // (1 if RELEASE in actions else 2):
-                debt = Job()  # without the caller, and all that it refers to
-                debt.charges, debt.holds, debt.waiting, debt.deadline = (
-                    job.charges,
-                    None,
-                    False,
-                    inf,
-                )
-                self._owed.append(debt)
-                self._owed_bytes += size
+                self._drop(job)
 
     def _start_round(self) -> None:
         if self._in_flight or not self._link or self._link.ended.done():
             return  # whatever ends that wait starts the next round
-        queue, owed, batches = self._queue, self._owed, self._in_flight
-        while (queue or owed) and len(batches) < ROUND_BATCHES:
-            batch = []
-            room = BATCH_CHARGES
-            while (queue or owed) and room > 0:
-                if owed:
-                    job = owed.popleft()
-                    self._owed_bytes -= _size(job)
-                elif not (job := queue.popleft()).waiting:
-                    self._owe(job)
-                    continue
-                batch.append(job)
+        queue, debts, room = self._queue, self.debts, ROUND_CHARGES
+        jobs = []
+        while debts.jobs and room > 0:
+            jobs.append(debts.pop())
+            room -= len(jobs[-1].charges)
+        while queue and room > 0:
+            job = queue.popleft()
+            if job.waiting:
+                jobs.append(job)
                 room -= len(job.charges)
-            batches.append(batch)
-        self._round_due = bool(batches)
-        if batches:
+            else:
+                debts.keep(job)
+        if not jobs and debts.jobs:
+            return self._start_round()
+        self._round_due = bool(jobs)
+        if jobs:
+            self._in_flight = [jobs]
             try:
-                self._link.send([self._store.script.command(batch) for batch in batches])
+                self._in_flight = self._send(self._link, jobs, ROUND_CHARGES - room)
             except Exception as error:  # a bug, which must not leave the round open for ever
                 log.exception("could not send a round")
                 self._link.end(StoreError(error))
-            self._round_deadline = monotonic() + self._store.timeout
+            self._round_began = monotonic()
+            self._round_deadline = self._round_began + self._store.timeout
             if self._round_deadline < self._alarm_at:
                 self._set_alarm(self._round_deadline)
 
-    def _finish_round(self, replies: list[bytes]) -> None:
+    def _send(self, link: Link, jobs: list[Job], charges: int) -> list[list[Job]]:
+        """Returns the jobs of each script call."""
+        batches = [jobs] if charges <= BATCH_CHARGES else in_batches(jobs)
+        link.send([self._store.script.command(batch) for batch in batches])
+        return batches
+
+    def _redirected(self, batch: list[Job], redirection: Redirection) -> None:
+        for job in batch:
+            self._drop(job, "Redis has become part of a cluster")
+
+    def _finish_round(self, replies: list[Reply]) -> None:
         batches, self._in_flight, self._round_deadline = self._in_flight, [], inf
         self._start_round()  # first, so that Redis works while we answer
         for batch, reply in zip(batches, replies, strict=True):
-            results = outcomes(reply)
-            self.decided_at_us = results[-1][0]
-            end = 0
-            for job in batch:
-                start = end
-                end += len(job.charges)
-                heard = False
-                if job.waiting:
-                    job.waiting = False
-                    try:
-                        heard = job.decided(results[start:end])
-                    except Exception:
-                        log.exception("could not answer a request")
-                        job.failed("the answer could not be built")
-                if not heard and not results[start][0] & REFUSED:
-                    self._give_back(job)
+            if isinstance(reply, bytes):
+                self._answer(batch, reply)
+            else:
+                self._redirected(batch, reply)
+
+    def _answer(self, batch: list[Job], reply: bytes) -> None:
+        results = outcomes(reply)
+        end = 0
+        for job in batch:
+            start = end
+            end += len(job.charges)
+            heard = False
+            if job.waiting:
+                job.waiting = False
+                if job.is_part:
+                    job.decided_us = results[-1][0]
+                try:
+                    heard = job.decided(results[start:end])
+                except Exception:
+                    log.exception("could not answer a request")
+                    job.failed("the answer could not be built")
+            if not heard and not results[start][0] & REFUSED:
+                self._give_back(job)
 
     def _fail(self, job: Job, reason: str = "Redis is unavailable") -> None:
         if job.waiting:
             job.waiting = False
-            self._counts.failures += 1
-            job.failed(reason)
+            job.give_up(reason, self._tally)
+
+    def _drop(self, job: Job, reason: str = "Redis is unavailable") -> None:
+        """For a job that has not run."""
+        self._fail(job, reason)
+        self.debts.keep(job)
 
     def _set_alarm(self, deadline: float) -> None:
         if self._alarm:
@@ -243,6 +242,13 @@ class Lane:
             self._set_alarm(soonest)
 
 
-def _size(job: Job) -> int:
-    """Roughly its memory."""
-    return sum(200 + len(subject) for _, subject, _, _ in job.charges)
+def in_batches(jobs: list[Job]) -> list[list[Job]]:
+    batches: list[list[Job]] = []
+    room = 0
+    for job in jobs:
+        if room <= 0:
+            batches.append(batch := list[Job]())
+            room = BATCH_CHARGES
+        batch.append(job)
+        room -= len(job.charges)
+    return batches

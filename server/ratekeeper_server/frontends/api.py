@@ -116,6 +116,9 @@ class _Check(Job):
         reply = api_reply.encode(decision, charges, outcomes, holds, receipt)
         return self.answers.answer(self.position, reply, self if holds else None)
 
+    def degraded(self, decision: Decision) -> None:
+        self.answers.answer(self.position, api_reply.encode(decision))
+
     def failed(self, reason: str) -> None:
         self.answers.fail(self.position, Status.UNAVAILABLE, reason)
 
@@ -178,7 +181,7 @@ class ApiService:
         except TooLarge as what:
             matches, decision = [], too_large(what)
         if not matches:
-            self._engine.counts.unmatched += decision.allowed
+            self._engine.tally.unmatched += decision.allowed
             answers.answer(position, api_reply.encode(decision))
             return
 

@@ -8,7 +8,7 @@ from typing import Final, Protocol
 from google.protobuf.message import DecodeError
 
 from ratekeeper.v1.envoy_pb2 import RateLimitRequest
-from ratekeeper_server.decision import DENIAL, decide, too_large
+from ratekeeper_server.decision import DENIAL, Decision, decide, too_large
 from ratekeeper_server.engine import PATIENCE, Engine, Job
 from ratekeeper_server.frontends import envoy_reply, envoy_request
 from ratekeeper_server.frontends.envoy_extras import Extras
@@ -86,6 +86,9 @@ class _TreeCheck(_Check):
             reply += envoy_reply.response(decision.response, decision.response.headers)
         return self.send(reply, refused, decision.delay_us)
 
+    def degraded(self, decision: Decision) -> None:
+        self.caller.reply(envoy_reply.degraded(decision, len(self.rules)))
+
 
 class _ListCheck(_Check):
     """The descriptors are one request, and every status reports its tightest limit."""
@@ -98,6 +101,9 @@ class _ListCheck(_Check):
         decision = decide(self.charges, outcomes)
         reply = envoy_reply.as_a_whole(decision, self.statuses)
         return self.send(reply, not decision.allowed, decision.delay_us)
+
+    def degraded(self, decision: Decision) -> None:
+        self.caller.reply(envoy_reply.degraded(decision, self.statuses))
 
 
 class EnvoyService:

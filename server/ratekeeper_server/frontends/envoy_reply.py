@@ -9,6 +9,8 @@ from functools import lru_cache
 from math import lcm
 from typing import Final
 
+from google.protobuf.struct_pb2 import Struct, Value
+
 from ratekeeper._wire import field, varint
 from ratekeeper.v1.envoy_pb2 import RateLimitResponse as _Reply
 from ratekeeper.v1.envoy_pb2 import Unit
@@ -25,6 +27,9 @@ OK: Final = _Reply(overall_code=_Reply.OK).SerializeToString()
 _OVER_LIMIT: Final = _Reply(overall_code=_Reply.OVER_LIMIT).SerializeToString()
 _NO_LIMIT: Final = _Reply(statuses=[_Status(code=_Reply.OK)]).SerializeToString()
 _BARRED: Final = _Reply(statuses=[_Status(code=_Reply.OVER_LIMIT)]).SerializeToString()
+_DEGRADED: Final = _Reply(
+    dynamic_metadata=Struct(fields={"degraded": Value(bool_value=True)})
+).SerializeToString()
 _LEASE_KEY: Final = field(1, b"lease")
 _UNLIMITED: Final = _Reply(
     statuses=[_Status(code=_Reply.OK, limit_remaining=_MAX_UINT32)]
@@ -51,6 +56,10 @@ def as_a_whole(decision: Decision, statuses: int) -> bytes:
     if decision.allowed:
         return OK + status * statuses + _headers(headers_for(decision))
     return _OVER_LIMIT + status * statuses + response(decision.response, headers_for(decision))
+
+
+def degraded(decision: Decision, statuses: int) -> bytes:
+    return as_a_whole(decision, statuses) + _DEGRADED
 
 
 def _status(limit: Limit, outcome: Outcome) -> bytes:

@@ -21,7 +21,9 @@ _FORWARDED: Final = {
     b"x-forwarded-uri": b"path",
 }
 # nginx copies these from the check's reply itself.
-_COPIED: Final = "ratelimit", "ratelimit-policy", "retry-after"
+_COPIED: Final = "ratelimit", "ratelimit-policy", "retry-after", "ratekeeper-degraded"
+# nginx makes these pages itself.
+_PLAIN: Final = {Response(status) for status in (403, 429, 503)}
 
 
 class _HttpCheck(GatewayCheck):
@@ -64,9 +66,7 @@ class _AuthRequest(_HttpCheck):
         response = decision.response
         if response.drop:
             refusal = "drop"
-        elif decision.limit is None or (
-            response.status in (403, 429) and response == Response(response.status)
-        ):
+        elif decision.limit is None or response in _PLAIN:
             refusal = str(response.status)
         else:
             refusal = f"/refusal/{self.request.rest.decode('latin-1')}/{_page_id(response)}"

@@ -38,6 +38,9 @@ class GatewayCheck(Job):
             )
         return self.answer(decision, lease)
 
+    def degraded(self, decision: Decision) -> None:
+        self.answer(decision, "")
+
 
 class Gateways:
     def __init__(self, rules: LiveRules, engine: Engine, max_delay: float) -> None:

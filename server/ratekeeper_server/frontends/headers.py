@@ -3,11 +3,13 @@
 from ratekeeper._headers import limit_headers, with_own
 from ratekeeper_server.decision import Decision, Reason
 
+_DEGRADED = [("Ratekeeper-Degraded", "1"), ("Retry-After", "1")]
+
 
 def headers_for(decision: Decision) -> list[tuple[str, str]]:
     limit = decision.limit
     if limit is None:
-        return []
+        return _DEGRADED[: 1 if decision.allowed else 2] if decision.degraded else []
     _, left, _, reset_us = decision.outcome
     retry_after = None
     if not decision.allowed:

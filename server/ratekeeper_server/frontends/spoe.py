@@ -12,7 +12,11 @@ from ratekeeper_server.frontends.headers import headers_for
 from ratekeeper_server.model import Response
 from ratekeeper_server.rpc.spop import Notice, read_text
 
-_VARIABLES: Final = {"RateLimit": "ratelimit", "RateLimit-Policy": "policy"}
+_VARIABLES: Final = {
+    "RateLimit": "ratelimit",
+    "RateLimit-Policy": "policy",
+    "Ratekeeper-Degraded": "degraded",
+}
 # RFC 5424: six fields, and then structured data. What follows may be an end user's text.
 _LOGGED_LEASE: Final = re.compile(rb'(?:\S+ ){6}\[ratekeeper lease="([\w-]{2,})"')
 

@@ -5,6 +5,7 @@ import re
 import socket
 from bisect import bisect_right
 from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv6Address
 from typing import Final, Generic, TypeAlias, TypeVar
 
 from ratekeeper_server.rules.problems import quoted
@@ -46,6 +47,10 @@ def address(raw: bytes) -> int:
     if _PADDED.fullmatch(text):
         text = ".".join(str(int(part)) for part in text.split("."))
     return _plain_address(text)
+
+
+def address_text(number: int) -> str:
+    return str(IPv4Address(number - IPV4) if number >= IPV4 else IPv6Address(number))
 
 
 def network(text: str) -> Network:

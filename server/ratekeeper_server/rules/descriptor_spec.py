@@ -13,6 +13,7 @@ from ratekeeper_server.rules.quantities import MAX_PERIOD_US, Rate, whole_number
 from ratekeeper_server.rules.spec import WHOLE, BadKey, Count, Spec, Text, from_text, one_of
 
 _OTHER_BASE: Final = re.compile(r"0[0-7]+|0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+")
+_CHANGE_COUNTING: Final = LimitSettings.model_fields.keys() - {"on_failure", "show_values"}
 
 
 def _uint32(text: str) -> int:
@@ -58,7 +59,7 @@ class RateLimit(_PeerSpec, LimitSettings):
     @property
     def is_peer(self) -> bool:
         """Whether it is written without our settings, and so behaves as it does there."""
-        return self.model_fields_set.isdisjoint(LimitSettings.model_fields)
+        return self.model_fields_set.isdisjoint(_CHANGE_COUNTING)
 
     def stated_rate(self) -> Rate | None:
         if not self.unit:

@@ -78,7 +78,7 @@ class DescriptorTree:
         def report(path: tuple[int | str, ...], message: str) -> None:
             problems.append(Problem(file, line_of(document, path), message))
 
-        self._grow(self._root, spec.descriptors, (), report)
+        self._grow(self._root, spec.descriptors, (), report, ())
         if problems:
             raise RulesError(*problems)
 
@@ -88,6 +88,7 @@ class DescriptorTree:
         specs: list[DescriptorSpec],
         path: tuple[int | str, ...],
         report: Callable[[tuple[int | str, ...], str], None],
+        above: tuple[str, ...],
     ) -> None:
         for position, spec in enumerate(specs):
             here = (*path, "descriptors", position)
@@ -96,7 +97,10 @@ class DescriptorTree:
                 what = f"the value {quoted(spec.value)}" if value else "no value"
                 report(here, f"the key {quoted(spec.key)} with {what} is here twice; remove one")
             order = len(parent.by_value) + len(parent.by_key)
-            node = _Node(self._rule(spec), order, entry if spec.share_threshold else None)
+            levels = (*above, f"{spec.key}={spec.value}" if value else spec.key)
+            node = _Node(
+                self._rule(spec, " ".join(levels)), order, entry if spec.share_threshold else None
+            )
             if value:
                 parent.by_value[entry] = node
             else:
@@ -104,9 +108,9 @@ class DescriptorTree:
             if spec.is_wildcard:
                 parent.wildcards = parent.wildcards or Patterns()
                 parent.wildcards.add(key + b"\0" + (value or b"*"), node)
-            self._grow(node, spec.descriptors, here, report)
+            self._grow(node, spec.descriptors, here, report, levels)
 
-    def _rule(self, spec: DescriptorSpec) -> Rule:
+    def _rule(self, spec: DescriptorSpec, label: str) -> Rule:
         settings = spec.rate_limit
         if settings is None:
             return NO_RULE
@@ -119,6 +123,9 @@ class DescriptorTree:
         limit, whole = settings.compile(
             _counter(self._domain, rate.period_us if rate and is_window else 0),
             name=settings.name,
+            domain=self._domain.decode(),
+            label=label,
+            per=None,
             shadow=spec.shadow_mode,
             quota=spec.quota_mode,
             peer=settings.is_peer,
@@ -187,6 +194,7 @@ def _override(domain: bytes, count: int, period_us: int) -> Rule:
         size=count,
         count=count,
         period_us=period_us,
+        per=None,
         count_denied=True,
         peer=True,
     )

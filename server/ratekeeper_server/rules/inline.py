@@ -19,7 +19,8 @@ def inline_limit(domain: str, settings: Mapping[str, str]) -> Limit:
         spec = check(LimitSpec, "", {"name": unnamed, **settings}, [])
     except RulesError as error:
         raise ValueError("; ".join(each.message for each in error.problems)) from None
-    return spec.compile(join(b"inline", domain.encode(), spec.name.encode()), spec.name)[0]
+    counter = join(b"inline", domain.encode(), spec.name.encode())
+    return spec.compile(counter, spec.name, per=None)[0]
 
 
 def inline_subject(pairs: Pairs) -> bytes:

@@ -128,7 +128,7 @@ def _subjects(rule: _Rule, attributes: Attributes) -> list[bytes]:
 
 def _rule(domain: str, position: int, spec: LimitSpec) -> _Rule:
     counter = join(b"limits", domain.encode(), spec.name.encode(), *spec.per)
-    limit, whole = spec.compile(counter, spec.name)
+    limit, whole = spec.compile(counter, spec.name, domain=domain, label=spec.name, per=spec.per)
     unless = Privilege(spec.unless) if spec.unless else None
     reserved_for = Privilege(spec.reserve.when) if spec.reserve else None
     return _Rule(position, limit, spec.per, unless, reserved_for, whole)

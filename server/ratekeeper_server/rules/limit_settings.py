@@ -7,7 +7,7 @@ from math import ceil
 from typing import Annotated, Any, Final
 from zoneinfo import available_timezones
 
-from ratekeeper_server.model import UNITS_US, Algorithm, Calendar, Limit, Response
+from ratekeeper_server.model import UNITS_US, Algorithm, Calendar, Limit, OnFailure, Response
 from ratekeeper_server.rules.condition_spec import WhenText
 from ratekeeper_server.rules.problems import quoted
 from ratekeeper_server.rules.quantities import Rate, share
@@ -71,6 +71,10 @@ class LimitSettings(Spec):
     """Count and report, but never refuse."""
     response: ResponseText | None = None
     """What a refused request gets."""
+    on_failure: Annotated[str, one_of(OnFailure.__members__)] = "error"
+    """What to answer when Redis cannot. `error` leaves it to the caller."""
+    show_values: bool = False
+    """Show callers' values in logs and on the dashboard. Otherwise only addresses are shown."""
 
     def stated_rate(self) -> Rate | None:
         return self.rate
@@ -164,6 +168,8 @@ class LimitSettings(Spec):
             count_denied=self.count_denied or peer,
             shadow=self.shadow or shadow,
             peer=peer,
+            on_failure=OnFailure[self.on_failure],
+            show_values=self.show_values,
             **fields,
         )
         size = self._open_to_all(whole.size)

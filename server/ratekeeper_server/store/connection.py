@@ -3,16 +3,18 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from time import monotonic
 from typing import Any, Final, cast
 
 from redis import exceptions
 from redis.asyncio.connection import AbstractConnection
 
-from ratekeeper_server.store.link import Link, StoreError
+from ratekeeper_server.store.link import Link, Reply, StoreError
 from ratekeeper_server.store.script import SOURCE, Script
 from ratekeeper_server.store.topology import Node, Topology
 
 OLDEST: Final = 7
+MOVE_CHECK_PAUSE: Final = 0.5
 _NEEDS: Final = f"Ratekeeper needs Redis {OLDEST} or later, or Valkey"
 
 
@@ -21,7 +23,11 @@ class StoreUnfit(StoreError):
 
 
 class IsCluster(StoreUnfit):
-    """Connect again, once for each hash tag."""
+    """Connect again, to each shard."""
+
+    def __init__(self, owners: list[Node]) -> None:
+        super().__init__("this server has become part of a cluster; restart Ratekeeper")
+        self.owners = owners
 
 
 class Store:
@@ -29,13 +35,15 @@ class Store:
         self.script = script
         self.timeout = timeout
         try:
-            self._topology = Topology(url)
+            self.topology = Topology(url)
         except ValueError as error:
             raise StoreUnfit(error) from None
-        self._open: dict[int | None, tuple[Node, AbstractConnection]] = {}
+        self._connections: dict[Node, tuple[AbstractConnection, float]] = {}
+        self._following: asyncio.Task[None] | None = None
 
     @asynccontextmanager
-    async def _attempt(self) -> AsyncIterator[None]:
+    async def attempt(self) -> AsyncIterator[None]:
+        """Bounds the time, and turns whatever goes wrong into a StoreError."""
         try:
             async with asyncio.timeout(self.timeout):
                 yield
@@ -46,46 +54,77 @@ class Store:
         except (exceptions.RedisError, OSError) as error:
             raise StoreError(str(error)) from None
 
-    async def connect(self, tag: int | None, on_replies: Callable[[list[bytes]], None]) -> Link:
-        """Open a new connection to a tag's server, and see the script run on it."""
+    async def connect(self, on_replies: Callable[[list[Reply]], None]) -> Link:
+        """Open a new connection to the primary, and see the script run on it."""
         try:
-            async with self._attempt():
-                if tag in self._open:
-                    await self._open[tag][1].disconnect(nowait=True)
-                node = await self._topology.owner(tag)
-                connection = self._topology.connection(node)
-                self._open[tag] = node, connection
-                await connection.connect()
-                await _check_server(connection, is_cluster_known=tag is not None)
-                await _ask(connection, "SCRIPT", "LOAD", SOURCE)
-                await _ask(connection, *self.script.probe(tag or 0))
+            async with self.attempt():
+                node = await self.topology.primary()
+                connection = await self._open(node)
+                if await _check_server(connection) == "cluster":
+                    await connection.disconnect(nowait=True)
+                    raise IsCluster(await self.topology.owners())
+                link = await self._warm(connection, 0, on_replies)
         except StoreError as error:
-            if tag is None and not isinstance(error, IsCluster):
-                self._topology.try_another_seed()
+            if not isinstance(error, IsCluster):
+                self.topology.try_another_seed()
             raise
+        self._following = asyncio.create_task(self._follow(node, link))
+        return link
+
+    async def connect_to_shard(
+        self, node: Node, tag: int, on_replies: Callable[[list[Reply]], None]
+    ) -> Link:
+        async with self.attempt():
+            connection = await self._open(node)
+            await _check_server(connection)
+            return await self._warm(connection, tag, on_replies)
+
+    async def owners(self) -> list[Node]:
+        async with self.attempt():
+            return await self.topology.owners()
+
+    async def _open(self, node: Node) -> AbstractConnection:
+        connection, made_at = self._connections.get(node, (None, 0.0))
+        if connection:
+            await connection.disconnect(nowait=True)
+        # A new one reads the certificates again, which stalls every call for a moment.
+        if not connection or monotonic() > made_at + 10:
+            connection = self.topology.connection(node)
+            self._connections[node] = connection, monotonic()
+        await connection.connect()
+        return connection
+
+    async def _warm(
+        self, connection: AbstractConnection, tag: int, on_replies: Callable[[list[Reply]], None]
+    ) -> Link:
+        await _ask(connection, "SCRIPT", "LOAD", SOURCE)
+        with suppress(exceptions.AskError, exceptions.TryAgainError):  # MovedError is an AskError
+            await _ask(connection, *self.script.probe(tag))
         writer = cast(asyncio.StreamWriter, connection._writer)
         if writer.is_closing():
             raise StoreError("the connection was closed")
         return Link(cast(asyncio.Transport, writer.transport), on_replies)
 
-    async def has_moved(self, tag: int | None) -> bool:
+    async def _follow(self, node: Node, link: Link) -> None:
         """A primary that was replaced may not know it, and go on taking writes."""
-        with suppress(StoreError):
-            async with self._attempt():
-                return await self._topology.owner(tag) != self._open[tag][0]
-        return False
+        while self.topology.has_sentinels and not link.ended.done():
+            with suppress(StoreError):
+                async with self.attempt():
+                    if await self.topology.primary() != node:
+                        link.end(StoreError("another server has taken over"))
+            await asyncio.sleep(MOVE_CHECK_PAUSE)
 
     async def evicted_keys(self) -> int:
         total = 0
-        async with self._attempt():
-            for node in await self._topology.primaries():
-                async with self._topology.client(node) as client:
-                    total += (await client.info("stats"))["evicted_keys"]
+        async with self.attempt():
+            for node in await self.topology.primaries():
+                total += (await self.topology.client(node).info("stats"))["evicted_keys"]
         return total
 
     async def close(self) -> None:
-        for _, connection in self._open.values():
+        for connection, _ in self._connections.values():
             await connection.disconnect(nowait=True)
+        await self.topology.close()
 
 
 async def _ask(connection: AbstractConnection, *command: str | bytes) -> Any:
@@ -93,7 +132,8 @@ async def _ask(connection: AbstractConnection, *command: str | bytes) -> Any:
     return await connection.read_response()
 
 
-async def _check_server(connection: AbstractConnection, is_cluster_known: bool) -> None:
+async def _check_server(connection: AbstractConnection) -> str:
+    """Returns its mode."""
     try:
         fields = await _ask(connection, "HELLO", "2")
     except exceptions.ResponseError as error:
@@ -106,5 +146,4 @@ async def _check_server(connection: AbstractConnection, is_cluster_known: bool) 
         raise StoreUnfit(f"this server is Redis {version}; {_NEEDS}")
     if mode == "sentinel":
         raise StoreUnfit("this server is a sentinel; use redis+sentinel://HOST:PORT/NAME")
-    if mode == "cluster" and not is_cluster_known:
-        raise IsCluster("this server has become part of a cluster; restart Ratekeeper")
+    return str(mode)

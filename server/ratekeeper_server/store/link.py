@@ -6,8 +6,8 @@ time. So it opens the connection, and this takes the socket over.
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
-from typing import Final, cast
+from collections.abc import Callable, Container
+from typing import Final, NamedTuple, TypeAlias, cast
 
 import hiredis
 
@@ -20,53 +20,80 @@ class StoreError(Exception):
     """Redis did not answer, or answered with an error."""
 
 
-class NotRun(StoreError):
-    """Nothing of the round has run, so it may be sent elsewhere."""
+class Redirection(NamedTuple):
+    """A cluster's word that a call did not run, and may be sent again."""
+
+    kind: str  # MOVED, ASK or TRYAGAIN
+    host: str = ""  # empty for the same one
+    port: int = 0
+
+
+Reply: TypeAlias = bytes | Redirection
+
+_ASKING: Final = _pack((b"ASKING",))
+_IGNORED: Final = -1
 
 
 class Link(asyncio.Protocol):
     """Never sends a call twice, unless Redis says that it did not run. Any failure ends it."""
 
     def __init__(
-        self, transport: asyncio.Transport, on_replies: Callable[[list[bytes]], None]
+        self, transport: asyncio.Transport, on_replies: Callable[[list[Reply]], None]
     ) -> None:
         self.ended: asyncio.Future[StoreError] = asyncio.get_running_loop().create_future()
         self._transport = transport
         self._on_replies = on_replies
         self._reader = hiredis.Reader()
         self._commands: list[Command] = []
-        self._replies: list[bytes] = []
+        self._asking: Container[int] = ()
+        self._replies: list[Reply] = []
         self._awaited: deque[int] = deque()
         transport.set_protocol(self)
 
-    def send(self, commands: list[Command]) -> None:
-        """Start a round trip. The last one must be over."""
-        self._commands = commands
+    def send(self, commands: list[Command], asking: Container[int] = ()) -> None:
+        """Start a round trip. The last must be over. `asking` has the calls that follow an ASK."""
+        self._commands, self._asking = commands, asking
         self._replies = [b""] * len(commands)
-        self._awaited.extend(range(len(commands)))
         if not self._transport.is_closing():
-            self._transport.write(b"".join(map(_pack, commands)))
+            self._transport.write(b"".join(map(self._encode, range(len(commands)), commands)))
+
+    def _encode(self, index: int, command: Command) -> bytes:
+        if index in self._asking:
+            self._awaited += _IGNORED, index
+            return _ASKING + _pack(command)
+        self._awaited.append(index)
+        return _pack(command)
 
     def data_received(self, data: bytes) -> None:
         self._reader.feed(data)
         try:
             while (reply := self._reader.gets()) is not False:
                 index = self._awaited.popleft()
-                if type(reply) is bytes:
+                if type(reply) is not bytes:
+                    self._read_error(index, str(reply))
+                elif index != _IGNORED:
                     self._replies[index] = reply
-                elif str(reply).startswith("NOSCRIPT"):
-                    # EVAL caches the script, and cannot lose a race with another flush.
-                    self._awaited.append(index)
-                    self._transport.write(_pack((b"EVAL", SOURCE, *self._commands[index][2:])))
-                elif index == 0 and str(reply).startswith("MOVED"):  # and so have the rest
-                    return self.end(NotRun(reply))
-                else:
-                    return self.end(StoreError(reply))
-        except (hiredis.ProtocolError, IndexError):
+        except (hiredis.ProtocolError, IndexError, ValueError):
             return self.end(StoreError("the reply made no sense"))
+        except StoreError as error:
+            return self.end(error)
         if self._replies and not self._awaited:
             replies, self._replies = self._replies, []
             self._on_replies(replies)
+
+    def _read_error(self, index: int, error: str) -> None:
+        kind = error.partition(" ")[0]
+        if kind == "NOSCRIPT":
+            # EVAL caches the script, and cannot lose a race with another flush.
+            whole = (b"EVAL", SOURCE, *self._commands[index][2:])
+            self._transport.write(self._encode(index, whole))
+        elif kind in ("MOVED", "ASK"):
+            host, _, port = error.rpartition(" ")[2].rpartition(":")
+            self._replies[index] = Redirection(kind, host, int(port))
+        elif kind == "TRYAGAIN":
+            self._replies[index] = Redirection(kind)
+        else:
+            raise StoreError(error)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.end(StoreError(error or "the connection was closed"))

@@ -80,14 +80,18 @@ class Script:
         has_extras = bool(limit.block_us) or algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
         return packed, (self._keys.hasher(limit), self._keys.heads[algorithm], has_extras)
 
+    def digest(self, charge: Charge) -> bytes:
+        """The hash in its key's name."""
+        limit, subject, _, action = charge
+        if action >= RELEASE:
+            return subject[:DIGEST_SIZE]
+        hasher = self._prepared(limit)[1][0].copy()
+        hasher.update(subject)
+        return hasher.digest()
+
     def tag(self, charge: Charge) -> int:
         """The number of its key's hash tag."""
-        limit, digest, _, action = charge
-        if action < RELEASE:
-            hasher = self._prepared(limit)[1][0].copy()
-            hasher.update(digest)
-            digest = hasher.digest()
-        return digest[0] % len(TAGS)
+        return self.digest(charge)[0] % len(TAGS)
 
     def moved_to(self, charge: Charge, tag: int) -> Charge:
         """The same charge under a subject of that tag; always the same one."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from time import monotonic
+from contextlib import suppress
 from typing import Any, Final
 from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 
@@ -19,7 +19,6 @@ from ratekeeper_server.store.keys import TAGS
 
 Node = tuple[str, int]
 
-_FRESH_FOR: Final = 0.1  # so that all lanes share one look-up
 _ASK_TIMEOUT: Final = 0.3  # for each sentinel or node, since another may answer
 _OPTIONS: Final[Any] = {
     "retry": Retry(NoBackoff(), 0),  # the engine tries again, and sooner
@@ -66,9 +65,10 @@ class Topology:
             self.connection(self._nodes[0])
         except (TypeError, ValueError, exceptions.RedisError) as error:
             raise ValueError(f"the Redis URL has a bad option: {error}") from None
-        self._owners: list[Node] = []
-        self._looked_at = 0.0
-        self._looking = asyncio.Lock()
+        self.has_sentinels = bool(self._name)
+        self._owners: list[Node] = []  # of each tag, once we know this for a cluster
+        self._clients: dict[Node, Redis] = {}
+        self._sentinels: Sentinel | None = None
 
     def _pool(self, node: Node) -> ConnectionPool:
         place: dict[str, Any] = (
@@ -81,25 +81,38 @@ class Topology:
         return pool.connection_class(**pool.connection_kwargs)
 
     def client(self, node: Node) -> Redis:
-        return Redis.from_pool(self._pool(node))
+        """For everything but decisions."""
+        if node not in self._clients:
+            self._clients[node] = Redis.from_pool(self._pool(node))
+        return self._clients[node]
+
+    async def close(self) -> None:
+        sentinels = self._sentinels.sentinels if self._sentinels else []
+        await asyncio.gather(*[each.aclose() for each in [*self._clients.values(), *sentinels]])
 
     def try_another_seed(self) -> None:
         self._nodes.append(self._nodes.pop(0))
 
-    async def owner(self, tag: int | None) -> Node:
-        """The primary for a tag on a cluster; otherwise, with no tag, the only one."""
-        if tag is None and not self._name:
+    async def primaries(self) -> list[Node]:
+        return list(dict.fromkeys(self._owners)) or [await self.primary()]
+
+    async def owner(self, tag: int) -> Node:
+        return self._owners[tag] if self._owners else await self.primary()
+
+    async def primary(self) -> Node:
+        """The only one, or on a cluster some node."""
+        if not self._name:
             return self._nodes[0]
-        async with self._looking:
-            if monotonic() > self._looked_at + _FRESH_FOR:
-                self._owners = await (self._ask_sentinels() if tag is None else self._ask_cluster())
-                self._looked_at = monotonic()
-        return self._owners[tag or 0]
+        self._sentinels = self._sentinels or self._new_sentinels()
+        try:
+            primary: Node = await self._sentinels.discover_master(self._name)
+        except exceptions.ConnectionError:  # its message would show the sentinels' settings
+            raise exceptions.ConnectionError(
+                f"no sentinel names a primary for {self._name!r}"
+            ) from None
+        return primary
 
-    async def primaries(self) -> set[Node]:
-        return set(self._owners) or {await self.owner(None)}
-
-    async def _ask_sentinels(self) -> list[Node]:
+    def _new_sentinels(self) -> Sentinel:
         user, colon, password = self._sentinel_auth.partition(":")
         tls = {name: value for name, value in self._options.items() if name.startswith("ssl_")}
         options = {
@@ -108,33 +121,27 @@ class Topology:
             **({"username": user, "password": password} if colon else {"password": user or None}),
             **dict.fromkeys(("socket_timeout", "socket_connect_timeout"), _ASK_TIMEOUT),
         }
-        group = Sentinel(self._nodes, sentinel_kwargs=options)
-        clients = list(group.sentinels)
-        try:
-            return [await group.discover_master(self._name or "")]
-        except exceptions.ConnectionError:  # its message would show the sentinels' settings
-            raise exceptions.ConnectionError(
-                f"no sentinel names a primary for {self._name!r}"
-            ) from None
-        finally:
-            await asyncio.gather(*[client.aclose() for client in clients])
+        return Sentinel(self._nodes, sentinel_kwargs=options)
 
-    async def _ask_cluster(self) -> list[Node]:
+    async def owners(self) -> list[Node]:
+        """Ask a cluster for the primary of each tag."""
         for host, port in list(self._nodes):
-            try:
-                async with asyncio.timeout(_ASK_TIMEOUT), self.client((host, port)) as client:
+            client = self.client((host, port))
+            with suppress(exceptions.ConnectionError, exceptions.TimeoutError, TimeoutError):
+                async with asyncio.timeout(_ASK_TIMEOUT):
+                    state = await client.execute_command("CLUSTER", "INFO")
                     ranges = await client.execute_command("CLUSTER", "SLOTS")
-            except (exceptions.ConnectionError, TimeoutError):
-                self.try_another_seed()
-                continue
-            owners = []
-            for slot in map(key_slot, TAGS):
-                for first, last, *servers in ranges:
-                    nodes = [((name or b"").decode() or host, at) for name, at, *_ in servers]
-                    self._nodes += [node for node in nodes if node not in self._nodes]
-                    owners += nodes[:1] * (first <= slot <= last)
-            if len(owners) == len(TAGS):
-                return owners
+                owners = []
+                for slot in map(key_slot, TAGS):
+                    for first, last, *servers in ranges:
+                        nodes = [((name or b"").decode() or host, at) for name, at, *_ in servers]
+                        self._nodes += [node for node in nodes if node not in self._nodes]
+                        owners += nodes[:1] * (first <= slot <= last)
+                # A node that is cut off goes on naming itself.
+                if len(owners) == len(TAGS) and b"cluster_state:ok" in state:
+                    self._owners = owners
+                    return owners
+            self.try_another_seed()
         raise exceptions.ConnectionError("no node knows an owner for every slot")
 
 
