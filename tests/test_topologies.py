@@ -119,24 +119,53 @@ def test_a_silent_shard_holds_up_only_its_own_keys(serve, shards, nodes):
     wait_until(lambda: all(each.allowed for each in check_many(service, checks[::10])))
 
 
-def test_counts_follow_a_slot_to_another_shard(serve, stack, tmp_path):
+def test_a_migration_fails_no_call_and_loses_no_count(serve, stack, tmp_path):
     urls = stack.enter_context(local_cluster(tmp_path))
     source, target, _ = nodes = [redis.Redis.from_url(url, protocol=2) for url in urls]
-    service, checks = serve(RULES, redis=urls[0]), [check_request(f"a={n}") for n in range(200)]
-    check_many(service, checks)
+    service = serve(RULES, redis=urls[0])
+    old, new = (each.execute_command("CLUSTER", "MYID") for each in (source, target))
+    slots = [key_slot(tag) for tag in TAGS[:4]]
 
-    slot, (old, new) = (
-        key_slot(TAGS[0]),
-        (each.execute_command("CLUSTER", "MYID") for each in (source, target)),
-    )
-    target.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", old)
-    source.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", new)
-    keys = source.execute_command("CLUSTER", "GETKEYSINSLOT", slot, 1000)
-    source.migrate("127.0.0.1", urls[1].rpartition(":")[2], keys, 0, 5000)
-    for node in target, source, nodes[2]:
-        node.execute_command("CLUSTER", "SETSLOT", slot, "NODE", new)
+    def spend(callers):
+        """Returns what each has left of its tightest limit."""
+        checks = [check_request(f"a={n} b={n} c={n} e={n}", hold=True) for n in callers]
+        for decision in check_many(service, checks):
+            assert decision.allowed and on_lease(service, "Release", decision.lease)
+        looks = [check_request(f"b={n}", cost=0) for n in callers]
+        return {each.limit.remaining for each in check_many(service, looks)}
 
-    assert {each.limit.remaining for each in check_many(service, checks)} == {18}
+    def move(count):
+        for slot in slots:
+            if keys := source.execute_command("CLUSTER", "GETKEYSINSLOT", slot, count):
+                source.migrate("127.0.0.1", urls[1].rpartition(":")[2], keys, 0, 5000)
+
+    assert spend(range(150)) == {14}
+    for slot in slots:
+        target.execute_command("CLUSTER", "SETSLOT", slot, "IMPORTING", old)
+        source.execute_command("CLUSTER", "SETSLOT", slot, "MIGRATING", new)
+    move(10)
+    target.script_flush()
+    assert (spend(range(150)), spend(range(150, 300))) == ({13}, {14})
+    move(1000)
+    assert spend(range(150)) == {12}
+    for slot in slots:
+        for node in target, source, nodes[2]:
+            node.execute_command("CLUSTER", "SETSLOT", slot, "NODE", new)
+    assert (spend(range(150)), spend(range(150, 300))) == ({11}, {13})
+
+
+def test_a_refusal_stands_when_another_shard_is_silent(serve, shards, nodes):
+    service = serve(RULES, "--redis-timeout", "0.3", redis=shards[0])
+    alone = [check_request(f"b={n}", cost=15) for n in range(30)]
+    check_many(service, alone)
+    pid = nodes[0].info()["process_id"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        answered = [n for n, each in enumerate(check_many(service, alone)) if not each.error.code]
+        together = [check_request(f"a={n} b={n}") for n in answered]
+        assert {each.limit.name for each in check_many(service, together)} == {"log"}
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 def test_sentinel_and_its_failover(serve, stack, tmp_path):

@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 import click
 
 from ratekeeper_server.rules.problems import RulesError
-from ratekeeper_server.settings import Settings, parse_address, parse_prefix
+from ratekeeper_server.settings import Settings, parse_address, parse_prefix, parse_token
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 def option(name: str, **details: Any) -> Callable[[F], F]:
@@ -45,6 +47,18 @@ def ratekeeper() -> None:
 @option(
     "--spoe", type=parse_address, metavar="HOST:PORT", help="For HAProxy: SPOE, and its log by UDP."
 )
+@option("--workers", type=click.IntRange(1, 256), default=1, help="Processes; one for each core.")
+@option(
+    "--max-connection-age",
+    type=click.FloatRange(0, 1e9),
+    metavar="SECONDS",
+    default=300.0,
+    help="When callers are asked to reconnect, so that new instances get load. 0 is never.",
+)
+@option("--tls-cert", type=_FILE, help="Serve TLS with this PEM chain. Renewals are picked up.")
+@option("--tls-key", type=_FILE, help="Its key.")
+@option("--tls-client-ca", type=_FILE, help="Require client certificates from these authorities.")
+@option("--token", type=parse_token, metavar="TEXT", default="", help="Require this bearer token.")
 @option("--envoy-env", is_flag=True, help="Take settings from envoyproxy/ratelimit's variables.")
 @option(
     "--redis-timeout",
@@ -81,9 +95,12 @@ def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
     """Answer rate-limit checks by the RULES, which are files or folders."""
     from ratekeeper_server import logs
     from ratekeeper_server.envoy_env import translate
+    from ratekeeper_server.ports import CannotListen
+    from ratekeeper_server.rpc.security import BadCertificate
     from ratekeeper_server.rules.loader import Sources
-    from ratekeeper_server.serve import CannotListen, serve
+    from ratekeeper_server.serve import serve
     from ratekeeper_server.store.connection import StoreUnfit
+    from ratekeeper_server.workers import WorkerFailed
 
     settings["rules"] = Sources(settings["rules"])
     warnings: list[str] = []
@@ -103,12 +120,16 @@ def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
             "say which Redis holds the counts: --redis redis://HOST:6379. All instances must "
             "share it. For a single instance, --redis embedded runs a private one."
         )
+    if any(settings[f"tls_{each}"] for each in ("cert", "key", "client_ca")) and not (
+        settings["tls_cert"] and settings["tls_key"]
+    ):
+        raise click.UsageError("TLS needs both --tls-cert and --tls-key")
     logs.set_up(settings["log_level"], settings["log_format"])
     for warning in warnings:
         logging.getLogger(__name__).warning("%s", warning)
     try:
         serve(Settings(**settings))
-    except (RulesError, CannotListen, StoreUnfit, OSError) as error:
+    except (RulesError, BadCertificate, CannotListen, StoreUnfit, WorkerFailed, OSError) as error:
         raise click.ClickException(str(error)) from None
 
 

@@ -12,11 +12,15 @@ from ratekeeper_server.settings import parse_address, parse_prefix
 _FLAGS: Final = {"1": True, "t": True, "true": True, "0": False, "f": False, "false": False}
 _SECONDS: Final = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _SPAN: Final = re.compile(r"(\d+\.?\d*|\.\d+)(ns|us|µs|ms|s|m|h)")
+_DURATIONS: Final = {
+    "redis_timeout": "REDIS_TIMEOUT",
+    "max_connection_age": "GRPC_MAX_CONNECTION_AGE",
+}
 _LEVELS: Final = {"trace": "debug", "warn": "warning", "fatal": "error", "panic": "error"}
 
 # These bear on security or on verdicts, so any value but the default stops the start.
 _REFUSED: Final = {
-    "GRPC_SERVER_USE_TLS": ("", "Ratekeeper does not serve TLS; end it in a proxy or a mesh"),
+    "GRPC_CLIENT_TLS_SAN": ("", "any certificate from GRPC_CLIENT_TLS_CACERT is accepted"),
     "GRPC_UDS": ("", "Ratekeeper listens only on TCP"),
     "CONFIG_TYPE": ("file", "rules come only from files"),
     "BACKEND_TYPE": ("redis", "counts are kept only in Redis"),
@@ -26,7 +30,7 @@ _REFUSED: Final = {
 }
 _WARNED_OF: Final = re.compile(
     "USE_STATSD|USE_DOG_STATSD|USE_PROMETHEUS|TRACING_ENABLED|DEBUG_(HOST|PORT)|NEAR_LIMIT_RATIO"
-    "|GRPC_MAX_CONNECTION_AGE|LOCAL_CACHE_SIZE_IN_BYTES|REDIS_HEALTH_CHECK_ACTIVE_CONNECTION"
+    "|GRPC_MAX_CONNECTION_AGE_GRACE|LOCAL_CACHE_SIZE_IN_BYTES|REDIS_HEALTH_CHECK_ACTIVE_CONNECTION"
     "|FORCE_START_WITHOUT_INITIAL_CONFIG|HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED"
     "|STATSD_.*|PROMETHEUS_.*"
 )
@@ -100,9 +104,25 @@ def translate(environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str]
         "log_level": _LEVELS.get(level, level),
         "log_format": env.choice("LOG_FORMAT", "text", "json"),
     }
-    if timeout := env.text("REDIS_TIMEOUT"):
-        settings["redis_timeout"] = env.parsed(_seconds, timeout, "REDIS_TIMEOUT")
+    for ours, theirs in _DURATIONS.items():
+        if duration := env.text(theirs):
+            settings[ours] = env.parsed(_seconds, duration, theirs)
+    if env.flag("GRPC_SERVER_USE_TLS"):
+        settings |= _tls(env)
     return settings, [f"these variables have no effect: {', '.join(ignored)}"] * bool(ignored)
+
+
+def _tls(env: _Variables) -> dict[str, Any]:
+    cert, key = env.text("GRPC_SERVER_TLS_CERT"), env.text("GRPC_SERVER_TLS_KEY")
+    if not (cert and key):
+        raise ValueError("GRPC_SERVER_USE_TLS needs GRPC_SERVER_TLS_CERT and GRPC_SERVER_TLS_KEY")
+    client_ca = env.text("GRPC_CLIENT_TLS_CACERT")
+    return {
+        "tls_cert": Path(cert),
+        "tls_key": Path(key),
+        "tls_client_ca": Path(client_ca) if client_ca else None,
+        "tls_ports": ("gRPC",),
+    }
 
 
 def _seconds(text: str) -> float:

@@ -29,7 +29,14 @@ def parse_prefix(text: str) -> str:
     return text
 
 
-@dataclass(frozen=True, kw_only=True)
+def parse_token(text: str) -> str:
+    token = text.strip()  # a secret's file often ends in a newline
+    if not (token.isascii() and token.isprintable()) or (text and not token):
+        raise ValueError("it must be printable ASCII")
+    return token
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)  # it has secrets
 class Settings:
     rules: "Sources"
     redis: str
@@ -41,6 +48,13 @@ class Settings:
     grpc: Address
     http: Address
     spoe: Address | None
+    workers: int
+    max_connection_age: float
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+    tls_ports: tuple[str, ...] = ("gRPC", "HTTP")
+    token: str
     log_level: str
     log_format: str
     envoy_headers: bool

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, Final
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from ratekeeper_server.rpc.health import Health
 from ratekeeper_server.rpc.http import Handler, Request
+
+PUBLIC: Final = "healthcheck", "livez"  # they need no token
 
 
 def routes(health: Health, scrape: Callable[[], Coroutine[Any, Any, bytes]]) -> dict[str, Handler]:

@@ -17,12 +17,15 @@ import ngh2
 from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
 from ratekeeper_server.rpc.listener import Connection, Listener
+from ratekeeper_server.rpc.security import find_token
 
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE: Final = 1 << 20
 MAX_STREAMS: Final = 4096  # on one connection
-MAX_BUFFERED: Final = 32 << 20  # unfinished messages of all connections; unsent replies of one
+MAX_BUFFERED: Final = 32 << 20  # unfinished messages, over all connections
+_CALL_BYTES: Final = 1000  # roughly, for an open stream
+_SLICE: Final = 16 << 10  # of input, between two looks at the load
 
 _PREFIX: Final = struct.Struct(">BI")  # whether compressed, length
 _HEADERS: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
@@ -31,7 +34,9 @@ _TIMEOUT: Final = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS: Final = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 # Envoy resets each call that times out. The default allowance would answer a slow moment by
 # closing the connection, and failing its other calls too.
-_CONFIG: Final = ngh2.Configuration(stream_reset_rate_limit=(1_000_000, 1_000_000))
+_CONFIG: Final = ngh2.Configuration(
+    stream_reset_rate_limit=(10**6, 10**6), glitch_rate_limit=(10**6, 10**6)
+)
 
 
 class Status(IntEnum):
@@ -42,6 +47,7 @@ class Status(IntEnum):
     UNIMPLEMENTED = 12
     INTERNAL = 13
     UNAVAILABLE = 14
+    UNAUTHENTICATED = 16
 
 
 def _refuse_too_large(call: "Call") -> None:
@@ -54,6 +60,7 @@ class Method:
     streams_requests: bool = False  # if so, the call ends when the caller has no more to send
     on_too_large: Callable[["Call"], object] = _refuse_too_large
     on_cancel: Callable[["Call"], object] | None = None
+    is_public: bool = False  # it needs no token
 
 
 class Call:
@@ -125,7 +132,9 @@ class Call:
         connection.flush_soon()
 
 
-_UNKNOWN_METHOD: Final = Method(lambda call, message: None)
+_UNKNOWN_METHOD: Final = Status.UNIMPLEMENTED, "unknown method"
+_NO_TOKEN: Final = Status.UNAUTHENTICATED, "the token is missing or wrong"
+_NO_METHOD: Final = Method(lambda call, message: None)
 
 
 class _Connection(Connection):
@@ -139,9 +148,11 @@ class _Connection(Connection):
         self.flush_due = False
         # A gateway sends the same headers every time, so the last reading is kept.
         self._headers: tuple[tuple[bytes, bytes], ...] = ()
-        self._method = _UNKNOWN_METHOD
+        self._method = _NO_METHOD
+        self._refusal: tuple[Status, str] | None = _UNKNOWN_METHOD
         self._timeout = inf
         self._closing = False
+        self._is_shedding = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -160,6 +171,30 @@ class _Connection(Connection):
             self._cancel(stream)
 
     def data_received(self, data: bytes) -> None:
+        for start in range(0, len(data), _SLICE):
+            if self._server.is_overloaded(self._timeout) and not self._is_shedding:
+                self._shed()
+            self._feed(data[start : start + _SLICE])
+        if self.held or len(self.calls) > 64:
+            self._weigh()
+        if not self.flush_due and self.http2.want_write:
+            self.flush_soon()
+
+    def _shed(self) -> None:
+        """Refuse all the calls that we have not read. One by one, that would take all our time."""
+        if self.has_called:
+            self._is_shedding = True
+            self._server.shed += 1
+            with suppress(NGH2Error):
+                self.http2.send_goaway()
+            self.flush()
+
+    def _weigh(self) -> None:
+        self.hold(self.http2.queued_body_size() + _CALL_BYTES * len(self.calls))
+
+    def _feed(self, data: bytes) -> None:
+        if self.transport.is_closing():
+            return
         try:
             self.http2.receive_data(data)
         except NGH2Error:
@@ -173,8 +208,8 @@ class _Connection(Connection):
                     self._read_headers(event.headers)
                 stream = event.stream_id
                 calls[stream] = call = Call(self, stream, self._method, self._timeout)
-                if self._method is _UNKNOWN_METHOD:
-                    call.fail(Status.UNIMPLEMENTED, "unknown method")
+                if self._refusal:
+                    call.fail(*self._refusal)
                 elif event.end_stream:
                     self._receive(call, b"", ended=True)
             elif kind is DataReceived:
@@ -191,14 +226,17 @@ class _Connection(Connection):
                     self._receive(calls[event.stream_id], b"", ended=True)
             elif kind is ngh2.PingAcknowledged and self._closing:
                 self.http2.send_goaway()
-        if not self.flush_due and self.http2.want_write:
-            self.flush_soon()
 
     def _read_headers(self, headers: tuple[tuple[bytes, bytes], ...]) -> None:
         fields = dict(headers)
         timeout = _TIMEOUT.fullmatch(fields.get(b"grpc-timeout", b""))
         self._headers = headers
-        self._method = self._server.methods.get(fields.get(b":path", b""), _UNKNOWN_METHOD)
+        self._method = self._server.methods.get(fields.get(b":path", b""), _NO_METHOD)
+        self._refusal = _UNKNOWN_METHOD if self._method is _NO_METHOD else None
+        token = self._server.token
+        if token and not self._method.is_public and find_token(token, headers) is None:
+            self._refusal = _NO_TOKEN
+        self.has_called |= not self._refusal
         self._timeout = int(timeout[1]) * _SECONDS[timeout[2]] if timeout else inf
 
     def _receive(self, call: Call, data: bytes, ended: bool) -> None:
@@ -243,8 +281,9 @@ class _Connection(Connection):
             method.on_message(call, message)
             if not method.streams_requests:
                 return
-            if self.http2.queued_body_size() > MAX_BUFFERED:
-                return self.abort()
+            self._weigh()
+            if self.transport.is_closing():
+                return
         if ended and (buffer or not method.streams_requests):
             call.fail(Status.INTERNAL, "the request ended before its message did")
         elif ended:
@@ -282,6 +321,8 @@ class _Connection(Connection):
             self.transport.write(self.http2.data_to_send())
             if not (self.http2.want_read or self.http2.want_write):
                 self.transport.close()
+            elif self.held or self.http2.queued_body_size():
+                self._weigh()
         except NGH2Error:
             self.abort()
 
@@ -295,8 +336,17 @@ class _Connection(Connection):
 
 
 class GrpcServer(Listener[_Connection]):
-    def __init__(self, methods: Mapping[str, Method]) -> None:
-        super().__init__(lambda: _Connection(self))
+    def __init__(
+        self,
+        methods: Mapping[str, Method],
+        token: bytes = b"",
+        max_age: float = 0,
+        is_overloaded: Callable[[float], bool] = lambda timeout: False,
+    ) -> None:
+        super().__init__(lambda: _Connection(self), max_age)
+        self.token = token
+        self.is_overloaded = is_overloaded
+        self.shed = 0  # connections
         self.methods = {path.encode(): method for path, method in methods.items()}
         self.buffered = 0
         self._unflushed: list[_Connection] = []

@@ -14,8 +14,10 @@ class Health:
         self._services = {"", *services}
         self._watchers: dict[Call, bool] = {}  # and whether each watches a service that we have
         self.methods = {
-            "/grpc.health.v1.Health/Check": Method(self._check),
-            "/grpc.health.v1.Health/Watch": Method(self._watch, on_cancel=self._forget),
+            "/grpc.health.v1.Health/Check": Method(self._check, is_public=True),
+            "/grpc.health.v1.Health/Watch": Method(
+                self._watch, on_cancel=self._forget, is_public=True
+            ),
         }
 
     def set_serving(self, serving: bool) -> None:

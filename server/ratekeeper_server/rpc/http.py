@@ -10,11 +10,13 @@ import httptools
 
 from ratekeeper._web import status_phrase
 from ratekeeper_server.rpc.listener import Connection, Listener
+from ratekeeper_server.rpc.security import find_token
 
 log = logging.getLogger(__name__)
 
 MAX_REQUEST: Final = 1 << 20  # with its headers
 MAX_PIPELINED: Final = 64
+IDLE_AFTER: Final = 0.25
 
 Headers = Iterable[tuple[str, str]]
 
@@ -65,7 +67,7 @@ class _Connection(Connection):
     def __init__(self, server: "HttpServer") -> None:
         super().__init__(server)
         self.is_draining = False
-        self._routes = server.routes
+        self._server = server
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         # Gateways pass on whatever bytes the end user put in a header.
         self._parser.set_dangerous_leniencies(lenient_headers=True)
@@ -88,8 +90,9 @@ class _Connection(Connection):
         self._size += len(data)
         try:
             if self._size > MAX_REQUEST:
+                handler = self._route()
                 self._headers, self._body = [], []
-                self._enqueue(self._route(), is_last=True, is_too_large=True)
+                self._enqueue(handler, is_last=True, is_too_large=True)
             else:
                 self._parser.feed_data(data)
         except httptools.HttpParserUpgrade:
@@ -97,6 +100,9 @@ class _Connection(Connection):
         except httptools.HttpParserError as error:
             message = f"not HTTP/1.1: {error}\n"
             self._enqueue(lambda request: request.respond_with_text(400, message), is_last=True)
+        if self._size or self.held:
+            # Each header costs far more as an object than as text.
+            self.hold(self._size + 150 * len(self._headers) + 50 * len(self._body))
 
     def on_url(self, part: bytes) -> None:
         self._url += part
@@ -120,7 +126,14 @@ class _Connection(Connection):
 
     def _route(self) -> Handler:
         first, _, self._url = self._url.partition(b"?")[0][1:].partition(b"/")
-        return self._routes.get(first, _not_found)
+        server = self._server
+        if server.token and first not in server.public:
+            position = find_token(server.token, self._headers)
+            if position is None:
+                return _no_token
+            del self._headers[position]  # so that it never becomes an attribute
+        self.has_called = True
+        return server.routes.get(first, _not_found)
 
     def _enqueue(self, handler: Handler, is_last: bool, is_too_large: bool = False) -> None:
         if self._parser is None:
@@ -158,10 +171,22 @@ class _Connection(Connection):
         elif self._waiting:
             self._handle()
 
+    def retire(self) -> None:
+        self.is_draining = True  # the next response says so
+
     def drain(self) -> None:
-        self.is_draining = True
+        self.retire()
+        # A busy caller is about to use it, and closing at once would fail that request.
+        self._listener.loop.call_later(IDLE_AFTER, self._close_if_idle)
+
+    def _close_if_idle(self) -> None:
         if not self._waiting and not self._size:
             self.transport.close()
+
+
+def _no_token(request: Request) -> None:
+    challenge = [("WWW-Authenticate", "Bearer")]
+    request.respond_with_text(401, "the token is missing or wrong\n", challenge)
 
 
 def _not_found(request: Request) -> None:
@@ -169,7 +194,15 @@ def _not_found(request: Request) -> None:
 
 
 class HttpServer(Listener[_Connection]):
-    def __init__(self, routes: Mapping[str, Handler]) -> None:
-        """A route is the first segment of a path."""
-        super().__init__(lambda: _Connection(self))
+    def __init__(
+        self,
+        routes: Mapping[str, Handler],
+        token: bytes = b"",
+        public: Iterable[str] = (),
+        max_age: float = 0,
+    ) -> None:
+        """A route is the first segment of a path. The `public` ones need no token."""
+        super().__init__(lambda: _Connection(self), max_age)
+        self.token = token
+        self.public = {name.encode() for name in public}
         self.routes = {name.encode(): handler for name, handler in routes.items()}

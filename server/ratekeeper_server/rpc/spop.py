@@ -122,7 +122,7 @@ class _Connection(Connection):
             if end > MAX_FRAME:
                 return self._disconnect(3, b"frame is too big")
             if end > len(unread):
-                return
+                break
             frame = bytes(unread[4:end])
             del unread[:end]
             try:
@@ -131,11 +131,14 @@ class _Connection(Connection):
                 return self._disconnect(4, b"invalid frame received")
             if notice:
                 self._open += 1
+                self.has_called = True
                 try:
                     self._handle(notice)
                 except Exception:
                     log.exception("an SPOE handler failed")
                     notice.answer(())
+        if unread or self.held:
+            self.hold(len(unread))
 
     def _read(self, frame: bytes) -> Notice | None:
         at = read_varint(frame, read_varint(frame, 5)[1])[1]  # past the stream's and frame's ids

@@ -37,23 +37,26 @@ class LiveRules:
         self._asked = asyncio.Event()
         self._loader = Loader(self._sources)
         self.current = self._loader.load()
-        self._loaded_from = self._loader.read
+        self._loaded_from = self._last_seen = self._loader.read
         self._announce()
 
     def reload_now(self) -> None:
         self._asked.set()
 
     async def watch(self) -> NoReturn:
-        before = self._loaded_from
         while True:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._asked.wait(), POLL_SECONDS)
-            now = await asyncio.to_thread(self._look)
-            # A file that is still changing may be half written.
-            if self._asked.is_set() or self._loaded_from != now == before:
-                self._asked.clear()
-                await asyncio.to_thread(self._reload)
-            before = now
+            is_asked = self._asked.is_set()
+            self._asked.clear()
+            await asyncio.to_thread(self.poll, is_asked)
+
+    def poll(self, is_asked: bool = False) -> None:
+        now = self._look()
+        # A file that is still changing may be half written.
+        if is_asked or self._loaded_from != now == self._last_seen:
+            self._reload()
+        self._last_seen = now
 
     def _look(self) -> dict[Path, object]:
         try:

@@ -1,0 +1,80 @@
+"""Who may call: TLS whose certificates can be renewed, and a bearer token."""
+
+import hmac
+import logging
+import os
+import ssl
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Final
+
+log = logging.getLogger(__name__)
+
+# A gateway passes on its end user's Authorization, so it needs a header of its own.
+_TOKEN_HEADERS: Final = {b"authorization": b"bearer ", b"ratekeeper-token": b""}
+
+
+class BadCertificate(Exception):
+    pass
+
+
+class Certificates:
+    """Each handshake uses the files as they are then, or else the last good ones."""
+
+    def __init__(self, cert: Path, key: Path, client_ca: Path | None) -> None:
+        """Raises BadCertificate."""
+        self.cert, self.key, self.client_ca = cert, key, client_ca
+        self._seen = self._fingerprint()
+        self.contexts = self._load_all()
+
+    def _load_all(self) -> dict[str, ssl.SSLContext]:
+        return {protocol: self._load(protocol) for protocol in ("h2", "http/1.1")}
+
+    def _choose(self, protocol: str, connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        if self._seen != (seen := self._fingerprint()):
+            self._seen = seen
+            try:
+                self.contexts = self._load_all()
+                log.info("loaded the renewed certificate")
+            except BadCertificate as error:
+                log.error("the old certificate stays: %s", error)
+        connection.context = self.contexts[protocol]
+
+    def _fingerprint(self) -> object:
+        paths = filter(None, (self.cert, self.key, self.client_ca))
+        try:
+            return [(stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in map(os.stat, paths)]
+        except OSError:
+            return None
+
+    def _load(self, protocol: str) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.set_alpn_protocols([protocol])
+        context.sni_callback = partial(self._choose, protocol)
+        # A resumed session would get past a CA that has since been replaced.
+        context.num_tickets = 0
+        context.options |= ssl.OP_NO_TICKET
+        what = f"{self.cert} and {self.key} must be a PEM certificate and its unencrypted key"
+        try:
+            context.load_cert_chain(self.cert, self.key, password="")
+            if self.client_ca:
+                what = f"{self.client_ca} must hold PEM certificates"
+                context.load_verify_locations(self.client_ca)
+                context.verify_mode = ssl.CERT_REQUIRED
+        except OSError as error:
+            raise BadCertificate(f"{what}: {error}") from None
+        return context
+
+
+def find_token(token: bytes, headers: Sequence[tuple[bytes, bytes]]) -> int | None:
+    """The position of the header that has it."""
+    for position, (name, value) in enumerate(headers):
+        scheme = _TOKEN_HEADERS.get(name.lower())
+        if (
+            scheme is not None
+            and value[: len(scheme)].lower() == scheme
+            and hmac.compare_digest(value[len(scheme) :].strip(), token)
+        ):
+            return position
+    return None
