@@ -6,11 +6,14 @@ from pathlib import Path
 
 import click
 
-from bench import algorithms, client, gateways, large_rules, memory, tags, versus
+from bench import algorithms, client, cluster, gateways, large_rules, memory, overload, tags, versus
 from bench.rig import Rig
 from harness.servers import local_redis
 
-PARTS = ("versus", "algorithms", "large-rules", "client", "gateways", "memory", "tags")
+PARTS = (
+    *("versus", "algorithms", "large-rules", "client", "gateways"),
+    *("cluster", "overload", "memory", "tags"),
+)
 
 
 @click.command()
@@ -38,6 +41,8 @@ def main(parts: tuple[str, ...], peer: Path | None, calls: int, rounds: int) -> 
             "large-rules": lambda: large_rules.run(rig, calls, rounds),
             "client": lambda: client.run(rig, calls, rounds),
             "gateways": lambda: gateways.run(rig, calls, rounds),
+            "cluster": lambda: cluster.run(rig, calls, rounds),
+            "overload": lambda: overload.run(rig, calls),
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),
         }

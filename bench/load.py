@@ -10,14 +10,14 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-_DATA, _HEADERS, _RESET, _SETTINGS, _PING, _GOAWAY, _WINDOW = 0, 1, 3, 4, 6, 7, 8
+DATA, HEADERS, RESET, SETTINGS, PING, GOAWAY, WINDOW = 0, 1, 3, 4, 6, 7, 8
 _END_STREAM = _ACK = 1
 _END_HEADERS = 4
-_FRAME = struct.Struct(">IBI")  # length and type, flags, stream
+FRAME = struct.Struct(">IBI")  # length and type, flags, stream
 
 
 def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
-    return _FRAME.pack(len(payload) << 8 | kind, flags, stream) + payload
+    return FRAME.pack(len(payload) << 8 | kind, flags, stream) + payload
 
 
 @dataclass
@@ -35,15 +35,15 @@ class Run:
     seconds: float = 0
 
 
-class _Connection:
-    def __init__(self, port: int, path: str) -> None:
+class Connection:
+    def __init__(self, port: int, path: str, timeout_ms: int = 5000) -> None:
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.open: dict[int, tuple[int, float]] = {}  # stream: (call, start)
         self.unsent = [
             b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
-            _frame(_SETTINGS, 0, 0, b""),
-            _frame(_WINDOW, 0, 0, struct.pack(">I", 2**30)),
+            _frame(SETTINGS, 0, 0, b""),
+            _frame(WINDOW, 0, 0, struct.pack(">I", 2**30)),
         ]
         self._stream = -1
         self._unread = b""
@@ -51,11 +51,11 @@ class _Connection:
             ":path": path,
             ":authority": "ratelimit",
             "te": "trailers",
-            "grpc-timeout": "5000m",
+            "grpc-timeout": f"{timeout_ms}m",
             "content-type": "application/grpc",
             "x-envoy-internal": "true",
             "x-forwarded-for": "127.0.0.1",
-            "x-envoy-expected-rq-timeout-ms": "5000",
+            "x-envoy-expected-rq-timeout-ms": str(timeout_ms),
         }
         # HPACK: the first call adds the fields to the server's table, and later ones refer to it.
         post_http = b"\x83\x86"
@@ -69,10 +69,14 @@ class _Connection:
         self._stream = stream = self._stream + 2
         self.open[stream] = index, start
         self.unsent += (
-            _frame(_HEADERS, _END_HEADERS, stream, self._headers),
-            _frame(_DATA, _END_STREAM, stream, struct.pack(">BI", 0, len(message)) + message),
+            _frame(HEADERS, _END_HEADERS, stream, self._headers),
+            _frame(DATA, _END_STREAM, stream, struct.pack(">BI", 0, len(message)) + message),
         )
         self._headers = self._indexed
+
+    def acknowledge_settings(self) -> None:
+        """Ahead of time, for a caller that will not read them."""
+        self.unsent.append(_frame(SETTINGS, _ACK, 0, b""))
 
     def flush(self) -> None:
         if self.unsent:
@@ -86,19 +90,19 @@ class _Connection:
         now = time.perf_counter()
         data, at = self._unread + received, 0
         while at + 9 <= len(data):
-            head, flags, stream = _FRAME.unpack_from(data, at)
+            head, flags, stream = FRAME.unpack_from(data, at)
             kind, end = head & 255, at + 9 + (head >> 8)
             if end > len(data):
                 break
-            if kind == _DATA:
+            if kind == DATA:
                 index = self.open[stream][0]
                 run.replies[index] = (run.replies[index] or b"") + data[at + 9 : end]
-            elif (kind == _HEADERS and flags & _END_STREAM) or kind == _RESET:
+            elif (kind == HEADERS and flags & _END_STREAM) or kind == RESET:
                 if stream in self.open:
                     run.latencies.append(now - self.open.pop(stream)[1])
-            elif kind in (_SETTINGS, _PING) and not flags & _ACK:
-                self.unsent.append(_frame(kind, _ACK, 0, data[at + 9 : end] * (kind == _PING)))
-            elif kind == _GOAWAY:
+            elif kind in (SETTINGS, PING) and not flags & _ACK:
+                self.unsent.append(_frame(kind, _ACK, 0, data[at + 9 : end] * (kind == PING)))
+            elif kind == GOAWAY:
                 raise ConnectionError(f"the server sent GOAWAY {data[at + 9 : end]!r}")
             at = end
         self._unread = data[at:]
@@ -106,7 +110,7 @@ class _Connection:
 
 def drive(port: int, path: str, shape: Shape, messages: Sequence[bytes]) -> Run:
     """Send each message once."""
-    connections = [_Connection(port, path) for _ in range(shape.connections)]
+    connections = [Connection(port, path) for _ in range(shape.connections)]
     by_socket = {each.socket: each for each in connections}
     sockets = list(by_socket)
     run = Run([None] * len(messages))

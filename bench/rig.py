@@ -56,6 +56,7 @@ class Rig:
         self.folder = folder
         self.redis_url = redis_url
         self.redis = Redis.from_url(redis_url)
+        self.stores = [self.redis]  # that are emptied and measured
         self.redis_pid: int = self.redis.info()["process_id"]
         cores = sorted(os.sched_getaffinity(0))
         self._server_core, self._other_core = {cores[0]}, {cores[min(1, len(cores) - 1)]}
@@ -77,13 +78,13 @@ class Rig:
         return path
 
     @contextmanager
-    def ours(self, rules: str) -> Iterator[Server]:
+    def ours(self, rules: str, redis_url: str = "") -> Iterator[Server]:
         path = self.folder / f"rules-{free_port()}.yaml"
         path.write_text(rules)
         with ExitStack() as stack:
             with self._on_server_core():
                 service = stack.enter_context(
-                    ratekeeper(self.folder, path, "--redis", self.redis_url)
+                    ratekeeper(self.folder, path, "--redis", redis_url or self.redis_url)
                 )
             yield Server("Ratekeeper", service.process.pid, service.grpc_port, service)
 
@@ -111,8 +112,9 @@ class Rig:
             yield Server("envoyproxy/ratelimit", running.process.pid, port)
 
     def measure(self, server: Server, load: Callable[[], Run]) -> tuple[Figures, Run]:
-        self.redis.flushall()
-        pids = server.pid, self.redis_pid
+        for store in self.stores:
+            store.flushall()
+        pids = [server.pid, *(store.info()["process_id"] for store in self.stores)]
         gc.collect()
         gc.disable()  # its pauses would be taken for the server's
         before = [cpu_seconds(pid) for pid in pids]
@@ -124,7 +126,7 @@ class Rig:
         gc.enable()
         percentiles = statistics.quantiles(run.latencies, n=100)
         latencies = [1e6 * each for each in (percentiles[49], percentiles[98], max(run.latencies))]
-        figures = Figures(used[0], used[1], count / run.seconds, *latencies)
+        figures = Figures(used[0], sum(used[1:]), count / run.seconds, *latencies)
         return figures, run
 
 

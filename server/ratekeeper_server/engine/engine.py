@@ -14,15 +14,18 @@ from ratekeeper_server.model import RELEASE, Charge
 from ratekeeper_server.store.connection import IsCluster, Store
 from ratekeeper_server.store.leases import hold_charges, read_lease_id
 
-# How many requests may wait, for each second of their timeout: about a third of what one core does.
-BACKLOG_PER_SECOND: Final = 32_000
-LEAST_BACKLOG, MOST_BACKLOG = 512, 8192
+# How many requests may wait, for each second of their timeout: under half of what one core does.
+BACKLOG_PER_SECOND: Final = 48_000
+LEAST_BACKLOG, MOST_BACKLOG = 640, 8192
+# A burst may fill the backlog once. Under lasting overload that would make every answer late.
+STRICT_FOR, STRICT_SHARE = 0.1, 0.25
 
 
 class Engine:
     def __init__(self, store: Store) -> None:
         self.tally = Tally()
         self._store = store
+        self._strict_until = 0.0
         self._lane = Lane(store, self.tally, self.give_back)
         self._cluster: Cluster | None = None
         self._enqueue: Callable[[Job, list[Charge], float], None] = self._lane.submit
@@ -42,7 +45,14 @@ class Engine:
             backlog = min(each.backlog for each in self._cluster.owners) * len(self._cluster.shards)
         else:
             backlog = self._lane.backlog
-        return backlog > LEAST_BACKLOG and backlog > min(timeout * BACKLOG_PER_SECOND, MOST_BACKLOG)
+        if backlog <= LEAST_BACKLOG * STRICT_SHARE:
+            return False
+        now = monotonic()
+        room = min(max(timeout * BACKLOG_PER_SECOND, LEAST_BACKLOG), MOST_BACKLOG)
+        if backlog <= (room * STRICT_SHARE if now < self._strict_until else room):
+            return False
+        self._strict_until = now + STRICT_FOR
+        return True
 
     def submit(self, job: Job, charges: list[Charge], timeout: float = inf) -> None:
         if charges:

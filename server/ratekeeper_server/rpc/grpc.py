@@ -25,7 +25,7 @@ MAX_MESSAGE: Final = 1 << 20
 MAX_STREAMS: Final = 4096  # on one connection
 MAX_BUFFERED: Final = 32 << 20  # unfinished messages, over all connections
 _CALL_BYTES: Final = 1000  # roughly, for an open stream
-_SLICE: Final = 16 << 10  # of input, between two looks at the load
+_SLICE: Final = 8 << 10  # of input, between two looks at the load
 
 _PREFIX: Final = struct.Struct(">BI")  # whether compressed, length
 _HEADERS: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
@@ -171,10 +171,14 @@ class _Connection(Connection):
             self._cancel(stream)
 
     def data_received(self, data: bytes) -> None:
-        for start in range(0, len(data), _SLICE):
-            if self._server.is_overloaded(self._timeout) and not self._is_shedding:
+        at = 0
+        while at < len(data):
+            if not self._is_shedding and self._server.is_overloaded(self._timeout):
                 self._shed()
-            self._feed(data[start : start + _SLICE])
+            # A new caller gets a few calls in, so that probes are answered.
+            end = len(data) if self._is_shedding else at + (_SLICE if self.has_called else 1024)
+            self._feed(data[at:end])
+            at = end
         if self.held or len(self.calls) > 64:
             self._weigh()
         if not self.flush_due and self.http2.want_write:
