@@ -1,0 +1,57 @@
+"""Options and arguments that several commands take."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from ratekeeper_server.commands.output import print_warning
+from ratekeeper_server.rules.problems import RulesError, printable, quoted, suggest
+
+if TYPE_CHECKING:
+    from ratekeeper_server.rules.loader import Domain, Rules
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def option(name: str, *parameter: str, **details: Any) -> Callable[[F], F]:
+    """An option that is also an environment variable."""
+    variable = "RATEKEEPER_" + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(
+        name, *parameter, envvar=variable, show_envvar=True, show_default=True, **details
+    )
+
+
+json_option = option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
+
+
+def parse_pairs(words: Iterable[str]) -> list[tuple[bytes, bytes]]:
+    """`key=value` words, in order and with repeats. A value may be empty, or hold any bytes."""
+    pairs = []
+    for word in words:
+        key, equals, value = os.fsencode(word).partition(b"=")
+        if not key or not equals:
+            raise click.UsageError(printable(f"{quoted(word)} is not key=value, such as user=42"))
+        pairs.append((key, value))
+    return pairs
+
+
+def load_rules(paths: Sequence[Path]) -> "Rules":
+    from ratekeeper_server.rules.loader import load
+
+    try:
+        rules = load(paths)
+    except RulesError as error:
+        raise click.ClickException(str(error)) from None
+    for warning in rules.warnings:
+        print_warning(warning)
+    return rules
+
+
+def find_domain(rules: "Rules", name: str) -> "Domain":
+    if domain := rules.domains.get(os.fsencode(name)):
+        return domain
+    hint = suggest(name, [each.decode() for each in rules.domains])
+    raise click.ClickException(printable(f"the rules have no domain {quoted(name)}; {hint}"))
