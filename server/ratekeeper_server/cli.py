@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
+from ratekeeper_server.commands.explain import explain
 from ratekeeper_server.rules.problems import RulesError
 from ratekeeper_server.settings import Settings, parse_address, parse_prefix, parse_token
 
@@ -155,3 +156,6 @@ def schema() -> None:
     from ratekeeper_server.rules.schema import json_schema
 
     click.echo(json_schema(), nl=False)
+
+
+ratekeeper.add_command(explain)

@@ -80,6 +80,7 @@ class Privilege:
     """A condition that favours a request. So every value of a repeated attribute must meet it."""
 
     def __init__(self, when: When) -> None:
+        self.when = when
         self._lookups = [(name, _Lookup([(options, True)])) for name, options in when.items()]
 
     def is_met(self, attributes: Attributes) -> bool:

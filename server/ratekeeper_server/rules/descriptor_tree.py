@@ -1,15 +1,15 @@
 """Matches Envoy's descriptors against a tree, as envoyproxy/ratelimit does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from math import isfinite
-from typing import Any, Final, NamedTuple, Protocol
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 import yaml
 
-from ratekeeper_server.model import Algorithm, Charge, Limit, Response, join
+from ratekeeper_server.model import TAKE, Algorithm, Charge, Limit, Response, join
 from ratekeeper_server.rules.attributes import AttributeReader, Pairs
 from ratekeeper_server.rules.charges import Match
 from ratekeeper_server.rules.conditions import Privilege
@@ -26,6 +26,10 @@ class Entry(Protocol):
     def key(self) -> bytes: ...
     @property
     def value(self) -> bytes: ...
+
+
+Branch: TypeAlias = tuple[tuple[bytes, bytes], ...]
+"""A node's key and value as the file has them, after those of the nodes above it."""
 
 
 class _Pair(NamedTuple):
@@ -142,8 +146,10 @@ class DescriptorTree:
             )
         return rule
 
-    def match(self, entries: Sequence[Entry]) -> tuple[Rule, bytes]:
-        """A descriptor's rule, and whose count it is."""
+    def match(
+        self, entries: Sequence[Entry], trail: list[_Node] | None = None
+    ) -> tuple[Rule, bytes]:
+        """A descriptor's rule, and whose count it is. `trail` gets the nodes on the way."""
         node = self._root
         subject = b""
         for entry in entries:
@@ -158,6 +164,8 @@ class DescriptorTree:
                 if child is None:
                     return NO_RULE, b""
             node = child
+            if trail is not None:
+                trail.append(node)
             subject += b"%d:%b%d:%b" % (len(key), key, len(value), value)  # `join`, but faster
         return node.rule, subject
 
@@ -178,6 +186,34 @@ class DescriptorTree:
         rule, subject = self.match(list(map(_Pair._make, pairs)))
         limit = self.with_reserve(rule, pairs).limit
         return [(limit, subject)] if limit else []
+
+    def charges(self, descriptors: list[list[tuple[bytes, bytes]]]) -> list[Charge]:
+        """For a request of Envoy's with these descriptors, at the usual cost."""
+        rules, charges = [], []
+        for pairs in descriptors:
+            rule, subject = self.match(list(map(_Pair._make, pairs)))
+            if rule.reserve:
+                rule = self.with_reserve(rule, [pair for each in descriptors for pair in each])
+            rules.append(rule)
+            if limit := rule.limit:
+                charges.append((limit, subject, limit.fixed_cost or 1, TAKE))
+        return without_replaced(rules, charges)[1] if self.any_replaces else charges
+
+    def branches(self) -> dict[Branch, Rule]:
+        return {branch: node.rule for branch, node in _below(self._root, ())}
+
+    def walk(self, pairs: Pairs) -> Branch:
+        """As far down as these entries lead."""
+        trail = [self._root]
+        self.match(list(map(_Pair._make, pairs)), trail)
+        return next((branch for branch, node in _below(self._root, ()) if node is trail[-1]), ())
+
+
+def _below(parent: _Node, above: Branch) -> Iterator[tuple[Branch, _Node]]:
+    children = parent.by_value | {(key, b""): node for key, node in parent.by_key.items()}
+    for entry, node in sorted(children.items(), key=lambda child: child[1].position):
+        yield (*above, entry), node
+        yield from _below(node, (*above, entry))
 
 
 def _counter(domain: bytes, window_us: int) -> bytes:

@@ -68,6 +68,7 @@ class LimitList:
             for limit in (rule.limit, rule.whole)
         }
         self.responses = frozenset(limit.response for limit in self.limits)
+        self.entries = entries
         self._index = Index(entries)
         trusted = networks(spec.trusted_proxies)
         self._reader = AttributeReader(names, trusted, spec.ipv4_prefix, spec.ipv6_prefix)
@@ -103,6 +104,17 @@ class LimitList:
 
     def names_in(self, pairs: Pairs) -> frozenset[bytes]:
         return frozenset(self._reader.read(pairs))
+
+    def attributes(self, pairs: Pairs) -> Attributes:
+        return self._reader.read(pairs)
+
+    def access_items(self, attributes: Attributes) -> list[tuple[int, str]]:
+        """The position and verdict of the first item of `access` that covers each address."""
+        covering = [self._access.covering(int(n)) for n, _ in attributes.get(CLIENT_IP, _MISSING)]
+        return [(min(each), self._verdicts[min(each)]) for each in covering if each]
+
+    def exempts(self, attributes: Attributes) -> bool:
+        return self._is_exempt(attributes, may_deny=False)
 
     def _is_exempt(self, attributes: Attributes, may_deny: bool) -> bool:
         exempt = True

@@ -1,0 +1,97 @@
+"""Puts compiled rules back into the words of a rule file."""
+
+from collections.abc import Collection
+from ipaddress import ip_network
+from typing import Final
+
+from ratekeeper_server.model import UNITS_US, Algorithm, Limit, Response
+from ratekeeper_server.rules.addresses import EVERYONE, IPV4, Network
+from ratekeeper_server.rules.conditions import Choices
+
+_LETTERS: Final = {"d": "day", "h": "hour", "m": "minute", "s": "second"}
+_MOST_LISTED: Final = 6
+
+
+def name_of(limit: Limit) -> str:
+    """A descriptor's limit need not have a name, nor one of its own."""
+    return limit.label if limit.name in ("", limit.label) else f"{limit.name} ({limit.label})"
+
+
+def duration_text(duration_us: int) -> str:
+    for letter, unit in _LETTERS.items():
+        if duration_us % UNITS_US[unit] == 0:
+            return f"{duration_us // UNITS_US[unit]}{letter}"
+    return f"{duration_us // 1000}ms"
+
+
+def rate_text(limit: Limit, count: int) -> str:
+    """This count over the limit's period."""
+    months = limit.calendar.months if limit.calendar else 0
+    period = f"{months}mo" if months else duration_text(limit.period_us)
+    return f"{count}/{period[1:] if period[0] == '1' and period[1].isalpha() else period}"
+
+
+def settings_of(limit: Limit) -> dict[str, object]:
+    """Those that are at their default are left out, but for the algorithm."""
+    size = limit.size + limit.reserved
+    settings: dict[str, object] = {"concurrency": size}
+    if limit.algorithm is not Algorithm.semaphore:
+        settings = {"rate": rate_text(limit, limit.count), "algorithm": limit.algorithm.name}
+    bursts = {
+        Algorithm.token_bucket: size != limit.count and size,
+        Algorithm.leaky_bucket: size - 1,
+    }
+    others = {
+        "burst": size and bursts.get(limit.algorithm),
+        "timezone": limit.calendar and limit.calendar.zone,
+        "lease": limit.lease_us and duration_text(limit.lease_us),
+        "cost": limit.fixed_cost,
+        "reserved_for_others": limit.reserved,
+        "block_for": limit.block_us and duration_text(limit.block_us),
+        "count_denied": limit.count_denied,
+        "shadow": limit.shadow,
+        "quota_mode": limit.quota,
+        "on_failure": limit.on_failure.name != "error" and limit.on_failure.name,
+        "response": limit.response != Response()
+        and ("drop" if limit.response.drop else limit.response.status),
+    }
+    return settings | {key: value for key, value in others.items() if value}
+
+
+def settings_text(settings: dict[str, object]) -> str:
+    """Such as `100/m, token_bucket, burst 20`."""
+    return ", ".join(
+        key if value is True else str(value) if key in ("rate", "algorithm") else f"{key} {value}"
+        for key, value in settings.items()
+    )
+
+
+def choices_text(name: bytes, choices: Choices) -> str:
+    # A path is kept both with and without its final slash.
+    twins = {
+        each + b"/" for each in choices if name == b"path" and isinstance(each, bytes) and each
+    }
+    texts = [
+        _network_text(each) if isinstance(each, tuple) else text_of(each)
+        for each in choices - twins - ({b""} if name == b"path" else set())
+    ]
+    return listing(sorted(texts), " or ")
+
+
+def listing(texts: Collection[str], separator: str = ", ") -> str:
+    shown = list(texts)[:_MOST_LISTED]
+    more = len(texts) - len(shown)
+    return separator.join(shown) + (f" and {more:,} more" if more else "")
+
+
+def text_of(value: bytes) -> str:
+    return value.decode(errors="backslashreplace")
+
+
+def _network_text(network: Network) -> str:
+    if network == EVERYONE:
+        return "all"
+    first, end = network
+    width = 32 if first >= IPV4 else 128
+    packed = (first % IPV4).to_bytes(width // 8)
+    return str(ip_network((packed, width + 1 - (end - first).bit_length())))
