@@ -7,7 +7,7 @@ from redis import Redis
 from redis.crc import key_slot
 
 from bench.rig import Rig, cpu_seconds, print_table
-from harness.servers import local_cluster
+from harness.topologies import local_cluster
 from ratekeeper_server.model import TAKE, UNITS_US, Algorithm, Limit
 from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.script import SOURCE, PlainRequest, Script

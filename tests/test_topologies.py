@@ -10,7 +10,7 @@ import redis
 from redis.crc import key_slot
 
 from harness.processes import free_port, wait_until
-from harness.servers import local_cluster, local_sentinel
+from harness.topologies import local_cluster, local_sentinel
 from ratekeeper_server.store.keys import TAGS
 from tests.calls import (
     ask,
