@@ -2,7 +2,7 @@
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
 
-.PHONY: run test lint bench generated
+.PHONY: run test lint bench chaos generated
 
 run: | $(UV)
 	$(RUN) --no-dev --extra server --extra embedded ratekeeper serve examples/rules/shop.yaml --redis embedded
@@ -18,6 +18,10 @@ lint: | $(UV)
 # make bench PEER=/path/to/ratelimit
 bench: | $(UV)
 	$(RUN) python -m bench $(if $(PEER),--peer $(PEER)) $(ARGS)
+
+# make chaos ARGS=--short
+chaos: | $(UV)
+	$(RUN) python -m chaos $(ARGS)
 
 # Generated code sets the oldest protobuf that the client runs on, hence the old generator.
 generated: | $(UV)

@@ -180,7 +180,8 @@ def _wait_for_replica(primary: Node, replica: Node) -> None:
 
     def has_caught_up() -> bool:
         state = replica.info("replication")
-        return state.get("master_link_status") == "up" and state["slave_repl_offset"] >= written
+        is_up = state.get("master_link_status") == "up"
+        return bool(is_up and state["slave_repl_offset"] >= written)
 
     wait_until(has_caught_up)
 

@@ -1,0 +1,117 @@
+"""Runs the scenarios, prints a table, and exits with 1 on any violation."""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from chaos import changes, failovers, flood, kills, misuse, outages, sabotage
+from chaos.forms import FULL, SHORT, Form
+from chaos.trial import Result, Trial
+from ratekeeper_server.store.embedded import find_server
+
+Scenario = Callable[[Trial], None]
+"""Its docstring names its row."""
+
+SCENARIOS: list[Scenario] = [
+    changes.script_flush,
+    changes.rule_reload,
+    changes.rolling_restart,
+    changes.resharding,
+    outages.lost_reply,
+    outages.paused,
+    outages.restarted,
+    outages.out_of_memory,
+    outages.not_there_yet,
+    failovers.sentinel_failover,
+    failovers.sentinel_demoted,
+    failovers.cluster_failover,
+    failovers.cluster_frozen,
+    failovers.cluster_demoted,
+    kills.instance_killed,
+    kills.holder_killed,
+    flood.key_flood,
+    misuse.slow_callers,
+    misuse.reset_flood,
+    misuse.bad_input,
+    sabotage.off_by_one,
+    sabotage.charges_refusals,
+]
+_HEADINGS = [
+    *("fault", "result", "calls", "failed", "over-admitted", "counts lost"),
+    *("slowest answer", "right again after", "notes"),
+]
+
+
+def _run(scenario: Scenario, form: Form, folder: Path, binary: str) -> Result:
+    folder /= scenario.__name__
+    folder.mkdir()
+    with ExitStack() as stack:
+        trial = Trial(form, folder, binary, stack)
+        try:
+            scenario(trial)
+            trial.judge()
+        except Exception:  # the other scenarios still have something to say
+            trial.result.violations.append(traceback.format_exc())
+    return trial.result
+
+
+def _cells(scenario: Scenario, result: Result) -> list[str]:
+    found = result.findings
+    notes = list(result.notes)
+    if result.failed:
+        notes.append(f"{found.charged_unanswered} charges for failed calls")
+    return [
+        scenario.__doc__ or scenario.__name__,
+        "**VIOLATED**" if result.violations else "ok",
+        *(f"{n:,}" for n in (result.calls, result.failed, found.over_admitted, found.lost)),
+        f"{result.slowest * 1000:.0f} ms",
+        "" if result.recovery is None else f"{result.recovery:.2f} s",
+        "; ".join(notes),
+    ]
+
+
+def _print_row(cells: list[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> int:
+    by_name = {each.__name__: each for each in SCENARIOS}
+    parser = argparse.ArgumentParser("python -m chaos", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"only these: {', '.join(by_name)}")
+    parser.add_argument("--short", action="store_true", help="brief faults and loose times, for CI")
+    parser.add_argument("--server", help="the redis-server or valkey-server to run")
+    parser.add_argument("--keep", action="store_true", help="keep the records even if all is well")
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(by_name):
+        parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
+    binary = shutil.which(options.server or find_server())
+    if not binary:
+        parser.error(f"no such program: {options.server}")
+
+    form, folder = SHORT if options.short else FULL, Path(tempfile.mkdtemp(prefix="chaos-"))
+    violations = []
+    _print_row(_HEADINGS)
+    print("|---" * len(_HEADINGS) + "|")
+    chosen = [by_name[name] for name in dict.fromkeys(options.names)] or SCENARIOS
+    run = partial(_run, form=form, folder=folder, binary=os.path.abspath(binary))
+    with ThreadPoolExecutor(form.at_once) as pool:
+        for scenario, result in zip(chosen, pool.map(run, chosen), strict=True):
+            _print_row(_cells(scenario, result))
+            violations += [f"{scenario.__name__}: {each}" for each in result.violations[:5]]
+    if violations or options.keep:
+        print("", *violations, f"The verdicts and logs are in {folder}", sep="\n", file=sys.stderr)
+    else:
+        shutil.rmtree(folder)
+    return bool(violations)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

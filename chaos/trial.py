@@ -1,0 +1,181 @@
+"""One scenario's servers, load and result."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, suppress
+from dataclasses import dataclass, field
+from math import inf
+from pathlib import Path
+from time import monotonic
+
+import psutil
+
+from chaos import checker, record
+from chaos.forms import Form
+from chaos.load import ALGORITHMS, DOMAIN, SIZE, Caller, Load
+from chaos.record import LATE, Call, Period
+from harness import topologies
+from harness.servers import Service, ratekeeper
+from harness.topologies import Setup, Topology
+
+SLOTS, LEASE_SECONDS, LOGINS_A_MINUTE = 3, 3, 5
+
+_LIMITS = {
+    **{name: f"rate: {SIZE}/y, algorithm: {name}" for name in ALGORITHMS},
+    "job": f"concurrency: {SLOTS}, lease: {LEASE_SECONDS}s",
+    "export": f"concurrency: {SLOTS}, lease: 10m",
+    "login": f"rate: {LOGINS_A_MINUTE}/m",
+    "daily": "rate: 100/d",
+    "noise": "rate: 100/s",
+}
+
+
+def rules(limits: Mapping[str, str]) -> str:
+    """Each limit goes by the attribute of its own name."""
+    return f"domain: {DOMAIN}\nlimits:\n" + "".join(
+        f'  - {{name: {name}, when: {{{name}: "*"}}, per: {name}, {settings}}}\n'
+        for name, settings in (_LIMITS | dict(limits)).items()
+    )
+
+
+@dataclass
+class Result:
+    calls: int = 0
+    failed: int = 0
+    slowest: float = 0
+    recovery: float | None = None
+    findings: checker.Findings = field(default_factory=checker.Findings)
+    notes: list[str] = field(default_factory=list)
+    violations: list[str] = field(default_factory=list)
+
+
+class Trial:
+    """A scenario starts a store and the service, and then does its harm."""
+
+    topology: Topology
+    caller: Caller
+    load: Load
+
+    def __init__(self, form: Form, folder: Path, binary: str, stack: ExitStack) -> None:
+        self.form, self.folder, self.stack = form, folder, stack
+        self.rules_file = folder / "rules.yaml"
+        self.instances: list[Service] = []
+        self.result = Result()
+        self.outage: Period | None = None  # only then, and while it recovers, may calls fail
+        self.may_lose: Period | None = None
+        self.is_sabotaged = False  # if so, the checker must object
+        self._binary = binary
+        self._is_cluster = False
+        self._logs: list[Path] = []
+        self._memory_growth = 0
+
+    def store(
+        self,
+        shape: Callable[[Path, Setup], AbstractContextManager[Topology]] = topologies.single,
+        config: Sequence[str] = (),
+        failure_timeout_ms: int = Setup.failure_timeout_ms,
+    ) -> Topology:
+        setup = Setup(self._binary, config=config, failure_timeout_ms=failure_timeout_ms)
+        self._is_cluster = shape is topologies.cluster
+        self.topology = self.stack.enter_context(shape(self.folder, setup))
+        return self.topology
+
+    def serve(
+        self, *options: str, url: str = "", env: Mapping[str, str] | None = None, ready: bool = True
+    ) -> None:
+        """Start two instances and the load, and let it run for a while."""
+        self.rules_file.write_text(rules({}))
+        arguments = self.rules_file, "--redis", url or self.topology.url, *self.form.options
+
+        def start(grpc_port: int = 0) -> Service:
+            service = self.stack.enter_context(
+                ratekeeper(
+                    self.folder, *arguments, *options, env=env, ready=ready, grpc_port=grpc_port
+                )
+            )
+            self._logs.append(service.log_file)
+            return service
+
+        self._start = start
+        with ThreadPoolExecutor() as pool:
+            self.instances = list(pool.map(start, [0, 0]))
+        self.caller = Caller(each.grpc_port for each in self.instances)
+        self.stack.callback(self.caller.close)
+        self.load = Load(self.caller, self.form.deadline)
+        self.stack.callback(self.load.stop)
+        if ready:
+            self.load.wait_for_calls(self.form.calls_around)
+
+    def replace(self, index: int) -> None:
+        """Start an instance on the gRPC port of one that has stopped."""
+        self.instances[index] = self._start(self.instances[index].grpc_port)
+
+    def watch_memory(self) -> None:
+        processes = [psutil.Process(each.process.pid) for each in self.instances]
+        before = [each.memory_info().rss for each in processes]
+        stopping = threading.Event()
+
+        def watch() -> None:
+            with suppress(psutil.Error):
+                while not stopping.wait(0.02):
+                    for process, start in zip(processes, before, strict=True):
+                        growth = process.memory_info().rss - start
+                        self._memory_growth = max(self._memory_growth, growth, 1)
+
+        threading.Thread(target=watch, daemon=True).start()
+        self.stack.callback(stopping.set)
+
+    def note(self, text: str) -> None:
+        self.result.notes.append(text)
+
+    def require(self, condition: object, violation: str) -> None:
+        if not condition:
+            self.result.violations.append(violation)
+
+    def judge(self) -> None:
+        """Let the load run on after the fault, stop it, and check all that it was told."""
+        self.load.wait_for_verdicts(self.form.calls_around)
+        self.load.stop()
+        calls = self.load.calls
+        record.save(calls, self.folder / "verdicts.jsonl")
+        self._judge_answers(calls)
+        self._judge_counts(calls)
+        if self._memory_growth:
+            growth_mb = self._memory_growth / 2**20
+            self.note(f"RSS +{growth_mb:.0f} MB")
+            self.require(growth_mb <= self.form.memory_growth_mb, "memory grew too much")
+        self.require(all(each.process.poll() is None for each in self.instances), "a server died")
+        for log in self._logs:
+            self.require("Traceback" not in log.read_text(errors="replace"), f"a crash in {log}")
+
+    def _judge_answers(self, calls: list[Call]) -> None:
+        result, failed = self.result, [call for call in calls if call.has_failed]
+        result.calls, result.failed = len(calls), len(failed)
+        result.slowest = max(call.ended - call.sent for call in calls)
+        late = sum(call.outcome == LATE for call in calls)
+        self.require(not late, f"{late} calls had no answer by their deadline")
+        if self.outage:
+            last = max((call.ended for call in failed), default=-inf)
+            result.recovery = max(last - self.outage.end, 0)
+            self.require(result.recovery <= self.form.recovery, "recovery took too long")
+            failed = [call for call in failed if call.ended < self.outage.start]
+        self.require(not failed, f"{len(failed)} calls failed without cause, such as {failed[:1]}")
+
+    def _judge_counts(self, calls: list[Call]) -> None:
+        keys = list({key for call in calls for key in call.keys})
+        give_back_seconds = self.form.give_back_seconds if self._is_cluster else None
+        # On a cluster, the last refusals may still be giving back.
+        give_up_at = monotonic() + (give_back_seconds or 0)
+        while True:
+            used = self.caller.used(keys)
+            found = checker.check(calls, SIZE, used, self.may_lose, give_back_seconds)
+            if not found.violations or monotonic() > give_up_at:
+                break
+        self.result.findings = found
+        if self.is_sabotaged:
+            self.require(found.violations, "the checker noticed nothing")
+            kinds = sorted({each.partition(":")[0] for each in found.violations})
+            self.note(f"{len(found.violations)} objections: {', '.join(kinds)}")
+        else:
+            self.result.violations += found.violations
