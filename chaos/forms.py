@@ -21,7 +21,6 @@ class Form:
     flood_rate: int  # keys a second
     flood_memory_mb: int
     misuse_seconds: float
-    memory_growth_mb: int = 128  # of one instance
 
 
 FULL = Form(

@@ -13,6 +13,8 @@ from time import monotonic, sleep
 from chaos.load import DOMAIN, request
 from chaos.trial import Trial
 from harness import wire
+from ratekeeper_server.rpc.grpc import MAX_BUFFERED
+from ratekeeper_server.rpc.listener import MAX_HELD
 
 _MESSAGE = wire.grpc_message(request([("noise", "1")]).SerializeToString())
 _FORWARDED = {"X-Forwarded-For": "192.0.2.1", "X-Forwarded-Uri": "/"}
@@ -24,6 +26,8 @@ _VALID = {
     "spoe": wire.SPOP_HELLO + _NOTICE,
 }
 _NEARLY_TOO_LARGE = 1_000_000
+# The server's budgets for its three ports, and a quarter more for the allocator.
+_ALLOWED_GROWTH = (3 * MAX_HELD + MAX_BUFFERED) * 5 // 4
 
 
 @dataclass
@@ -42,14 +46,14 @@ def _slow() -> Iterator[_Misuser]:
 
 
 def _unfinished() -> Iterator[_Misuser]:
-    """Together, several times the memory that an instance may grow by."""
+    """Each port gets about four times its budget."""
     filler, length = bytes(_NEARLY_TOO_LARGE), _NEARLY_TOO_LARGE + 1
     starts = {
         "grpc": wire.PREFACE + wire.grpc_call(1, b"\0" + length.to_bytes(4) + filler, ends=False),
         "http": wire.http_request("/json", {"Content-Length": str(length)}, "POST") + filler,
         "spoe": wire.SPOP_HELLO + length.to_bytes(4) + filler,
     }
-    for _ in range(200):
+    for _ in range(250):
         for port, data in starts.items():
             yield _Misuser(port, [data])
 
@@ -151,7 +155,7 @@ def _misuse(
 def _run(trial: Trial, *kinds: Callable[[], Iterator[_Misuser]]) -> None:
     trial.store()
     trial.serve()
-    trial.watch_memory()
+    trial.watch_memory(_ALLOWED_GROWTH)
     target, began = trial.instances[0], monotonic()
     ports = {"grpc": target.grpc_port, "http": target.http_port, "spoe": target.spoe_port}
     # In another process, so that it does not delay the callers that are being timed.

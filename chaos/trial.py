@@ -68,7 +68,7 @@ class Trial:
         self._binary = binary
         self._is_cluster = False
         self._logs: list[Path] = []
-        self._memory_growth = 0
+        self._memory_growth = self._allowed_growth = 0
 
     def store(
         self,
@@ -111,7 +111,9 @@ class Trial:
         """Start an instance on the gRPC port of one that has stopped."""
         self.instances[index] = self._start(self.instances[index].grpc_port)
 
-    def watch_memory(self) -> None:
+    def watch_memory(self, allowed: int = 32 << 20) -> None:
+        """From now on, no instance may grow by more than that many bytes."""
+        self._allowed_growth = allowed
         processes = [psutil.Process(each.process.pid) for each in self.instances]
         before = [each.memory_info().rss for each in processes]
         stopping = threading.Event()
@@ -142,9 +144,8 @@ class Trial:
         self._judge_answers(calls)
         self._judge_counts(calls)
         if self._memory_growth:
-            growth_mb = self._memory_growth / 2**20
-            self.note(f"RSS +{growth_mb:.0f} MB")
-            self.require(growth_mb <= self.form.memory_growth_mb, "memory grew too much")
+            self.note(f"RSS +{self._memory_growth / 2**20:.0f} MB")
+            self.require(self._memory_growth <= self._allowed_growth, "memory grew too much")
         self.require(all(each.process.poll() is None for each in self.instances), "a server died")
         for log in self._logs:
             self.require("Traceback" not in log.read_text(errors="replace"), f"a crash in {log}")

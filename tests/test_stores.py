@@ -10,12 +10,14 @@ from urllib.parse import quote
 
 import httpx
 import pytest
+from redis.crc import key_slot
 
 from harness import topologies
 from harness.processes import ROOT, free_port, wait_until
 from harness.servers import RATEKEEPER, Service, ratekeeper
 from harness.topologies import SERVERS, Setup, Topology
 from ratekeeper.v1 import limiter_pb2 as pb
+from ratekeeper_server.store.keys import TAGS
 from tests.calls import at_once, check, check_many, check_request, error_of, on_lease, settle
 from tests.docs import code_blocks
 
@@ -139,6 +141,23 @@ def test_a_script_flush_fails_no_call_and_loses_no_count(store, pair):
             node.run("SCRIPT", "FLUSH")
 
         assert {each.limit.remaining for each in check_many(service, checks)} == {20 - used}
+
+
+def test_a_call_follows_its_slot_to_the_node_that_imports_it(store, pair):
+    if len(store.topology.primaries) == 1:
+        pytest.skip("only a cluster has slots")
+    (source, target, _), slot = store.topology.primaries, key_slot(TAGS[0])
+    target.run("CLUSTER", "SETSLOT", slot, "IMPORTING", source.run("CLUSTER", "MYID"))
+    source.run("CLUSTER", "SETSLOT", slot, "MIGRATING", target.run("CLUSTER", "MYID"))
+    try:
+        checks = [check_request(f"bucket={n}") for n in range(200)]
+        for used, service in enumerate(pair, 1):
+            assert {each.limit.remaining for each in check_many(service, checks)} == {20 - used}
+        assert target.run("CLUSTER", "COUNTKEYSINSLOT", slot)
+    finally:
+        for node in source, target:
+            node.run("FLUSHALL")
+            node.run("CLUSTER", "SETSLOT", slot, "STABLE")
 
 
 def test_the_right_password_is_shown_nowhere(store, pair):
