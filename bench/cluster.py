@@ -5,7 +5,7 @@ from redis import Redis
 from bench.rig import Figures, Rig, median_of, print_table
 from bench.traffic import Traffic, callers
 from bench.versus import LIMIT, MANY, RULES
-from harness.servers import local_cluster
+from harness.topologies import local_cluster
 
 
 def run(rig: Rig, calls: int, rounds: int) -> None:

@@ -26,10 +26,15 @@ class Service(Child):
     grpc_port: int
     http_port: int
     spoe_port: int
+    admin_port: int = 0
 
     @property
     def grpc(self) -> str:
         return f"127.0.0.1:{self.grpc_port}"
+
+    @property
+    def admin(self) -> str:
+        return f"127.0.0.1:{self.admin_port}"
 
     @property
     def http(self) -> str:
@@ -47,7 +52,11 @@ def ratekeeper(
     """Run `ratekeeper serve` in `folder`, on free ports."""
     grpc_port, http_port, spoe_port = grpc_port or free_port(), free_port(), free_port()
     ports = ["--grpc", f"127.0.0.1:{grpc_port}", "--http", f"127.0.0.1:{http_port}"]
+    admin_port = free_port()
+    ports += ["--admin", f"127.0.0.1:{admin_port}"]
     command = [RATEKEEPER, "serve", *arguments, *ports, "--spoe", f"127.0.0.1:{spoe_port}"]
     with child(command, folder / f"ratekeeper-{http_port}.log", env) as running:
         running.wait_until(lambda: "ready:" in running.log if ready else is_listening(http_port))
-        yield Service(running.process, running.log_file, grpc_port, http_port, spoe_port)
+        yield Service(
+            running.process, running.log_file, grpc_port, http_port, spoe_port, admin_port
+        )

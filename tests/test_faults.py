@@ -115,7 +115,7 @@ def test_the_service_waits_for_redis_and_outlives_it(serve, tmp_path):
 def test_a_connection_closed_while_idle_fails_no_call(serve, db):
     service = serve(RULES)
     db.client_kill_filter(_type="normal")
-    wait_until(lambda: len(db.client_list()) == 2)
+    wait_until(lambda: any(each["cmd"] == "evalsha" for each in db.client_list()))
 
     assert passes(service, "user=kim")
 

@@ -108,7 +108,7 @@ def test_what_the_end_user_gets(start, service, name):
 @pytest.mark.parametrize("name", ALL)
 def test_an_end_user_chooses_no_bucket_and_is_charged_once(start, service, name):
     http = start(name, service)
-    before = metric(service, "decisions_total")
+    before = metric(service, "requests_total")
     forged = [
         {},
         {"X-Forwarded-For": "192.0.2.1", "X-Real-IP": "192.0.2.1", "Forwarded": "for=192.0.2.1"},
@@ -128,7 +128,7 @@ def test_an_end_user_chooses_no_bucket_and_is_charged_once(start, service, name)
 
     unasked = name == "envoy"  # it rejects that Connection header itself
     assert statuses == [200, 200, 429, 429, 400 if unasked else 429, 429, 429]
-    assert metric(service, "decisions_total") == before + 7 - unasked
+    assert metric(service, "requests_total") == before + 7 - unasked
 
 
 @pytest.mark.parametrize("name", ["nginx", "haproxy"])

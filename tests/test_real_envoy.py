@@ -35,7 +35,7 @@ def test_five_of_seven_logins_pass_over_two_instances(shop):
     assert [reply.headers["x-ratelimit-remaining"] for reply in replies] == list("4321000")
     assert replies[0].headers["x-ratelimit-limit"] == '5, 5;w=60;name="login"'
     assert 1 <= int(replies[-1].headers["retry-after"]) <= 60
-    assert sorted(metric(each, "decisions_total") for each in shop.instances) == [3, 4]
+    assert sorted(metric(each, "requests_total") for each in shop.instances) == [3, 4]
 
 
 def test_a_header_that_is_not_utf8_is_counted_like_any_other(shop):

@@ -29,10 +29,10 @@ _REFUSED: Final = {
     "STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT": ("", "set `count_denied: false` on each limit"),
 }
 _WARNED_OF: Final = re.compile(
-    "USE_STATSD|USE_DOG_STATSD|USE_PROMETHEUS|TRACING_ENABLED|DEBUG_(HOST|PORT)|NEAR_LIMIT_RATIO"
+    "USE_STATSD|USE_DOG_STATSD|TRACING_ENABLED|DEBUG_(HOST|PORT)|NEAR_LIMIT_RATIO"
     "|GRPC_MAX_CONNECTION_AGE_GRACE|LOCAL_CACHE_SIZE_IN_BYTES|REDIS_HEALTH_CHECK_ACTIVE_CONNECTION"
     "|FORCE_START_WITHOUT_INITIAL_CONFIG|HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED"
-    "|STATSD_.*|PROMETHEUS_.*"
+    "|STATSD_.*|PROMETHEUS_(?!ADDR|PATH).*"
 )
 
 
@@ -101,12 +101,20 @@ def translate(environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str]
         ),
         "envoy_metadata": env.flag("RESPONSE_DYNAMIC_METADATA"),
         "envoy_shadow": env.flag("SHADOW_MODE"),
+        "envoy_metrics": True,
         "log_level": _LEVELS.get(level, level),
         "log_format": env.choice("LOG_FORMAT", "text", "json"),
     }
     for ours, theirs in _DURATIONS.items():
         if duration := env.text(theirs):
             settings[ours] = env.parsed(_seconds, duration, theirs)
+    if env.flag("USE_PROMETHEUS"):
+        place = env.text("PROMETHEUS_ADDR", ":9090")
+        place = "0.0.0.0" * place.startswith(":") + place
+        settings["metrics"] = env.parsed(parse_address, place, "PROMETHEUS_ADDR")
+        settings["metrics_route"] = (
+            env.text("PROMETHEUS_PATH", "/metrics").lstrip("/").split("/")[0]
+        )
     if env.flag("GRPC_SERVER_USE_TLS"):
         settings |= _tls(env)
     return settings, [f"these variables have no effect: {', '.join(ignored)}"] * bool(ignored)

@@ -13,6 +13,7 @@ class _Json(logging.Formatter):
                 "@timestamp": datetime.fromtimestamp(record.created, UTC).isoformat(),
                 "level": record.levelname.lower(),
                 "@message": super().format(record),
+                **getattr(record, "fields", {}),
             }
         )
 
@@ -24,3 +25,4 @@ def set_up(level: str, form: str) -> None:
     )
     logging.basicConfig(handlers=[handler])
     logging.getLogger("ratekeeper_server").setLevel(level.upper())
+    logging.getLogger("ratekeeper_server.audit").setLevel(logging.INFO)  # every change is logged

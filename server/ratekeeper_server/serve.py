@@ -10,10 +10,11 @@ from multiprocessing.sharedctypes import RawArray
 import uvloop
 
 from ratekeeper_server import ports
+from ratekeeper_server.monitoring.totals import new_slots
 from ratekeeper_server.rpc.security import Certificates
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.service import Shared, run_service
-from ratekeeper_server.settings import Settings
+from ratekeeper_server.settings import Settings, is_loopback
 from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.store.embedded import embedded_redis
 from ratekeeper_server.workers import supervise
@@ -48,18 +49,33 @@ def _prepare(stack: ExitStack, settings: Settings) -> Shared:
     if settings.tls_cert and settings.tls_key:
         files = Certificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
         tls = {name: files.contexts[_PROTOCOLS[name]] for name in settings.tls_ports}
-    addresses = {"gRPC": settings.grpc, "HTTP": settings.http, "SPOE": settings.spoe}
+        if "HTTP" in tls and not is_loopback(settings.admin.host):
+            # Without client certificates, which browsers seldom have.
+            tls["admin"] = Certificates(files.cert, files.key, None).contexts["http/1.1"]
+    addresses = {
+        "gRPC": settings.grpc,
+        "HTTP": settings.http,
+        "SPOE": settings.spoe,
+        "metrics": settings.metrics,
+    }
     sockets = {
         name: ports.listen(stack, name, address, settings.workers)
         for name, address in addresses.items()
         if address
     }
+    try:
+        sockets["admin"] = ports.listen(stack, "admin", settings.admin, settings.workers)
+    except ports.CannotListen as error:
+        if settings.needs_admin:
+            raise
+        log.warning("this instance has no admin port: %s", error)
     haproxy_log = ports.listen_by_udp(stack, sockets["SPOE"][0]) if settings.spoe else None
     url = settings.redis
     if url == "embedded":
         url = stack.enter_context(embedded_redis(settings.data_dir))
         log.info("the embedded Redis keeps its data in %s", settings.data_dir.resolve())
-    return Shared(settings, rules, url, sockets, haproxy_log, tls, RawArray("b", settings.workers))
+    ready, totals = RawArray("b", settings.workers), new_slots(settings.workers)
+    return Shared(settings, rules, url, sockets, haproxy_log, tls, ready, totals)
 
 
 def _allow_more_files() -> None:

@@ -3,11 +3,13 @@
 import asyncio
 import gc
 import logging
+import mmap
 import multiprocessing
 import signal
 import socket
 import ssl
 import sys
+from collections import Counter
 from ctypes import Array
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +18,20 @@ from typing import Any, Final
 from grpc_health.v1 import health_pb2
 
 from ratekeeper.v1 import limiter_pb2
+from ratekeeper_server.control.counters import Counters
+from ratekeeper_server.control.fleet import Fleet
+from ratekeeper_server.control.override_table import OverrideTable
+from ratekeeper_server.control.overrides import Overrides
 from ratekeeper_server.engine import Engine
-from ratekeeper_server.frontends import api, envoy, envoy_json, envoy_schema, probes, spoe
+from ratekeeper_server.frontends import admin, api, envoy, envoy_json, envoy_schema, probes, spoe
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.frontends.forward_auth import ForwardAuth
 from ratekeeper_server.frontends.gateway import Gateways
-from ratekeeper_server.metrics import Metrics
+from ratekeeper_server.monitoring import envoy_metrics
+from ratekeeper_server.monitoring.metrics import Metrics
+from ratekeeper_server.monitoring.refusal_log import RefusalLog
+from ratekeeper_server.monitoring.reporter import Reporter
+from ratekeeper_server.monitoring.totals import Key, Totals
 from ratekeeper_server.ports import address_of
 from ratekeeper_server.rpc.grpc import GrpcServer
 from ratekeeper_server.rpc.health import Health
@@ -31,7 +41,7 @@ from ratekeeper_server.rpc.reflection import reflection
 from ratekeeper_server.rpc.spop import SpopServer
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.settings import Settings
-from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.script import Script
 
@@ -51,101 +61,140 @@ class Shared:
     haproxy_log: socket.socket | None
     tls: dict[str, ssl.SSLContext]
     ready: Array[Any]  # in shared memory: whether each worker has ever been
+    totals: list[mmap.mmap]
 
 
-def _tune_interpreter() -> None:
+class _Service:
+    def __init__(self, shared: Shared, worker: int) -> None:
+        self._shared, self._worker = shared, worker
+        self._sockets = {name: each[worker] for name, each in shared.sockets.items()}
+        self.settings = settings = shared.settings
+        self.rules = shared.rules
+        self.keys = Keys(settings.prefix, settings.secret)
+        self.store = Store(shared.redis_url, Script(self.keys), settings.redis_timeout)
+        self.engine = Engine(self.store)
+        self.overrides = OverrideTable(self.store, self.engine)
+        self.fleet = Fleet(self.store)
+        self.totals = Totals(shared.totals, worker)
+        name = settings.name or f"{socket.gethostname()}:{address_of(self._sockets['gRPC']).port}"
+        self.reporter = Reporter(
+            self.engine.tally,
+            self.totals,
+            RefusalLog(settings.log_refusals),
+            self.fleet,
+            self.rules,
+            {"name": name, "worker": worker},
+            self.keys.secret,
+        )
+        self.health = Health(["ratelimit", envoy.SERVICE, api.SERVICE])
+        self.servers = self._decision_servers() | {"admin": self._admin_server()}
+
+    def _decision_servers(self) -> dict[str, Listener[Any]]:
+        settings, rules, engine = self.settings, self.rules, self.engine
+        token, age, extras = settings.token.encode(), settings.max_connection_age, None
+        if settings.envoy_headers or settings.envoy_metadata:
+            names = settings.envoy_header_names * settings.envoy_headers
+            extras = Extras(names, settings.envoy_metadata)
+        for_envoy = envoy.EnvoyService(
+            rules, engine, extras, settings.max_delay, settings.envoy_shadow
+        )
+        gateways = Gateways(rules, engine, settings.max_delay)
+        described = [envoy_schema.public_file(), limiter_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
+        methods = for_envoy.methods | api.ApiService(rules, engine).methods
+        methods |= self.health.methods | reflection(described)
+        more = envoy_metrics.families if settings.envoy_metrics else None
+        metrics = Metrics(self._summed, rules, self.store, lambda: not engine.is_down, more)
+        routes = ForwardAuth(gateways).routes | probes.routes(self.health, metrics.scrape)
+        routes["json"] = partial(envoy_json.should_rate_limit, for_envoy)
+        return {
+            "gRPC": GrpcServer(methods, token, age, engine.is_overloaded, self._count_shed),
+            "HTTP": HttpServer(routes, token, probes.PUBLIC, age),
+            "SPOE": SpopServer(partial(spoe.handle, gateways)),
+            "metrics": HttpServer({settings.metrics_route: routes["metrics"]}, token),
+        }
+
+    def _admin_server(self) -> HttpServer:
+        token = self.settings.admin_token.encode()
+        counters = Counters(self.rules, self.engine, self.store, self.overrides)
+        overrides = Overrides(self.rules, self.overrides, self.keys.secret)
+        site = admin.Admin(self.rules, self.store, self.fleet, counters, overrides, bool(token))
+        return HttpServer(site.routes, token, admin.PUBLIC)
+
+    def _summed(self) -> Counter[Key]:
+        self.reporter.gather()
+        return self.totals.summed()
+
+    def _count_shed(self) -> None:
+        self.engine.tally.totals["shed_connections"] += 1
+
+    async def _start(self) -> None:
+        """Listen, and become ready once every worker can decide."""
+        shared = self._shared
+        is_replacement = all(shared.ready)
+        # If Redis is there, no call may be decided before the overrides are known.
+        while not self.overrides.is_loaded and not self.engine.is_down:
+            await asyncio.sleep(0.005)
+        for name, bound in self._sockets.items():
+            await self.servers[name].start(bound, shared.tls.get(name))
+        if shared.haproxy_log:
+            await asyncio.get_running_loop().create_datagram_endpoint(
+                partial(spoe.LogReader, self.engine), sock=shared.haproxy_log
+            )
+        while not all(shared.ready):
+            shared.ready[self._worker] = self.overrides.is_loaded
+            await asyncio.sleep(0.005)
+        self.health.set_serving(True)
+        if self._worker == 0 and not is_replacement:
+            places = {name: address_of(bound) for name, bound in self._sockets.items()}
+            if dashboard := places.pop("admin", None):
+                log.info(
+                    "the dashboard is at http%s://%s/", "s" * ("admin" in shared.tls), dashboard
+                )
+            log.info("ready: %s", ", ".join(f"{name} on {at}" for name, at in places.items()))
+
+    async def _stop(self) -> None:
+        log.info("stopping")
+        self.health.close()
+        await asyncio.gather(*[each.stop(GRACE_SECONDS) for each in self.servers.values()])
+        await self.engine.drain(GRACE_SECONDS)
+        await self.reporter.report(stopped=True)
+
+    async def run(self, stopping: asyncio.Event) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                jobs = self.engine.run(), self.overrides.follow(), self.rules.watch()
+                tasks = [group.create_task(each) for each in jobs]
+                tasks += map(group.create_task, (self.fleet.listen(), self.reporter.run()))
+                starting = group.create_task(self._start())
+                await stopping.wait()
+                starting.cancel()
+                await self._stop()
+                for task in tasks:
+                    task.cancel()
+        except* StoreUnfit as errors:
+            raise errors.exceptions[0] from None
+        finally:
+            await self.store.close()
+
+
+async def run_service(shared: Shared, worker: int) -> None:
+    """Raises StoreUnfit."""
+    loop = asyncio.get_running_loop()
+    stopping = asyncio.Event()
+    loop.add_signal_handler(signal.SIGHUP, shared.rules.reload_now)
+    loop.add_signal_handler(signal.SIGINT, stopping.set)
+    loop.add_signal_handler(signal.SIGTERM, stopping.set)
+    if supervisor := multiprocessing.parent_process():
+
+        def orphaned() -> None:
+            loop.remove_reader(supervisor.sentinel)
+            stopping.set()
+
+        loop.add_reader(supervisor.sentinel, orphaned)
+    service = _Service(shared, worker)
     # A reload runs in a thread, and the default would let it hold up each step of a call for 5 ms.
     sys.setswitchinterval(0.0002)
     # Calls make no cycles, so the collector would mostly scan what lives for ever.
     gc.freeze()
     gc.set_threshold(50_000)
-
-
-def _servers(
-    settings: Settings, rules: LiveRules, store: Store, engine: Engine, health: Health
-) -> dict[str, Listener[Any]]:
-    token, extras = settings.token.encode(), None
-    if settings.envoy_headers or settings.envoy_metadata:
-        extras = Extras(
-            settings.envoy_header_names * settings.envoy_headers, settings.envoy_metadata
-        )
-    for_envoy = envoy.EnvoyService(rules, engine, extras, settings.max_delay, settings.envoy_shadow)
-    gateways = Gateways(rules, engine, settings.max_delay)
-    described = [envoy_schema.public_file(), limiter_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
-    return {
-        "gRPC": GrpcServer(
-            for_envoy.methods
-            | api.ApiService(rules, engine).methods
-            | health.methods
-            | reflection(described),
-            token,
-            settings.max_connection_age,
-            engine.is_overloaded,
-        ),
-        "HTTP": HttpServer(
-            ForwardAuth(gateways).routes
-            | {"json": partial(envoy_json.should_rate_limit, for_envoy)}
-            | probes.routes(health, Metrics(rules, engine, store).scrape),
-            token,
-            probes.PUBLIC,
-            settings.max_connection_age,
-        ),
-        "SPOE": SpopServer(partial(spoe.handle, gateways)),
-    }
-
-
-async def run_service(shared: Shared, worker: int) -> None:
-    settings, rules = shared.settings, shared.rules
-    script = Script(Keys(settings.prefix, settings.secret))
-    store = Store(shared.redis_url, script, settings.redis_timeout)
-    engine = Engine(store)
-    health = Health(["ratelimit", envoy.SERVICE, api.SERVICE])
-    servers = _servers(settings, rules, store, engine, health)
-    sockets = {name: each[worker] for name, each in shared.sockets.items()}
-    where = ", ".join(f"{name} on {address_of(bound)}" for name, bound in sockets.items())
-
-    loop = asyncio.get_running_loop()
-    stopping = asyncio.Event()
-    loop.add_signal_handler(signal.SIGHUP, rules.reload_now)
-    loop.add_signal_handler(signal.SIGINT, stopping.set)
-    loop.add_signal_handler(signal.SIGTERM, stopping.set)
-    if supervisor := multiprocessing.parent_process():
-        loop.add_reader(supervisor.sentinel, stopping.set)
-
-    async def announce() -> None:
-        is_replacement = all(shared.ready)
-        while not all(shared.ready):
-            shared.ready[worker] = engine.is_ready
-            await asyncio.sleep(0.005)
-        health.set_serving(True)
-        if worker == 0 and not is_replacement:
-            log.info("ready: %s", where)
-
-    async def serve_until_stopped() -> None:
-        announcing = asyncio.create_task(announce())
-        await stopping.wait()
-        if supervisor:
-            loop.remove_reader(supervisor.sentinel)
-        log.info("stopping")
-        announcing.cancel()
-        health.close()
-        await asyncio.gather(*[servers[name].stop(GRACE_SECONDS) for name in sockets])
-        await engine.drain(GRACE_SECONDS)
-
-    _tune_interpreter()
-    for name, bound in sockets.items():
-        await servers[name].start(bound, shared.tls.get(name))
-    if shared.haproxy_log:
-        await loop.create_datagram_endpoint(
-            partial(spoe.LogReader, engine), sock=shared.haproxy_log
-        )
-    tasks = [
-        asyncio.create_task(each) for each in (engine.run(), rules.watch(), serve_until_stopped())
-    ]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        done.pop().result()
-    finally:
-        for task in tasks:
-            task.cancel()
-        await store.close()
+    await service.run(stopping)

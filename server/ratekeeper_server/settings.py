@@ -1,6 +1,7 @@
 """What `serve` is told."""
 
 from dataclasses import dataclass
+from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,6 +22,13 @@ def parse_address(text: str) -> Address:
     if not (colon and host and port.isdecimal() and int(port) < 65536):
         raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8081 or 0.0.0.0:8081")
     return Address(host.strip("[]"), int(port))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def parse_prefix(text: str) -> str:
@@ -48,6 +56,10 @@ class Settings:
     grpc: Address
     http: Address
     spoe: Address | None
+    admin: Address
+    needs_admin: bool  # if not, a second instance on one machine may start without it
+    admin_token: str
+    name: str
     workers: int
     max_connection_age: float
     tls_cert: Path | None
@@ -57,6 +69,7 @@ class Settings:
     token: str
     log_level: str
     log_format: str
+    log_refusals: str
     envoy_headers: bool
     envoy_metadata: bool
     envoy_header_names: tuple[str, ...] = (
@@ -65,3 +78,6 @@ class Settings:
         "RateLimit-Reset",
     )
     envoy_shadow: bool = False
+    envoy_metrics: bool = False
+    metrics: Address | None = None  # a port for them alone
+    metrics_route: str = "metrics"

@@ -305,12 +305,12 @@ def test_calls_are_spread_over_addresses(connect, serve):
     for addresses in [first.grpc, second.grpc], [f"ipv4:{first.grpc},{second.grpc}"]:
         limiter, before = (
             connect(addresses),
-            [metric(each, "decisions_total") for each in (first, second)],
+            [metric(each, "requests_total") for each in (first, second)],
         )
         for n in range(60):
             limiter.check({"user": n})
         assert all(
-            metric(each, "decisions_total") - was > 15
+            metric(each, "requests_total") - was > 15
             for each, was in zip((first, second), before, strict=True)
         )
     assert not connect(f"localhost:{first.grpc_port}").check(KIM).degraded

@@ -15,12 +15,21 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+ADMIN = "127.0.0.1:6070"
+
 
 def option(name: str, *parameter: str, **details: Any) -> Callable[[F], F]:
     """An option that is also an environment variable."""
     variable = "RATEKEEPER_" + name.removeprefix("--").replace("-", "_").upper()
     return click.option(
         name, *parameter, envvar=variable, show_envvar=True, show_default=True, **details
+    )
+
+
+def rules_argument(required: bool) -> Callable[[F], F]:
+    paths = click.Path(path_type=Path)
+    return click.argument(
+        "rules", nargs=-1, required=required, envvar="RATEKEEPER_RULES", type=paths
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from math import inf
+from time import monotonic
 from typing import Final
 
 from ratekeeper_server.engine.job import Chore, Job
@@ -23,6 +24,7 @@ def debt_of(job: Job) -> Job:
     """The same work without the caller, and all that it refers to."""
     debt = Chore()
     debt.charges, debt.holds, debt.waiting, debt.deadline = job.charges, None, False, inf
+    debt.submitted = monotonic()
     return debt
 
 

@@ -7,10 +7,10 @@ from time import monotonic
 from typing import Final
 
 from ratekeeper_server.engine.cluster import Cluster
-from ratekeeper_server.engine.job import Chore, Job
+from ratekeeper_server.engine.job import Awaited, Chore, Job
 from ratekeeper_server.engine.lane import Lane
 from ratekeeper_server.engine.tally import Tally
-from ratekeeper_server.model import RELEASE, Charge
+from ratekeeper_server.model import RELEASE, Charge, Outcome
 from ratekeeper_server.store.connection import IsCluster, Store
 from ratekeeper_server.store.leases import hold_charges, read_lease_id
 
@@ -24,6 +24,9 @@ STRICT_FOR, STRICT_SHARE = 0.1, 0.25
 class Engine:
     def __init__(self, store: Store) -> None:
         self.tally = Tally()
+        self.adjust: Callable[[list[Charge]], list[Charge]] | None = (
+            None  # while there are overrides
+        )
         self._store = store
         self._strict_until = 0.0
         self._lane = Lane(store, self.tally, self.give_back)
@@ -38,6 +41,13 @@ class Engine:
     def is_ready(self) -> bool:
         """Whether the script has run, at some time, wherever it will be needed."""
         return all(lane.has_connected for lane in self._lanes)
+
+    @property
+    def is_down(self) -> bool:
+        """Whether Redis, or one of its shards, is known not to answer."""
+        return any(
+            lane.is_down for lane in (self._cluster.owners if self._cluster else self._lanes)
+        )
 
     def is_overloaded(self, timeout: float) -> bool:
         """Whether so much is waiting that a new request would make others late."""
@@ -57,11 +67,18 @@ class Engine:
     def submit(self, job: Job, charges: list[Charge], timeout: float = inf) -> None:
         if charges:
             self.tally.requests += 1
-            self._enqueue(job, charges, timeout)
+            self._enqueue(job, self.adjust(charges) if self.adjust else charges, timeout)
         else:
             self.tally.unmatched += 1
             job.charges, job.holds = charges, None
             job.decided([])
+
+    async def ask(self, charges: list[Charge], is_counted: bool) -> list[Outcome]:
+        """For operators, with charges that are adjusted already. Raises StoreError."""
+        job = Awaited(is_counted)
+        self.tally.requests += is_counted
+        self._enqueue(job, charges, inf)
+        return await job.result
 
     async def run(self) -> None:
         """Keep the connections open. Raises StoreUnfit if Redis is wrong for us from the start."""

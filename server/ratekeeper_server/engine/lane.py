@@ -55,7 +55,8 @@ class Lane:
         job.charges = charges
         job.holds = None
         job.waiting = True
-        job.deadline = deadline = monotonic() + timeout * PATIENCE
+        job.submitted = now = monotonic()
+        job.deadline = deadline = now + timeout * PATIENCE
         if self.is_down:
             return self._drop(job)
         if len(self._queue) >= MAX_QUEUED:
@@ -190,17 +191,23 @@ class Lane:
 
     def _answer(self, batch: list[Job], reply: bytes) -> None:
         results = outcomes(reply)
-        end = 0
+        tally, end = self._tally, 0
+        tally.batches.observe(len(batch))
+        # They queued in order, so the one in the middle stands for all.
+        tally.latency.observe(monotonic() - batch[len(batch) // 2].submitted, len(batch))
         for job in batch:
             start = end
             end += len(job.charges)
             heard = False
             if job.waiting:
                 job.waiting = False
+                own = results[start:end]
                 if job.is_part:
                     job.decided_us = results[-1][0]
+                else:
+                    tally.record(job.charges, own)
                 try:
-                    heard = job.decided(results[start:end])
+                    heard = job.decided(own)
                 except Exception:
                     log.exception("could not answer a request")
                     job.failed("the answer could not be built")

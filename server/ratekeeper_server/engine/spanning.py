@@ -134,6 +134,8 @@ class Whole:
             job.holds = [hold for part in parts if part.holds for hold in part.holds] or None
         if job.is_part:
             job.decided_us = min((part.decided_us for part in took), default=0)
+        else:
+            self._cluster.tally.record(job.charges, outcomes)
         if not job.decided(outcomes):
             self._cluster.give_back(job)
 

@@ -76,7 +76,7 @@ class _TreeCheck(_Check):
 
     def decided(self, outcomes: list[Outcome]) -> bool:
         refused = outcomes[0][0] & REFUSED if outcomes else 0
-        reply = envoy_reply.by_descriptor(refused, self.rules, outcomes)
+        reply = envoy_reply.by_descriptor(refused, self.rules, self.charges, outcomes)
         if self.extend:
             reply = self.extend(reply, self.rules)
         if self.is_plain:

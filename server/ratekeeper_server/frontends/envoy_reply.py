@@ -16,7 +16,16 @@ from ratekeeper.v1.envoy_pb2 import RateLimitResponse as _Reply
 from ratekeeper.v1.envoy_pb2 import Unit
 from ratekeeper_server.decision import Decision
 from ratekeeper_server.frontends.headers import headers_for
-from ratekeeper_server.model import NEVER, OVER, SECOND_US, UNITS_US, Limit, Outcome, Response
+from ratekeeper_server.model import (
+    NEVER,
+    OVER,
+    SECOND_US,
+    UNITS_US,
+    Charge,
+    Limit,
+    Outcome,
+    Response,
+)
 from ratekeeper_server.rules.descriptor_tree import Rule
 
 UNIT_LENGTHS_US: Final = {Unit.Value(name.upper()): us for name, us in UNITS_US.items()}
@@ -36,12 +45,14 @@ _UNLIMITED: Final = _Reply(
 ).SerializeToString()
 
 
-def by_descriptor(refused: int, rules: list[Rule], outcomes: list[Outcome]) -> bytes:
+def by_descriptor(
+    refused: int, rules: list[Rule], charges: list[Charge], outcomes: list[Outcome]
+) -> bytes:
     reply = [_OVER_LIMIT if refused else OK]
     index = 0
     for rule in rules:
         if rule.limit:
-            reply.append(_status(rule.limit, outcomes[index]))
+            reply.append(_status(charges[index][0], outcomes[index]))
             index += 1
         else:
             reply.append(_UNLIMITED if rule.unlimited else _NO_LIMIT)

@@ -188,7 +188,7 @@ class _Connection(Connection):
         """Refuse all the calls that we have not read. One by one, that would take all our time."""
         if self.has_called:
             self._is_shedding = True
-            self._server.shed += 1
+            self._server.on_shed()
             with suppress(NGH2Error):
                 self.http2.send_goaway()
             self.flush()
@@ -346,11 +346,12 @@ class GrpcServer(Listener[_Connection]):
         token: bytes = b"",
         max_age: float = 0,
         is_overloaded: Callable[[float], bool] = lambda timeout: False,
+        on_shed: Callable[[], object] = lambda: None,
     ) -> None:
         super().__init__(lambda: _Connection(self), max_age)
         self.token = token
         self.is_overloaded = is_overloaded
-        self.shed = 0  # connections
+        self.on_shed = on_shed
         self.methods = {path.encode(): method for path, method in methods.items()}
         self.buffered = 0
         self._unflushed: list[_Connection] = []

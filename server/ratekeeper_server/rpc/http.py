@@ -1,10 +1,11 @@
 """HTTP/1.1 over llhttp. Handlers are callbacks: an ASGI stack would cost more than a decision."""
 
+import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from functools import cache
-from typing import Final
+from typing import Any, Final
 
 import httptools
 
@@ -59,8 +60,36 @@ class Request:
         plain = ("Content-Type", "text/plain; charset=utf-8"), ("X-Content-Type-Options", "nosniff")
         return self.respond(status, (*plain, *headers), text.encode(errors="replace"))
 
+    @property
+    def peer(self) -> str:
+        return str((self._connection.transport.get_extra_info("peername") or ["?"])[0])
+
 
 Handler = Callable[[Request], object]
+
+_running: Final[set[asyncio.Task[None]]] = set()  # the loop keeps only weak references
+
+
+def in_task(handle: Callable[[Request], Coroutine[Any, Any, object]]) -> Handler:
+    """For a handler that has to wait."""
+
+    async def guarded(request: Request) -> None:
+        try:
+            await handle(request)
+        except Exception:
+            _report_failure(request)
+
+    def start(request: Request) -> None:
+        task = asyncio.create_task(guarded(request))
+        _running.add(task)
+        task.add_done_callback(_running.discard)
+
+    return start
+
+
+def _report_failure(request: Request) -> None:
+    log.exception("an HTTP handler failed")
+    request.respond_with_text(500, "the handler failed\n")
 
 
 class _Connection(Connection):
@@ -158,8 +187,7 @@ class _Connection(Connection):
         try:
             handler(request)
         except Exception:
-            log.exception("an HTTP handler failed")
-            request.respond_with_text(500, "the handler failed\n")
+            _report_failure(request)
 
     def finished(self, request: Request) -> None:
         self._waiting.popleft()

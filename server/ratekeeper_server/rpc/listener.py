@@ -85,6 +85,7 @@ class Listener(Generic[C]):
         self.loop = asyncio.get_running_loop()
         self.max_age = max_age
         self._new_connection = new_connection
+        self._server: asyncio.Server | None = None
 
     async def start(self, bound: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         self._server = await self.loop.create_server(
@@ -97,7 +98,8 @@ class Listener(Generic[C]):
 
     async def stop(self, grace: float) -> None:
         """Stop listening, and give open calls `grace` seconds to end."""
-        self._server.close()
+        if self._server:
+            self._server.close()
         give_up_at = self.loop.time() + grace
         asked: set[C] = set()
         while True:

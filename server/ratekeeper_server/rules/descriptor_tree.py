@@ -92,7 +92,7 @@ class DescriptorTree:
         specs: list[DescriptorSpec],
         path: tuple[int | str, ...],
         report: Callable[[tuple[int | str, ...], str], None],
-        above: tuple[str, ...],
+        above: tuple[DescriptorSpec, ...],
     ) -> None:
         for position, spec in enumerate(specs):
             here = (*path, "descriptors", position)
@@ -101,10 +101,8 @@ class DescriptorTree:
                 what = f"the value {quoted(spec.value)}" if value else "no value"
                 report(here, f"the key {quoted(spec.key)} with {what} is here twice; remove one")
             order = len(parent.by_value) + len(parent.by_key)
-            levels = (*above, f"{spec.key}={spec.value}" if value else spec.key)
-            node = _Node(
-                self._rule(spec, " ".join(levels)), order, entry if spec.share_threshold else None
-            )
+            levels = (*above, spec)
+            node = _Node(self._rule(spec, levels), order, entry if spec.share_threshold else None)
             if value:
                 parent.by_value[entry] = node
             else:
@@ -114,7 +112,7 @@ class DescriptorTree:
                 parent.wildcards.add(key + b"\0" + (value or b"*"), node)
             self._grow(node, spec.descriptors, here, report, levels)
 
-    def _rule(self, spec: DescriptorSpec, label: str) -> Rule:
+    def _rule(self, spec: DescriptorSpec, levels: tuple[DescriptorSpec, ...]) -> Rule:
         settings = spec.rate_limit
         if settings is None:
             return NO_RULE
@@ -128,7 +126,8 @@ class DescriptorTree:
             _counter(self._domain, rate.period_us if rate and is_window else 0),
             name=settings.name,
             domain=self._domain.decode(),
-            label=label,
+            label=" ".join(_level(each, "=") for each in levels),
+            levels=tuple(_level(each, "_") for each in levels),
             per=None,
             shadow=spec.shadow_mode,
             quota=spec.quota_mode,
@@ -187,6 +186,9 @@ class DescriptorTree:
         limit = self.with_reserve(rule, pairs).limit
         return [(limit, subject)] if limit else []
 
+    def owned_by(self, pairs: list[tuple[bytes, bytes]]) -> list[Match]:
+        return self.matches(pairs)
+
     def charges(self, descriptors: list[list[tuple[bytes, bytes]]]) -> list[Charge]:
         """For a request of Envoy's with these descriptors, at the usual cost."""
         rules, charges = [], []
@@ -214,6 +216,10 @@ def _below(parent: _Node, above: Branch) -> Iterator[tuple[Branch, _Node]]:
     for entry, node in sorted(children.items(), key=lambda child: child[1].position):
         yield (*above, entry), node
         yield from _below(node, (*above, entry))
+
+
+def _level(spec: DescriptorSpec, joint: str) -> str:
+    return f"{spec.key}{joint}{spec.value}" if spec.value else spec.key
 
 
 def _counter(domain: bytes, window_us: int) -> bytes:

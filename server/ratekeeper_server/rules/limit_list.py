@@ -102,6 +102,17 @@ class LimitList:
             raise TooLarge(f"{MAX_CHARGES - 1} limits that apply")
         return found
 
+    def owned_by(self, pairs: Pairs) -> list[Match]:
+        """The buckets that these attributes name, in limits whose `when` they do not rule out."""
+        attributes = self._reader.read(pairs)
+        found = []
+        for when, rule in self.entries:
+            if rule.per and all(name in attributes for name in rule.per):
+                known = {name: options for name, options in when.items() if name in attributes}
+                if not known or Index([(known, rule)]).matching(attributes):
+                    found += [(rule.whole, each) for each in _subjects(rule, attributes)]
+        return found
+
     def names_in(self, pairs: Pairs) -> frozenset[bytes]:
         return frozenset(self._reader.read(pairs))
 

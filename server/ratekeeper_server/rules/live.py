@@ -32,6 +32,7 @@ def _collector_off() -> Iterator[None]:
 class LiveRules:
     def __init__(self, sources: Sources) -> None:
         """Raises RulesError."""
+        self.loads = 0
         self.failed_reloads = 0
         self._sources = sources
         self._asked = asyncio.Event()
@@ -83,6 +84,7 @@ class LiveRules:
         self._loaded_from = self._loader.read
 
     def _announce(self) -> None:
+        self.loads += 1
         for warning in self.current.warnings:
             log.warning("%s", warning)
         log.info("loaded rules version %s: %s", self.current.version, self.current)

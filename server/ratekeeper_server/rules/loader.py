@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Final, TypeAlias
 
+from ratekeeper_server.model import Limit
 from ratekeeper_server.rules.addresses import Network
 from ratekeeper_server.rules.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.descriptor_tree import DescriptorTree
@@ -41,6 +43,12 @@ class Rules:
     domains: dict[bytes, Domain]
     version: str  # a hash of the files' contents
     warnings: list[Problem]
+
+    @cached_property
+    def limits(self) -> dict[tuple[str, str], Limit]:
+        """By domain and label."""
+        domains = self.domains.values()
+        return {(each.domain, each.label): each for domain in domains for each in domain.limits}
 
     def __str__(self) -> str:
         limits = sum(len(domain.limits) for domain in self.domains.values())

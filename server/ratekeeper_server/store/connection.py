@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any, Final, cast
 
 from redis import exceptions
+from redis.asyncio import Redis
 from redis.asyncio.connection import AbstractConnection
 
 from ratekeeper_server.store.link import Link, Reply, StoreError
@@ -51,6 +52,8 @@ class Store:
             raise StoreError(f"no answer within {self.timeout:g} s") from None
         except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
             raise StoreUnfit(f"Redis refused our credentials: {error}") from None
+        except (exceptions.AskError, exceptions.TryAgainError):
+            raise StoreError("its keys are moving to another shard; try again") from None
         except (exceptions.RedisError, OSError) as error:
             raise StoreError(str(error)) from None
 
@@ -78,6 +81,18 @@ class Store:
             connection = await self._open(node)
             await _check_server(connection)
             return await self._warm(connection, tag, on_replies)
+
+    async def primaries(self) -> list[Node]:
+        """Looks afresh, and checks that the server will do."""
+        async with self.attempt():
+            connection = self.topology.connection(await self.topology.primary())
+            try:
+                await connection.connect()
+                if await _check_server(connection) == "cluster":
+                    await self.topology.owners()
+            finally:
+                await connection.disconnect(nowait=True)
+            return await self.topology.primaries()
 
     async def owners(self) -> list[Node]:
         async with self.attempt():
@@ -113,6 +128,10 @@ class Store:
                     if await self.topology.primary() != node:
                         link.end(StoreError("another server has taken over"))
             await asyncio.sleep(MOVE_CHECK_PAUSE)
+
+    async def client(self, tag: int = 0) -> Redis:
+        """For everything but decisions. Use it within `attempt`."""
+        return self.topology.client(await self.topology.owner(tag))
 
     async def evicted_keys(self) -> int:
         total = 0

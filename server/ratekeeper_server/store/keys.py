@@ -20,7 +20,8 @@ TAGS: Final = b"18 Bh dj 1C d2 Sj uh dI 5E St Fn q6 F6 5f Wl FM".split()
 
 class Keys:
     def __init__(self, prefix: str = "", secret: str = "", tags: Sequence[bytes] = TAGS) -> None:
-        self._secret = blake2b(secret.encode()).digest() if secret else b""
+        self.secret = blake2b(secret.encode()).digest() if secret else b""
+        self._prefix, self._first_tag = prefix.encode(), tags[0]
         # Indexed by a digest's first byte.
         self.heads = {
             algorithm: [
@@ -30,9 +31,13 @@ class Keys:
             for algorithm in Algorithm
         }
 
+    def named(self, name: str) -> bytes:
+        """For what is not a counter. These are all under the first tag."""
+        return b"%b%b{%b}:%b" % (self._prefix, FORMAT, self._first_tag, name.encode())
+
     def hasher(self, limit: Limit) -> blake2b:
         """A hash that is waiting for a subject. Copy it for each one."""
-        return blake2b(join(limit.counter), digest_size=DIGEST_SIZE, key=self._secret)
+        return blake2b(join(limit.counter), digest_size=DIGEST_SIZE, key=self.secret)
 
 
 def key_name(heads: list[bytes], digest: bytes) -> bytes:

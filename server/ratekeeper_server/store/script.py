@@ -66,7 +66,7 @@ _Prepared = tuple[hashlib.blake2b, list[bytes], bool]
 
 class Script:
     def __init__(self, keys: Keys) -> None:
-        self._keys = keys
+        self.keys = keys
         self._prepared = lru_cache(maxsize=16_384)(self._prepare)
 
     def _prepare(self, limit: Limit) -> tuple[bytes, _Prepared]:
@@ -78,7 +78,7 @@ class Script:
         if algorithm in (Algorithm.token_bucket, _LEAKY_BUCKET):
             packed += _DOUBLE.pack(limit.size + limit.reserved)
         has_extras = bool(limit.block_us) or algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
-        return packed, (self._keys.hasher(limit), self._keys.heads[algorithm], has_extras)
+        return packed, (self.keys.hasher(limit), self.keys.heads[algorithm], has_extras)
 
     def digest(self, charge: Charge) -> bytes:
         """The hash in its key's name."""
@@ -92,6 +92,16 @@ class Script:
     def tag(self, charge: Charge) -> int:
         """The number of its key's hash tag."""
         return self.digest(charge)[0] % len(TAGS)
+
+    def _ban_key(self, limit: Limit, digest: bytes) -> bytes:
+        # A ban placed in shadow must not be enforced when the limit later is.
+        banned = digest[:-1] + bytes([digest[-1] ^ limit.shadow])
+        return key_name(self.keys.heads[Algorithm.ban], banned)
+
+    def keys_of(self, charge: Charge) -> tuple[bytes, bytes]:
+        """Its counter's, and its ban's."""
+        limit, digest = charge[0], self.digest(charge)
+        return key_name(self.keys.heads[limit.algorithm], digest), self._ban_key(limit, digest)
 
     def moved_to(self, charge: Charge, tag: int) -> Charge:
         """The same charge under a subject of that tag; always the same one."""
@@ -135,9 +145,7 @@ class Script:
                 if not has_extras:
                     continue
                 if limit.block_us and action == TAKE:
-                    # A ban placed in shadow must not be enforced when the limit later is.
-                    banned = digest[:-1] + bytes([digest[-1] ^ limit.shadow])
-                    keys.append(key_name(self._keys.heads[Algorithm.ban], banned))
+                    keys.append(self._ban_key(limit, digest))
                 if limit.algorithm is _LEAKY_BUCKET:
                     notes.append(_DOUBLE.pack(request.max_delay_us if action == TAKE else 0))
                 elif limit.algorithm is _SEMAPHORE:

@@ -67,6 +67,8 @@ class Topology:
             raise ValueError(f"the Redis URL has a bad option: {error}") from None
         self.has_sentinels = bool(self._name)
         self._owners: list[Node] = []  # of each tag, once we know this for a cluster
+        self._primary: Node | None = None  # that the sentinels last named
+        self.database = int(self._options.get("db", 0))
         self._clients: dict[Node, Redis] = {}
         self._sentinels: Sentinel | None = None
 
@@ -97,7 +99,7 @@ class Topology:
         return list(dict.fromkeys(self._owners)) or [await self.primary()]
 
     async def owner(self, tag: int) -> Node:
-        return self._owners[tag] if self._owners else await self.primary()
+        return self._owners[tag] if self._owners else self._primary or await self.primary()
 
     async def primary(self) -> Node:
         """The only one, or on a cluster some node."""
@@ -110,6 +112,7 @@ class Topology:
             raise exceptions.ConnectionError(
                 f"no sentinel names a primary for {self._name!r}"
             ) from None
+        self._primary = primary
         return primary
 
     def _new_sentinels(self) -> Sentinel:

@@ -1,0 +1,113 @@
+"""`ratekeeper check`, `inspect` and `reset`."""
+
+from math import ceil
+from typing import Any
+
+import click
+
+from ratekeeper_server.commands.output import print_json, print_line, print_table
+from ratekeeper_server.commands.remote import EXIT_CODES, Remote, asks_server, attributes_of
+
+_pairs = click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+_limit = click.option("--limit", metavar="NAME", help="Only this limit.")
+
+
+@click.command(epilog=f"Exits with 0 if it is allowed, 1 if it is refused, {EXIT_CODES}.")
+@click.argument("domain")
+@_pairs
+@click.option("--cost", type=click.IntRange(0), default=1, show_default=True, help="0 only looks.")
+@asks_server
+def check(remote: Remote, as_json: bool, domain: str, pairs: tuple[str, ...], cost: int) -> None:
+    """Send one request, which counts like any other but takes no slot.
+
+    \b
+      ratekeeper check shop path=/login client_ip=192.0.2.1
+    """
+    answer = remote.call("check", domain=domain, attributes=attributes_of(pairs), cost=cost)
+    if as_json:
+        print_json(answer)
+    else:
+        verdict = "Allowed" if answer["allowed"] else "Refused"
+        by = f" by {answer['limit']}" if answer["limit"] and not answer["allowed"] else ""
+        wait = f"; retry in {_span(answer['retry_after'])}" if answer["retry_after"] else ""
+        wait += f"; its turn is in {_span(answer['delay'])}" if answer["delay"] else ""
+        print_line(f"{verdict}{by} ({answer['reason'].replace('_', ' ')}){wait}.")
+        if answer["limits"]:
+            print_line()
+            _print_states(answer["limits"])
+    raise SystemExit(0 if answer["allowed"] else 1)
+
+
+@click.command(epilog=f"Exits with 0, or with {EXIT_CODES}.")
+@click.argument("domain")
+@_pairs
+@_limit
+@asks_server
+def inspect(
+    remote: Remote, as_json: bool, domain: str, pairs: tuple[str, ...], limit: str | None
+) -> None:
+    """Show what a caller has left, its slots and its ban, without spending.
+
+    Give the attributes that the limits are `per`.
+
+    \b
+      ratekeeper inspect shop client_ip=192.0.2.1
+    """
+    answer = remote.call("inspect", domain=domain, attributes=attributes_of(pairs), limit=limit)
+    print_json(answer) if as_json else _print_states(answer["limits"])
+
+
+@click.command(epilog=f"Exits with 0, or with {EXIT_CODES}.")
+@click.argument("domain")
+@_pairs
+@_limit
+@click.option("--everyone", is_flag=True, help="Clear every caller of the limit.")
+@asks_server
+def reset(
+    remote: Remote,
+    as_json: bool,
+    domain: str,
+    pairs: tuple[str, ...],
+    limit: str | None,
+    everyone: bool,
+) -> None:
+    """Clear a caller's counts, slots and bans, or a whole limit's.
+
+    A bucket that everyone shares is cleared only if you name its limit.
+
+    \b
+      ratekeeper reset shop client_ip=192.0.2.1
+      ratekeeper reset shop --limit login --everyone
+    """
+    answer = remote.call(
+        "reset", domain=domain, attributes=attributes_of(pairs), limit=limit, everyone=everyone
+    )
+    if as_json:
+        return print_json(answer)
+    for each in answer["limits"]:
+        print_line(f"Cleared {each['caller']} in {each['limit']}.")
+
+
+def _span(seconds: float) -> str:
+    minutes, rest = divmod(ceil(seconds), 60)
+    parts = (minutes // 1440, "d"), (minutes // 60 % 24, "h"), (minutes % 60, "m"), (rest, "s")
+    return " ".join([f"{count}{unit}" for count, unit in parts if count][:2])
+
+
+def _print_states(states: list[dict[str, Any]]) -> None:
+    rows = []
+    for each in states:
+        notes = {
+            f"banned for {_span(each['banned_for'] or 0)}": each["banned_for"],
+            f"retry in {_span(each['retry_after'] or 0)}": each["retry_after"]
+            and not each["banned_for"],
+            f"{each['slots_held']} slots held": each["slots_held"],
+            "overridden": each["override"],
+            "in shadow": each["shadow"],
+        }
+        left = "" if each["size"] is None else f"{each['remaining']:,} of {each['size']:,}"
+        state = ", ".join(text for text, applies in notes.items() if applies)
+        rows.append(
+            (each["limit"], each["caller"], each["terms"], left, _span(each["reset_after"]), state)
+        )
+    print_table(["limit", "caller", "terms", "left", "full in", "state"], rows)

@@ -1,0 +1,178 @@
+"""`ratekeeper override`."""
+
+import json
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Any, BinaryIO, Final
+
+import click
+
+from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
+from ratekeeper_server.commands.remote import (
+    EXIT_CODES,
+    Mistake,
+    Remote,
+    asks_server,
+    attributes_of,
+)
+
+_CHUNK: Final = 250
+_EXITS: Final = f"Exits with 0, or with {EXIT_CODES}."
+
+
+@click.group()
+def override() -> None:
+    """Give one caller another rate, exempt it or block it, on every instance."""
+
+
+def _unix_time(text: str) -> float:
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError("give a time such as 2030-01-31T18:00Z") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+@override.command("set", epilog=_EXITS)
+@click.argument("domain")
+@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--limit", metavar="NAME", help="Only this limit. Needed for a rate, if several fit.")
+@click.option("--rate", metavar="RATE", help="Such as 1000/m.")
+@click.option("--burst", type=click.IntRange(0), help="With --rate, as in a rule file.")
+@click.option("--concurrency", type=click.IntRange(0), help="For a concurrency limit.")
+@click.option("--exempt", is_flag=True, help="Never count or refuse this caller.")
+@click.option("--block", is_flag=True, help="Refuse all its requests that meet the limits.")
+@click.option("--for", "duration", metavar="DURATION", help="End after this long, such as 2h.")
+@click.option(
+    "--until", type=_unix_time, metavar="TIME", help="End then: ISO 8601, by default UTC."
+)
+@click.option(
+    "--note", help="Who it is and why. It is shown as typed; the caller's values are not."
+)
+@asks_server
+def set_override(remote: Remote, as_json: bool, pairs: tuple[str, ...], **fields: Any) -> None:
+    """Set an override for the caller with these attributes.
+
+    \b
+      ratekeeper override set shop header:x-api-key=k1 --rate 1000/m --note "Acme, for launch"
+      ratekeeper override set shop client_ip=192.0.2.1 --block --for 2h
+    """
+    answer = remote.call("override_set", attributes=attributes_of(pairs), **fields)
+    print_json(answer) if as_json else _print(answer["overrides"])
+
+
+@override.command("list", epilog=_EXITS)
+@click.argument("domain", required=False)
+@asks_server
+def list_overrides(remote: Remote, as_json: bool, domain: str | None) -> None:
+    """List the overrides, with any reason why one has no effect."""
+    found = [each for each in _all(remote) if domain in (None, each["domain"])]
+    if as_json:
+        print_json({"overrides": found})
+    else:
+        _print(found) if found else print_line("There are no overrides.")
+
+
+@override.command(epilog=f"Exits with 0, 1 if there was none, {EXIT_CODES}.")
+@click.argument("domain", required=False)
+@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+@click.option("--limit", metavar="NAME", help="Only in this limit.")
+@click.option("--id", "ids", multiple=True, metavar="ID", help="As `list` shows it.")
+@asks_server
+def remove(
+    remote: Remote,
+    as_json: bool,
+    domain: str | None,
+    pairs: tuple[str, ...],
+    limit: str | None,
+    ids: tuple[str, ...],
+) -> None:
+    """Remove a caller's overrides, or those with these ids."""
+    if not domain and not ids:
+        raise click.UsageError("give DOMAIN and the caller's attributes, or --id")
+    caller = (
+        {"domain": domain, "attributes": attributes_of(pairs), "limit": limit} if domain else None
+    )
+    answer = remote.call("override_remove", ids=ids, caller=caller)
+    print_json(answer) if as_json else print_line(f"Removed {answer['removed']}.")
+    raise SystemExit(0 if answer["removed"] else 1)
+
+
+@override.command(epilog=_EXITS)
+@asks_server
+def export(remote: Remote, as_json: bool) -> None:
+    """Print every override as a line of JSON, for `import`."""
+    for each in _all(remote):
+        del each["terms"], each["state"]
+        given = {
+            key: value for key, value in each.items() if value is not None and value is not False
+        }
+        click.echo(json.dumps(given))
+
+
+@override.command("import", epilog=_EXITS)
+@click.argument("file", type=click.File("rb"))
+@asks_server
+def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
+    """Add the overrides in FILE, or in standard input for -. If a line is bad, none is added.
+
+    Each line is JSON: from `export`, or with the attributes and options of `set`.
+
+    \b
+      {"domain": "shop", "attributes": {"user": "42"}, "limit": "api", "rate": "1000/m"}
+    """
+    lines = list(_read(file))
+    chunks = [lines[at : at + _CHUNK] for at in range(0, len(lines), _CHUNK)]
+    for dry_run in True, False:
+        totals = {"imported": 0, "without_effect": 0}
+        for chunk in chunks:
+            try:
+                answer = remote.call(
+                    "override_import", records=[r for _, r in chunk], dry_run=dry_run
+                )
+            except Mistake as error:
+                raise Mistake(f"line {chunk[error.position][0]}: {error.message}") from None
+            totals = {key: count + answer[key] for key, count in totals.items()}
+    print_json(totals) if as_json else print_line(f"Imported {totals['imported']:,}.")
+    if totals["without_effect"]:
+        print_warning(f"{totals['without_effect']:,} have no effect here; `override list` says why")
+
+
+def _read(file: BinaryIO) -> Iterator[tuple[int, dict[str, Any]]]:
+    try:
+        text = file.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Mistake("the file is not UTF-8; save it as that") from None
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line, parse_int=str)  # so that a value may be a bare number
+        except (ValueError, RecursionError) as error:
+            raise Mistake(
+                f"line {number} is not JSON: {getattr(error, 'msg', 'too deep')}"
+            ) from None
+        if not isinstance(record, dict):
+            raise Mistake(f"line {number} must be one JSON object")
+        if isinstance(record.get("attributes"), dict):
+            record["attributes"] = list(record["attributes"].items())
+        yield number, record
+
+
+def _all(remote: Remote) -> list[dict[str, Any]]:
+    found: dict[str, dict[str, Any]] = {}
+    cursor = 0
+    while True:
+        page = remote.call("override_list", cursor=cursor)
+        found |= {each["id"]: each for each in page["overrides"]}  # a scan may repeat some
+        if not (cursor := page["cursor"]):
+            return sorted(
+                found.values(), key=lambda o: (o["domain"], o["limit"], o["caller"], o["id"])
+            )
+
+
+def _print(overrides: list[dict[str, Any]]) -> None:
+    columns = ["domain", "limit", "caller", "terms", "until", "state", "note", "id"]
+    for each in overrides:
+        each["until"] = each["until"] and f"{datetime.fromtimestamp(each['until'], UTC):%F %TZ}"
+    print_table(columns, [[each[column] for column in columns] for each in overrides])

@@ -1,0 +1,71 @@
+"""Finds the limits and buckets that an operator means."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Limit
+from ratekeeper_server.rules.charges import Match
+from ratekeeper_server.rules.description import listing
+from ratekeeper_server.rules.loader import Domain, Rules
+from ratekeeper_server.rules.problems import quoted, suggest
+
+
+class NotFound(ValueError):
+    pass
+
+
+class Caller(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    domain: str
+    attributes: Annotated[list[tuple[str, str]], Field(max_length=MAX_ENTRIES)] = []
+    limit: str | None = None
+
+    @property
+    def pairs(self) -> list[tuple[bytes, bytes]]:
+        return [(_raw(name), _raw(value)) for name, value in self.attributes]
+
+    def rules(self, rules: Rules) -> Domain:
+        if domain := rules.domains.get(_raw(self.domain)):
+            return domain
+        hint = suggest(self.domain, [each.decode() for each in rules.domains])
+        raise NotFound(f"the rules have no domain {quoted(self.domain)}; {hint}")
+
+    def named_limits(self, rules: Rules) -> list[Limit]:
+        limits = self.rules(rules).limits
+        if named := [each for each in limits if self.limit in (each.label, each.name or None)]:
+            return named
+        hint = suggest(self.limit or "", [each.label for each in limits[:50]])
+        raise NotFound(f"{quoted(self.domain)} has no limit {quoted(self.limit)}; {hint}")
+
+    def buckets(self, rules: Rules) -> list[Match]:
+        """Its own. One that everyone shares is meant only if it is named, with no attributes."""
+        limits = self.rules(rules).limits
+        found = self.rules(rules).owned_by(self.pairs) if self.attributes else []
+        if self.limit is not None:
+            limits = self.named_limits(rules)
+            labels = {each.label for each in limits}
+            found = [each for each in found if each[0].label in labels]
+            if not self.attributes:
+                found = [(each, b"") for each in limits if each.per == ()]
+        if len(found) > MAX_CHARGES:
+            raise ValueError(f"that is a caller of {len(found):,} limits; name one")
+        if not found:
+            raise NotFound(f"these attributes name no caller's bucket; {_needs(limits)}")
+        return found
+
+
+def _raw(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _needs(limits: list[Limit]) -> str:
+    needs = [
+        each.label if each.per is None else " and ".join(name.decode() for name in each.per)
+        for each in limits
+        if each.per != ()
+    ]
+    if not needs:
+        return "everyone shares the bucket, so name the limit and give no attributes"
+    return "give " + listing(dict.fromkeys(needs), ", or ")

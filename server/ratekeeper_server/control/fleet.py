@@ -1,0 +1,138 @@
+"""What all instances are doing. Each worker tells the others once a second, by Pub/Sub."""
+
+import asyncio
+import json
+import time
+from collections import Counter, defaultdict, deque
+from contextlib import suppress
+from typing import Any, Final, NoReturn
+
+from redis import RedisError
+
+from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.link import StoreError
+
+HISTORY_SECONDS: Final = 300
+CALLER_SECONDS: Final = 60
+MAX_BYTES: Final = 8 << 20
+SILENT_AFTER: Final = 3.0
+_FAILURES: Final = "unavailable", "degraded"
+
+
+class Fleet:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        # Channels know nothing of databases.
+        self.channel = store.script.keys.named(f"reports:{store.topology.database}")
+        self._reports: deque[tuple[float, bytes]] = deque()  # read only when someone asks
+        self._bytes = 0
+        self.can_publish = False
+
+    async def publish(self, report: dict[str, Any]) -> None:
+        encoded = json.dumps(report, separators=(",", ":")).encode()
+        try:
+            async with self._store.attempt():
+                self.can_publish = bool(
+                    await (await self._store.client()).publish(self.channel, encoded)
+                )
+        except StoreError:
+            self.can_publish = False
+        if not self.can_publish:
+            self._keep(encoded)  # at least this worker's own traffic still shows
+
+    async def listen(self) -> NoReturn:
+        while True:
+            with suppress(StoreError, RedisError, OSError):
+                async with self._store.attempt():
+                    client = await self._store.client()
+                async with client.pubsub() as channel:
+                    async with self._store.attempt():
+                        await channel.subscribe(self.channel)
+                    # Our own reports come every second, unless this connection is dead.
+                    while message := await channel.get_message(timeout=SILENT_AFTER):
+                        if message["type"] == "message":
+                            self._keep(message["data"])
+            await asyncio.sleep(0.25)
+
+    def _keep(self, report: bytes) -> None:
+        now, reports = time.time(), self._reports
+        reports.append((now, report))
+        self._bytes += len(report) + 150
+        while reports and (self._bytes > MAX_BYTES or reports[0][0] < now - HISTORY_SECONDS):
+            self._bytes -= len(reports.popleft()[1]) + 150
+
+    async def _since(self, start: float) -> list[dict[str, Any]]:
+        reports = []
+        for heard_at, report in [each for each in self._reports if each[0] >= start]:
+            reports.append(json.loads(report) | {"heard_at": heard_at})
+            if len(reports) % 50 == 0:
+                await asyncio.sleep(0)  # decisions come first
+        return reports
+
+    async def instances(self) -> list[dict[str, Any]]:
+        await asyncio.sleep(1.3)  # so that each has reported since we were asked
+        return _instances(await self._since(time.time() - CALLER_SECONDS))
+
+    async def overview(self, since: float) -> dict[str, Any]:
+        now = time.time()
+        reports = await self._since(min(since, now - CALLER_SECONDS))
+        recent = [each for each in reports if each["heard_at"] >= now - CALLER_SECONDS]
+        callers: Counter[tuple[str, ...]] = Counter()
+        for *caller, count in (row for report in recent for row in report["callers"]):
+            callers[tuple(caller)] += count
+        return {
+            "now": now,
+            "redis_ok": self.can_publish,
+            "instances": _instances(recent),
+            # Each worker reports just after a second ends.
+            "seconds": _seconds([each for each in reports if since < each["at"] < now - 1.5]),
+            "callers": [
+                {"domain": domain, "limit": limit, "caller": caller, "refused": count}
+                for (domain, limit, caller), count in callers.most_common(20)
+            ],
+        }
+
+
+def _instances(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    by_name = defaultdict(list)
+    for report in reports:
+        by_name[report["name"]].append(report)
+    instances = []
+    for name, own in sorted(by_name.items()):
+        last = own[-1]
+        workers = {r["worker"]: r for r in own if r["heard_at"] > last["heard_at"] - SILENT_AFTER}
+        if not last.get("stopped"):
+            instances.append(
+                {
+                    "name": name,
+                    "workers": len(workers),
+                    "rules_versions": sorted({each["rules"] for each in workers.values()}),
+                    "uptime": max(each["uptime"] for each in workers.values()),
+                    "silent_for": round(time.time() - last["heard_at"], 1),
+                    **{kind: sum(each[kind] for each in own) for kind in _FAILURES},
+                }
+            )
+    return instances
+
+
+def _seconds(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    totals: dict[int, Counter[str]] = defaultdict(Counter)
+    limits: dict[int, dict[tuple[str, str], Counter[str]]] = defaultdict(
+        lambda: defaultdict(Counter)
+    )
+    for report in reports:
+        totals[report["at"]].update({kind: report[kind] for kind in ("unmatched", *_FAILURES)})
+        for domain, limit, allowed, refused, shadow in report["limits"]:
+            limits[report["at"]][domain, limit].update(
+                allowed=allowed, refused=refused, shadow=shadow
+            )
+    return [
+        {
+            "at": at,
+            **totals[at],
+            "limits": [
+                {"domain": d, "limit": name, **row} for (d, name), row in limits[at].items()
+            ],
+        }
+        for at in sorted(totals)
+    ]

@@ -1,0 +1,124 @@
+"""An override as it is stored and exported, and what it makes of a limit."""
+
+from dataclasses import replace
+from functools import lru_cache
+from hashlib import blake2b
+from typing import Annotated, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from ratekeeper_server.model import MAX_COST, Algorithm, Limit, OnFailure, join
+from ratekeeper_server.rules.limit_settings import LimitSettings
+from ratekeeper_server.rules.problems import RulesError
+from ratekeeper_server.rules.spec import check
+
+_LAST_SECOND = 253_402_300_799  # of the year 9999
+
+
+class Terms(NamedTuple):
+    rate: str | None = None
+    burst: int | None = None
+    concurrency: int | None = None
+    exempt: bool = False
+    block: bool = False
+
+
+class Wish(BaseModel):
+    """What an operator asks for a caller."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    rate: Annotated[str, Field(max_length=80)] | None = None
+    burst: int | None = None
+    concurrency: int | None = None
+    exempt: bool = False
+    block: bool = False
+    until: Annotated[float, Field(gt=0, le=_LAST_SECOND)] | None = None  # Unix time
+    note: Annotated[str, Field(max_length=500)] = ""
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.rate, self.burst, self.concurrency, self.exempt, self.block)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.rate is not None) + (self.concurrency is not None) + self.exempt + self.block != 1:
+            raise ValueError("give exactly one of rate, concurrency, exempt and block")
+        if self.burst is not None and self.rate is None:
+            raise ValueError("a burst goes with a rate")
+        return self
+
+
+class Override(Wish):
+    """Format 1. The caller's values are not in it, but for those that `caller` may show."""
+
+    id: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    domain: str
+    limit: str
+    scope: str  # tells whether `per` and the secret are still what the id was made with
+    caller: str
+
+
+def hasher_for(limit: Limit, secret: bytes) -> blake2b:
+    """A hash that is waiting for a subject, and then gives its override's id."""
+    name = join(b"override", limit.domain.encode(), limit.label.encode(), join(*limit.per or ()))
+    return blake2b(name, digest_size=16, key=secret)
+
+
+def override_id(limit: Limit, subject: bytes, secret: bytes) -> str:
+    hasher = hasher_for(limit, secret)
+    hasher.update(subject)
+    return hasher.hexdigest()
+
+
+def scope_of(limit: Limit, secret: bytes) -> str:
+    return override_id(limit, b"scope", secret)[:8]
+
+
+@lru_cache(maxsize=16_384)
+def overridden(limit: Limit, terms: Terms) -> Limit:
+    """Raises ValueError if the terms do not fit this kind of limit."""
+    if terms.exempt or terms.block:
+        # Under another counter, so that the caller's use is still there afterwards.
+        return replace(
+            limit,
+            counter=b"overridden",
+            size=MAX_COST * terms.exempt,
+            reserved=0,
+            shadow=terms.exempt,
+            on_failure=OnFailure.deny,
+            block_us=0,
+            quota=False,
+            peer=False,
+            count_denied=False,
+        )
+    if (terms.rate is None) != (limit.algorithm is Algorithm.semaphore):
+        wanted = "a rate" if terms.rate is None else "a concurrency"
+        raise ValueError(f"this limit takes {wanted}")
+    size = limit.size + limit.reserved
+    settings = {"rate": terms.rate, "burst": terms.burst, "concurrency": terms.concurrency}
+    if terms.rate is not None:
+        settings["algorithm"] = limit.algorithm.name
+    own = _compiled({key: str(value) for key, value in settings.items() if value is not None})
+    if limit.algorithm is Algorithm.leaky_bucket and terms.burst is None and own.size:
+        own = replace(own, size=size)  # the same queue, at the new pace
+    if limit.calendar and limit.calendar.zone != "UTC" and own.period_us == limit.period_us:
+        own = replace(own, calendar=limit.calendar)
+    reserved = own.size * limit.reserved // size if limit.reserved else 0
+    return replace(
+        limit,
+        size=own.size - reserved,
+        reserved=reserved,
+        count=own.count,
+        period_us=own.period_us,
+        calendar=own.calendar,
+    )
+
+
+def _compiled(settings: dict[str, str]) -> Limit:
+    try:
+        spec = check(LimitSettings, "", settings, [])
+    except RulesError as error:
+        raise ValueError("; ".join(each.message for each in error.problems)) from None
+    spec.check_settings()
+    return spec.compile(b"", "")[0]

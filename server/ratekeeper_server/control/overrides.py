@@ -1,0 +1,174 @@
+"""Sets, lists, imports and removes overrides."""
+
+import logging
+import time
+from datetime import UTC, datetime
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ratekeeper_server.control.callers import Caller
+from ratekeeper_server.control.override import Override, Wish, overridden, override_id, scope_of
+from ratekeeper_server.control.override_table import RESET, OverrideTable
+from ratekeeper_server.masking import caller_label
+from ratekeeper_server.model import Algorithm, Limit
+from ratekeeper_server.rules.description import listing
+from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.rules.problems import printable
+from ratekeeper_server.rules.quantities import duration_us
+from ratekeeper_server.store.overrides import PAGE
+
+audit = logging.getLogger("ratekeeper_server.audit")
+
+
+class NewOverride(Caller, Wish):
+    duration: str | None = None
+
+
+class Import(BaseModel):
+    records: Annotated[list[dict[str, Any]], Field(max_length=PAGE)]
+    dry_run: bool = False
+
+
+class Page(BaseModel):
+    cursor: Annotated[int, Field(ge=0, lt=2**64)] = 0
+
+
+class Removal(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    ids: Annotated[
+        list[Annotated[str, Field(pattern="^[0-9a-f]{32}$")]], Field(max_length=PAGE)
+    ] = []
+    caller: Caller | None = None
+
+
+class BadRecord(ValueError):
+    def __init__(self, position: int, cause: ValueError) -> None:
+        self.position, self.cause = position, cause
+
+
+class Overrides:
+    def __init__(self, rules: LiveRules, table: OverrideTable, secret: bytes) -> None:
+        self._rules, self._table, self._secret = rules, table, secret
+
+    async def set(self, asked: NewOverride, by: str) -> dict[str, Any]:
+        if asked.until and asked.until <= time.time():
+            raise ValueError("that time has passed")
+        overrides = self._made_from(asked)
+        await self._write(overrides)
+        for each in overrides:
+            until = (
+                f" until {datetime.fromtimestamp(each.until, UTC):%F %T} UTC" if each.until else ""
+            )
+            audit.info("%s", printable(f"{by} set {_words(each)}{until} for {_place(each)}"))
+        return {"overrides": self._shown(overrides)}
+
+    def _made_from(self, asked: NewOverride) -> list[Override]:
+        wish = asked.model_dump(include=set(Wish.model_fields))
+        if asked.duration is not None:
+            if asked.until:
+                raise ValueError("give a duration or a time, not both")
+            wish["until"] = time.time() + duration_us(asked.duration) / 1e6
+        matches = asked.buckets(self._rules.current)
+        if not (asked.exempt or asked.block):
+            wants_slots = asked.concurrency is not None
+            alike = [m for m in matches if (m[0].algorithm is Algorithm.semaphore) == wants_slots]
+            matches = alike or matches[:1]
+            if len(labels := dict.fromkeys(limit.label for limit, _ in matches)) > 1:
+                raise ValueError(f"say which limit to change: {listing(labels, ' or ')}")
+            overridden(matches[0][0], asked.terms)
+        return [
+            Override(
+                id=override_id(limit, subject, self._secret),
+                domain=limit.domain,
+                limit=limit.label,
+                scope=scope_of(limit, self._secret),
+                caller=caller_label(limit, subject, self._secret),
+                **wish,
+            )
+            for limit, subject in matches
+        ]
+
+    async def _write(self, overrides: list[Override]) -> None:
+        await self._table.stored.write(
+            [
+                (each.id.encode(), b"", each.model_dump_json(exclude_defaults=True).encode())
+                for each in overrides
+            ]
+        )
+        await self._table.sync()
+
+    async def load(self, asked: Import, by: str) -> dict[str, Any]:
+        """Each record is an exported one, or else what `set` takes."""
+        overrides = []
+        for position, record in enumerate(asked.records):
+            try:
+                if "id" in record:
+                    overrides.append(Override.model_validate(record))
+                else:
+                    overrides += self._made_from(NewOverride.model_validate(record))
+            except ValueError as error:
+                raise BadRecord(position, error) from None
+        overrides = [each for each in overrides if not each.until or each.until > time.time()]
+        if not asked.dry_run:
+            await self._write(overrides)
+            places = listing(dict.fromkeys(f"{each.domain}/{each.limit}" for each in overrides))
+            audit.info("%s", printable(f"{by} imported {len(overrides)} overrides for {places}"))
+        idle = sum(each["state"] != "active" for each in self._shown(overrides))
+        return {"imported": len(overrides), "without_effect": idle}
+
+    async def page(self, asked: Page) -> dict[str, Any]:
+        cursor, records = await self._table.stored.page(asked.cursor)
+        overrides = [
+            Override.model_validate_json(record)
+            for record_id, record in records.items()
+            if not record_id.startswith(RESET)
+        ]
+        await self._table.sync()
+        return {"cursor": cursor, "total": len(self._table), "overrides": self._shown(overrides)}
+
+    async def remove(self, asked: Removal, by: str) -> dict[str, Any]:
+        matches = asked.caller.buckets(self._rules.current) if asked.caller else []
+        own = [override_id(limit, subject, self._secret) for limit, subject in matches]
+        ids = [each.encode() for each in dict.fromkeys(asked.ids + own)]
+        records = await self._table.stored.read(ids) if ids else []
+        removed = await self._table.stored.write([(each, b"", b"") for each in ids])
+        for each in map(Override.model_validate_json, filter(None, records)):
+            audit.info("%s", printable(f"{by} removed {_words(each)} for {_place(each)}"))
+        await self._table.sync()
+        return {"removed": removed}
+
+    def _shown(self, overrides: list[Override]) -> list[dict[str, Any]]:
+        limits = self._rules.current.limits
+        return [
+            each.model_dump()
+            | {
+                "terms": _words(each),
+                "state": self._state(each, limits.get((each.domain, each.limit))),
+            }
+            for each in overrides
+        ]
+
+    def _state(self, override: Override, limit: Limit | None) -> str:
+        if override.until and override.until <= time.time():
+            return "it has ended"
+        if limit is None:
+            return "its limit has gone"
+        if override.scope != scope_of(limit, self._secret):
+            return "it was made for another `per`, or with another secret"
+        try:
+            overridden(limit, override.terms)
+        except ValueError as error:
+            return f"it does not fit: {error}"
+        return "active"
+
+
+def _words(wish: Wish) -> str:
+    terms = wish.terms._asdict().items()
+    given = [(key, value) for key, value in terms if value is not None and value is not False]
+    return ", ".join(key if value is True else f"{key} {value}" for key, value in given)
+
+
+def _place(override: Override) -> str:
+    return f"{override.caller} in {override.domain}/{override.limit}"

@@ -1,0 +1,173 @@
+"""The admin port: the dashboard's files, and the JSON API that it and the commands use."""
+
+import json
+import mimetypes
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import Any, Final, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ValidationError
+
+from ratekeeper_server.control import doctor
+from ratekeeper_server.control.callers import Caller, NotFound
+from ratekeeper_server.control.counters import Check, Counters, Reset
+from ratekeeper_server.control.fleet import Fleet
+from ratekeeper_server.control.overrides import (
+    BadRecord,
+    Import,
+    NewOverride,
+    Overrides,
+    Page,
+    Removal,
+)
+from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, Request, in_task
+from ratekeeper_server.rules.charges import TooLarge
+from ratekeeper_server.rules.description import settings_of, settings_text, text_of
+from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.settings import is_loopback
+from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.link import StoreError
+
+PUBLIC: Final = "", "static"  # the page holds no data, and asks for the token
+MOST_RULES: Final = 200
+
+_HEADERS: Final = (
+    ("Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'; base-uri 'none'"),
+    ("X-Content-Type-Options", "nosniff"),
+    ("Referrer-Policy", "no-referrer"),
+    ("Cache-Control", "no-store"),
+)
+
+M = TypeVar("M", bound=BaseModel)
+_Operation = Callable[[object, str], Awaitable[dict[str, Any]]]
+
+
+class _Since(BaseModel):
+    since: float = 0
+
+
+class _Search(BaseModel):
+    search: str = ""
+
+
+def _reading(kind: type[M], read: Callable[[M], Awaitable[dict[str, Any]]]) -> _Operation:
+    return lambda fields, by: read(kind.model_validate(fields))
+
+
+def _changing(kind: type[M], change: Callable[[M, str], Awaitable[dict[str, Any]]]) -> _Operation:
+    return lambda fields, by: change(kind.model_validate(fields), by)
+
+
+class Admin:
+    def __init__(
+        self,
+        rules: LiveRules,
+        store: Store,
+        fleet: Fleet,
+        counters: Counters,
+        overrides: Overrides,
+        has_token: bool,
+    ) -> None:
+        self._rules, self._store, self._fleet, self._has_token = rules, store, fleet, has_token
+        self._operations: dict[bytes, _Operation] = {
+            b"overview": _reading(_Since, lambda asked: fleet.overview(asked.since)),
+            b"rules": _reading(_Search, self._list_rules),
+            b"doctor": lambda fields, by: self._examine(),
+            b"check": _reading(Check, counters.check),
+            b"inspect": _reading(Caller, counters.inspect),
+            b"reset": _changing(Reset, counters.reset),
+            b"override_list": _reading(Page, overrides.page),
+            b"override_set": _changing(NewOverride, overrides.set),
+            b"override_import": _changing(Import, overrides.load),
+            b"override_remove": _changing(Removal, overrides.remove),
+        }
+        self.routes: dict[str, Handler] = {
+            "": lambda request: _send_file(request, "index.html"),
+            "static": lambda request: _send_file(request, request.rest.decode("latin-1")),
+            "api": in_task(self._call),
+        }
+
+    async def _call(self, request: Request) -> None:
+        status, answer = await self._answer(request)
+        headers = ("Content-Type", "application/json"), *_HEADERS
+        request.respond(status, headers, json.dumps(answer).encode())
+
+    async def _answer(self, request: Request) -> tuple[int, dict[str, Any]]:
+        if request.is_too_large:
+            return 413, {"error": f"the request is larger than {MAX_REQUEST} bytes"}
+        if objection := self._objection(request):
+            return 403, {"error": objection}
+        if request.rest not in self._operations:
+            return 404, {"error": "there is no such operation"}
+        try:
+            return 200, await self._operations[request.rest](json.loads(request.body), request.peer)
+        except BadRecord as error:
+            return 400, {"error": _explain(error.cause), "position": error.position}
+        except (ValueError, RecursionError) as error:
+            return 404 if isinstance(error, NotFound) else 400, {"error": _explain(error)}
+        except TooLarge as what:
+            return 400, {"error": f"the request has more than {what}"}
+        except StoreError as error:
+            return 503, {"error": f"no answer from Redis: {error}"}
+
+    def _objection(self, request: Request) -> str:
+        """Keeps out other sites' pages, which can reach us through the operator's browser."""
+        headers = {name.lower(): value.decode("latin-1") for name, value in request.headers}
+        # Another site can send JSON only after a preflight, which we never grant.
+        kind = headers.get(b"content-type", "").partition(";")[0].strip().lower()
+        if request.method != b"POST" or kind != "application/json":
+            return "send a POST, with Content-Type: application/json"
+        if headers.get(b"sec-fetch-site", "same-origin") != "same-origin":
+            return "this request came from another site"
+        try:
+            host = urlsplit(f"//{headers.get(b'host', '')}").hostname or ""
+        except ValueError:
+            host = ""
+        # A site can point its own name at 127.0.0.1, and so become our origin.
+        if not self._has_token and not is_loopback(host):
+            return "without --admin-token, use the address 127.0.0.1 or localhost"
+        return ""
+
+    async def _list_rules(self, asked: _Search) -> dict[str, Any]:
+        rules, search = self._rules.current, asked.search.lower()
+        found = [each for name, each in rules.limits.items() if search in "/".join(name).lower()]
+        return {
+            "version": rules.version,
+            "total": len(found),
+            "domains": [each.decode() for each in rules.domains],
+            "limits": [
+                {
+                    "domain": each.domain,
+                    "limit": each.label,
+                    "terms": settings_text(settings_of(each)),
+                    "per": list(map(text_of, each.per or ())),
+                    "shadow": each.shadow,
+                }
+                for each in found[:MOST_RULES]
+            ],
+        }
+
+    async def _examine(self) -> dict[str, Any]:
+        return {"findings": await doctor.examine(self._store, self._fleet)}
+
+
+def _explain(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    # Its own text would repeat the input, which may be a secret.
+    return "; ".join(
+        ": ".join([*map(str, each["loc"][:1]), each["msg"].removeprefix("Value error, ")])
+        for each in error.errors()[:5]
+    )
+
+
+def _send_file(request: Request, name: str) -> None:
+    package = files("ratekeeper_server")
+    for folder in package / "dashboard", package / "vendor" / "uplot":
+        for file in folder.iterdir():
+            if file.name == name:
+                kind = f"{mimetypes.guess_type(name)[0] or 'text/plain'}; charset=utf-8"
+                request.respond(200, [("Content-Type", kind), *_HEADERS], file.read_bytes())
+                return
+    request.respond_with_text(404, "not found\n")

@@ -1,0 +1,1 @@
+"""Turns the engine's tally into metrics, log lines and reports."""

@@ -1,0 +1,113 @@
+"""Prometheus metrics, from the totals of all workers."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Final
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    InfoMetricFamily,
+)
+from prometheus_client.registry import Collector
+
+from ratekeeper_server.engine.tally import BATCH_BOUNDS, LATENCY_BOUNDS
+from ratekeeper_server.monitoring.totals import Key
+from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.link import StoreError
+
+RESULTS: Final = "allowed", "near_limit", "refused", "shadow_refused", "refused_by_other"
+_EVENTS: Final = {
+    "requests": "Requests that went to Redis",
+    "unmatched": "Requests that met no limit",
+    "unavailable": "Requests that got no verdict",
+    "degraded": "Requests that on_failure decided",
+    "redis_errors": "Failed calls to Redis, and failed attempts to connect",
+    "shed_connections": "Connections whose unread calls were refused under overload",
+}
+
+
+@dataclass
+class Snapshot:
+    totals: Counter[Key]
+    rules: LiveRules
+
+    def by_limit(self) -> dict[tuple[str, str], list[int]]:
+        """For each limit, a count for each of RESULTS, and then the tally's extra hits."""
+        rows: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0] * 8)
+        for key, count in self.totals.items():
+            if key[0] == "limit":
+                rows[key[1], key[2]][key[3]] = count
+        return rows
+
+    def buckets(self, kind: str, bounds: tuple[float, ...]) -> list[tuple[str, float]]:
+        counts = accumulate(self.totals[kind, index] for index in range(len(bounds) + 1))
+        return list(zip([*map(str, bounds), "+Inf"], counts, strict=True))
+
+
+@dataclass
+class _Families(Collector):
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+@dataclass
+class Metrics:
+    summed: Callable[[], Counter[Key]]
+    rules: LiveRules
+    store: Store
+    is_up: Callable[[], bool]
+    more: Callable[[Snapshot], Iterable[Metric]] | None
+
+    async def scrape(self) -> bytes:
+        try:
+            evicted = await self.store.evicted_keys() if self.is_up() else None
+        except StoreError:
+            evicted = None
+        families = self._families(Snapshot(self.summed(), self.rules), self.is_up(), evicted)
+        # With thousands of limits this would stall decisions.
+        return await asyncio.to_thread(generate_latest, _Families(families))
+
+    def _families(self, now: Snapshot, is_up: bool, evicted: int | None) -> Iterator[Metric]:
+        decisions = CounterMetricFamily(
+            "ratekeeper_decisions", "What each limit said", labels=["domain", "limit", "result"]
+        )
+        for name, row in now.by_limit().items():
+            for result, count in zip(RESULTS, row, strict=False):
+                decisions.add_metric([*name, result], count)
+        yield decisions
+        for kind, meaning in _EVENTS.items():
+            yield CounterMetricFamily(f"ratekeeper_{kind}", meaning, now.totals["event", kind])
+        for metric, meaning, kind, bounds in (
+            (
+                "latency_seconds",
+                "From a request's queueing to its verdict",
+                "latency",
+                LATENCY_BOUNDS,
+            ),
+            ("batch_size", "Requests in one script call", "batch", BATCH_BOUNDS),
+        ):
+            buckets, total = now.buckets(kind, bounds), now.totals[kind, "sum"]
+            yield HistogramMetricFamily(f"ratekeeper_{metric}", meaning, buckets, total)
+        version = {"version": self.rules.current.version}
+        yield InfoMetricFamily("ratekeeper_rules", "The rules in force", version)
+        yield CounterMetricFamily(
+            "ratekeeper_reload_failures", "Reloads refused for bad rules", self.rules.failed_reloads
+        )
+        yield GaugeMetricFamily("ratekeeper_redis_up", "Whether every shard answers", is_up)
+        if evicted is not None:
+            yield CounterMetricFamily(
+                "ratekeeper_redis_evicted_keys",
+                "Keys that Redis dropped for lack of memory",
+                evicted,
+            )
+        if self.more:
+            yield from self.more(now)

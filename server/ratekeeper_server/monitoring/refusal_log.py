@@ -1,0 +1,41 @@
+"""Logs refusals, at a pace that no flood can raise."""
+
+import logging
+from typing import Final
+
+log = logging.getLogger(__name__)
+
+BURST: Final = 20
+LINES_PER_SECOND: Final = 0.2
+
+
+class RefusalLog:
+    def __init__(self, level: str) -> None:
+        self._level = logging.getLevelNamesMapping().get(level.upper())
+        self._allowance = float(BURST)
+        self._unlogged = 0
+
+    def second_ended(self, refusals: int, callers: list[tuple[str, str, str, int]]) -> None:
+        """`callers` has the most refused first."""
+        self._allowance = min(self._allowance + LINES_PER_SECOND, BURST)
+        self._unlogged += refusals
+        if not self._level:
+            return
+        shown = callers[: min(int(self._allowance), 5)]
+        self._allowance -= len(shown)
+        self._unlogged -= sum(count for *_, count in shown)
+        for position, (domain, limit, caller, count) in enumerate(shown, 1):
+            others = self._unlogged if position == len(shown) else 0
+            self._unlogged -= others
+            fields = {"domain": domain, "limit": limit, "caller": caller, "refused": count}
+            log.log(
+                self._level,
+                "%r refused %d of %s%s",
+                *(
+                    f"{domain}/{limit}",
+                    count,
+                    caller,
+                    f" ({others:,} more are not logged)" * bool(others),
+                ),
+                extra={"fields": fields},
+            )

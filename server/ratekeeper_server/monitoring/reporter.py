@@ -1,0 +1,96 @@
+"""Once a second, passes the tally on to the totals, the log and the other instances."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from heapq import nlargest
+from operator import itemgetter
+from typing import Any, Final, NoReturn
+
+from ratekeeper_server.control.fleet import Fleet
+from ratekeeper_server.engine.tally import Tally
+from ratekeeper_server.masking import caller_label
+from ratekeeper_server.model import Algorithm, Limit
+from ratekeeper_server.monitoring.refusal_log import RefusalLog
+from ratekeeper_server.monitoring.totals import Totals
+from ratekeeper_server.rules.live import LiveRules
+
+MOST_LIMITS: Final = 200  # in one report
+MOST_CALLERS: Final = 20
+_EVENTS: Final = "unmatched", "unavailable", "degraded"
+
+
+def _name(limit: Limit) -> tuple[str, str]:
+    # Callers choose their own limits' names, so those cannot be labels.
+    return limit.domain, limit.label or "(inline)"
+
+
+class Reporter:
+    def __init__(
+        self,
+        tally: Tally,
+        totals: Totals,
+        refusals: RefusalLog,
+        fleet: Fleet,
+        rules: LiveRules,
+        identity: dict[str, Any],
+        secret: bytes,
+    ) -> None:
+        self._tally, self._totals, self._refusals = tally, totals, refusals
+        self._fleet, self._rules, self._identity, self._secret = fleet, rules, identity, secret
+        self._began = time.monotonic()
+        self._start_second()
+
+    def _start_second(self) -> None:
+        self._events: Counter[str] = Counter()
+        self._limits: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
+        self._callers: Counter[tuple[str, str, str]] = Counter()
+
+    def gather(self) -> None:
+        """Bring the totals up to date."""
+        taken, own = self._tally.take(), self._totals.own
+        events = taken.totals + Counter(requests=taken.requests, unmatched=taken.unmatched)
+        self._events += events
+        own.update({("event", kind): count for kind, count in events.items()})
+        for kind, histogram in ("latency", taken.latency), ("batch", taken.batches):
+            own.update({(kind, index): count for index, count in enumerate(histogram.counts)})
+            own.update({(kind, "sum"): histogram.sum})
+        for limit, row in taken.rows.items():
+            counts = row.allowed, row.near, row.refused, row.shadow, row.other, *row.hits
+            if limit.algorithm is not Algorithm.receipt and any(counts):
+                name = _name(limit)
+                for column, count in enumerate(counts):
+                    if count:
+                        own["limit", *name, column] += count
+                second = self._limits[name]
+                second[0] += row.allowed + row.near
+                second[1] += row.refused
+                second[2] += row.shadow
+        for (limit, subject), count in nlargest(MOST_CALLERS, taken.refused.items(), itemgetter(1)):
+            self._callers[*_name(limit), caller_label(limit, subject, self._secret)[:500]] += count
+
+    async def report(self, **more: Any) -> None:
+        self.gather()
+        self._totals.share()
+        events, limits = self._events, self._limits
+        callers = [(*caller, count) for caller, count in self._callers.most_common(MOST_CALLERS)]
+        self._start_second()
+        self._refusals.second_ended(sum(row[1] for row in limits.values()), callers)
+        busiest = nlargest(MOST_LIMITS, limits.items(), lambda each: (each[1][1], each[1][0]))
+        await self._fleet.publish(
+            {
+                **self._identity,
+                "at": round(time.time()) - 1,
+                "uptime": round(time.monotonic() - self._began),
+                "rules": self._rules.current.version,
+                **{kind: events[kind] for kind in _EVENTS},
+                "limits": [(*name, *row) for name, row in busiest],
+                "callers": callers,
+                **more,
+            }
+        )
+
+    async def run(self) -> NoReturn:
+        while True:
+            await asyncio.sleep(1.005 - time.time() % 1)
+            await self.report()

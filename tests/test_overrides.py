@@ -1,0 +1,159 @@
+"""Overrides, through the command and real verdicts."""
+
+import json
+
+import pytest
+
+from harness.processes import wait_until
+from tests.calls import ask, at_once, check, check_many, check_request, descriptor, passes
+from tests.commands import result, run
+
+RULES = """
+domain: test
+limits:
+  - {name: api, when: {path: /api}, per: user, rate: 10/d}
+  - {name: search, when: {path: /search}, per: user, rate: 4/d, algorithm: sliding_log}
+  - {name: exports, when: {path: /export}, per: user, concurrency: 1}
+---
+domain: tree
+descriptors: [{key: user, rate_limit: {unit: day, requests_per_unit: 1}}]
+"""
+
+
+def admitted(service, attributes, tries=60):
+    return sum(each.allowed for each in at_once(service, tries, attributes, hold=True))
+
+
+def listed(service):
+    return result(service, "override list")["overrides"]
+
+
+def test_a_rate_reaches_every_instance_and_applies_to_what_is_used(service, serve, db):
+    other = serve(RULES)
+    assert admitted(other, "path=/api user=acme-secret") == 10
+    run(service, "override set test user=acme-secret --limit api --rate 25/d", check=True)
+    run(service, "override set test user=acme-secret --concurrency 3", check=True)
+
+    wait_until(lambda: check(other, "path=/export user=acme-secret").limit.count == 3)
+    assert admitted(other, "path=/api user=acme-secret") == 15
+    assert admitted(serve(RULES), "path=/export user=acme-secret") == 3
+    assert admitted(other, "path=/api user=someone") == 10
+    assert "set rate 25/d for user=#" in service.log
+    assert "secret" not in service.log + repr(db.hgetall("rk1{18}:overrides")) + repr(listed(other))
+    assert db.ttl("rk1{18}:overrides") == -1
+
+
+def test_exempt_and_block_leave_the_count_alone(service):
+    check(service, "path=/api user=kim", cost=7)
+    run(service, "override set test user=kim --exempt", check=True)
+    assert [
+        admitted(service, f"path=/{path} user=kim") for path in ("api", "search", "export")
+    ] == [60] * 3
+    run(service, "override set test user=kim --block", check=True)
+    assert [
+        admitted(service, f"path=/{path} user=kim") for path in ("api", "search", "export")
+    ] == [0] * 3
+    assert {each["override"] for each in result(service, "inspect test user=kim")["limits"]} == {
+        "block"
+    }
+
+    assert result(service, "override remove test user=kim") == {"removed": 3}
+    assert admitted(service, "path=/api user=kim") == 3
+    assert run(service, "override remove test user=kim").returncode == 1
+
+
+def test_envoy_hears_of_a_descriptors_override(service):
+    run(service, "override set tree user=kim --rate 3/d", check=True)
+    assert ask(service, "user=kim", domain="tree").statuses[0].current_limit.requests_per_unit == 3
+    assert [passes(service, "user=kim", domain="tree") for _ in range(3)] == [True, True, False]
+    run(service, "override set tree user=lee --block", check=True)
+    assert not passes(service, descriptor("user=lee", cost=0), domain="tree")
+
+
+def test_one_that_has_ended_has_no_effect_and_goes(service, db):
+    run(service, "override set test user=kim --limit api --block --for 2s", check=True)
+    run(
+        service,
+        "override set test user=lee --limit api --block --until 2200-01-01T00:00",
+        check=True,
+    )
+    assert not check(service, "path=/api user=lee").allowed
+
+    wait_until(lambda: db.hlen("rk1{18}:overrides") == 1)
+    assert check(service, "path=/api user=kim").allowed
+    assert "2200-01-01 00:00:00Z" in run(service, "override list").stdout
+
+
+def test_one_whose_limit_has_changed_is_kept_and_marked(serve, write):
+    service = serve(RULES)
+    for terms in "--limit api --rate 9/d", "--limit search --rate 9/d", "--concurrency 9":
+        run(service, f"override set test user=kim {terms}", check=True)
+    changed = RULES.replace("name: api", "name: v2").replace("concurrency: 1", "rate: 2/d")
+    write(changed.replace("per: user, rate: 4", "per: team, rate: 4"))
+    wait_until(lambda: service.log.count("loaded rules") == 2)
+
+    assert [each["state"] for each in listed(service)] == [
+        "its limit has gone",
+        "it does not fit: this limit takes a rate",
+        "it was made for another `per`, or with another secret",
+    ]
+    assert admitted(service, "path=/export user=kim") == 2
+    assert result(service, "override remove --id", listed(service)[1]["id"]) == {"removed": 1}
+    write(RULES)
+    wait_until(lambda: check(service, "path=/api user=kim").limit.count == 9)
+
+
+def test_many_are_imported_exported_and_imported_again(service, serve, db):
+    records = [
+        {
+            "domain": "test",
+            "attributes": {"user": n},
+            "limit": "api",
+            "rate": f"{n + 20}/d",
+            "note": "é\x1b[2J",
+        }
+        for n in range(1200)
+    ]
+    typed = "\ufeff" + "\r\n".join(map(json.dumps, records)) + "\r\n\r\n"
+    bad = run(service, "override import -", input=typed + '{"domain": "test", "rate": "1/d"}')
+    assert (bad.returncode, listed(service)) == (2, []) and "line 1202: " in bad.stderr
+
+    assert result(service, "override import -", input=typed)["imported"] == 1200
+    assert "\x1b" not in run(service, "override list").stdout
+    exported = run(service, "override export").stdout
+    db.flushall()
+    wait_until(lambda: check(service, "path=/api user=7").limit.count == 10)
+    run(service, "override import -", input=exported, check=True)
+
+    checks = [check_request(f"path=/api user={n}") for n in range(200, 1200)]
+    for each in service, serve(RULES):
+        assert [d.limit.count for d in check_many(each, checks)] == list(range(220, 1220))
+    assert run(service, "override export").stdout == exported
+
+
+def test_a_stored_record_of_format_1_applies(serve, db):
+    name = "0d5ee00a10d012c6732668740139d401"
+    record = {"rate": "7/d", "id": name, "domain": "test", "limit": "api", "scope": "1975f6e0"}
+    db.hset("rk1{18}:overrides", name, json.dumps(record | {"caller": "user=#"}))
+    service = serve(RULES)
+
+    assert admitted(service, "path=/api user=kim") == 7
+    assert listed(service)[0]["state"] == "active"
+
+
+@pytest.mark.parametrize(
+    ("terms", "message"),
+    [
+        ("--rate 5/m", "say which limit to change: api or search"),
+        ("--limit api", "exactly one of"),
+        ("--limit api --block --exempt", "exactly one of"),
+        ("--limit api --rate 5/fortnight", "unknown unit"),
+        ("--limit exports --rate 5/m", "takes a concurrency"),
+        ("--limit search --rate 5/m --burst 2", "does not apply to sliding_log"),
+        ("--block --until 2001-01-01", "has passed"),
+        ("--block --for soon", "unknown unit"),
+    ],
+)
+def test_mistakes_change_nothing(service, db, terms, message):
+    done = run(service, f"override set test user=kim {terms}")
+    assert (done.returncode, db.dbsize()) == (2, 0) and message in done.stderr
