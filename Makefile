@@ -15,9 +15,9 @@ lint: | $(UV)
 	$(RUN) ruff format --check
 	$(RUN) mypy
 
-# make bench PEER=/path/to/ratelimit
+# make bench PEER=/path/to/ratelimit LIMITADOR=/path/to/limitador-server
 bench: | $(UV)
-	$(RUN) python -m bench $(if $(PEER),--peer $(PEER)) $(ARGS)
+	$(RUN) python -m bench $(if $(PEER),--peer $(PEER)) $(if $(LIMITADOR),--limitador $(LIMITADOR)) $(ARGS)
 
 # make chaos ARGS=--short
 chaos: | $(UV)

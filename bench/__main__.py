@@ -14,18 +14,24 @@ PARTS = (
     *("versus", "algorithms", "large-rules", "client", "gateways"),
     *("cluster", "overload", "memory", "tags"),
 )
+BINARY = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 
 
 @click.command()
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
-@click.option(
-    "--peer",
-    type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
-    help="The binary of envoyproxy/ratelimit.",
-)
+@click.option("--peer", type=BINARY, help="The binary of envoyproxy/ratelimit.")
+@click.option("--limitador", type=BINARY, help="The binary of Limitador.")
+@click.option("--plot", type=click.Path(path_type=Path), help="Where to draw the comparison.")
 @click.option("--calls", type=click.IntRange(1000, 2_000_000), default=100_000, help="In each run.")
 @click.option("--rounds", type=click.IntRange(1, 20), default=3, help="The median is shown.")
-def main(parts: tuple[str, ...], peer: Path | None, calls: int, rounds: int) -> None:
+def main(
+    parts: tuple[str, ...],
+    peer: Path | None,
+    limitador: Path | None,
+    plot: Path | None,
+    calls: int,
+    rounds: int,
+) -> None:
     with tempfile.TemporaryDirectory() as folder, local_redis(Path(folder)) as url:
         rig = Rig(Path(folder), url)
         info = rig.redis.info()
@@ -36,7 +42,7 @@ def main(parts: tuple[str, ...], peer: Path | None, calls: int, rounds: int) -> 
         )
         print(f"Python {platform.python_version()}, {redis}, {platform.machine()}")
         runs = {
-            "versus": lambda: versus.run(rig, peer, calls, rounds),
+            "versus": lambda: versus.run(rig, peer, limitador, calls, rounds, plot),
             "algorithms": lambda: algorithms.run(rig, calls, rounds),
             "large-rules": lambda: large_rules.run(rig, calls, rounds),
             "client": lambda: client.run(rig, calls, rounds),

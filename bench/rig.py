@@ -22,6 +22,7 @@ class Server:
     pid: int
     port: int
     service: Service | None = None  # if it is ours
+    gives_counts: bool = True  # in a status for each descriptor
 
 
 @dataclass
@@ -110,6 +111,19 @@ class Rig:
                 running = stack.enter_context(child([binary], self.folder / "peer.log", env))
             running.wait_until(lambda: is_listening(port))
             yield Server("envoyproxy/ratelimit", running.process.pid, port)
+
+    @contextmanager
+    def limitador(self, binary: Path, limits: str) -> Iterator[Server]:
+        """With its exact Redis storage. It too listens on every address unless told otherwise."""
+        port, path = free_port(), self.folder / "limitador.yaml"
+        path.write_text(limits)
+        places = "--rls-ip", "127.0.0.1", "--rls-port", port, "--http-ip", "127.0.0.1"
+        command = [binary, *places, "--http-port", free_port(), path, "redis", self.redis_url]
+        with ExitStack() as stack:
+            with self._on_server_core():
+                running = stack.enter_context(child(command, self.folder / "limitador.log"))
+            running.wait_until(lambda: is_listening(port))
+            yield Server("Limitador", running.process.pid, port, gives_counts=False)
 
     def measure(self, server: Server, load: Callable[[], Run]) -> tuple[Figures, Run]:
         for store in self.stores:

@@ -1,6 +1,6 @@
 """ShouldRateLimit traffic, and the check of every reply to it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from random import Random
 
@@ -25,6 +25,7 @@ class Traffic:
 
     def __post_init__(self) -> None:
         self.most_admitted = self.limit
+        self.excess = 0  # the most that a server without counts has admitted past the limit
         encoded = {caller: self._encode(caller) for caller in set(self.callers)}
         self.messages = [encoded[caller] for caller in self.callers]
 
@@ -43,8 +44,16 @@ class Traffic:
 
     def measure(self, rig: Rig, server: Server, shape: Shape) -> Figures:
         figures, run = rig.measure(server, lambda: drive(server.port, PATH, shape, self.messages))
-        self._check(server, run)
+        self._check(server, run) if server.gives_counts else self._check_verdicts(server, run)
         return figures
+
+    def _check_verdicts(self, server: Server, run: Run) -> None:
+        """Limitador reads and then writes, so calls in flight together can pass its limit."""
+        codes = Counter(RateLimitResponse.FromString(r or b"").overall_code for r in run.replies)
+        due = sum(min(calls, self.limit) for calls in Counter(self.callers).values())
+        self.excess = max(self.excess, codes[RateLimitResponse.OK] - due)
+        if codes[RateLimitResponse.UNKNOWN] or codes[RateLimitResponse.OK] < due:
+            raise AssertionError(f"{server.name} gave a wrong reply, or none")
 
     def _check(self, server: Server, run: Run) -> None:
         """Each counter must have given each count exactly once, and then refused."""

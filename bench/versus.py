@@ -1,5 +1,6 @@
-"""ShouldRateLimit beside envoyproxy/ratelimit."""
+"""ShouldRateLimit beside envoyproxy/ratelimit and Limitador."""
 
+import json
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -8,9 +9,22 @@ from bench.rig import Figures, Rig, Server, median_of, print_table
 from bench.traffic import KEYS, Traffic, callers
 
 LIMIT = 50_000  # so that the hot key goes over it
+HAMMERED_LIMIT = 100
 RULES = "domain: bench\ndescriptors:\n" + "".join(
     f"  - {{key: {key.decode()}, rate_limit: {{unit: year, requests_per_unit: {LIMIT}}}}}\n"
     for key in KEYS
+)
+LIMITADOR_RULES = json.dumps(
+    [
+        {
+            "namespace": "bench",
+            "max_value": LIMIT,
+            "seconds": 365 * 86_400,
+            "conditions": [],
+            "variables": [f"descriptors[{position}]['{key.decode()}']"],
+        }
+        for position, key in enumerate(KEYS)
+    ]
 )
 MANY = Shape("4 x 64", 4, 64)
 WIDE = Shape("64 x 1", 64, 1)
@@ -31,22 +45,27 @@ TUNINGS = [
 
 
 class _Contest:
-    def __init__(self, rig: Rig, ours: Server, peers: list[Server], rounds: int) -> None:
-        self._rig, self._ours, self._peers, self._rounds = rig, ours, peers, rounds
+    def __init__(
+        self, rig: Rig, ours: Server, tuned: list[Server], others: list[Server], rounds: int
+    ) -> None:
+        self._rig, self._ours, self._tuned, self._others = rig, ours, tuned, others
+        self._rounds = rounds
+        self.names = [each.name for each in (ours, *tuned[:1], *others)]
 
     def entrants(self, shape: Shape, calls: int, by: str) -> list[Server]:
-        """Ours, and the peer at the tuning that does best. The trials also warm them up."""
+        """With envoyproxy/ratelimit at the tuning that does best. The trials also warm them up."""
         trial = Traffic(callers(calls, calls), 1, LIMIT)
-        trial.measure(self._rig, self._ours, shape)
-        if not self._peers:
-            return [self._ours]
-        scores = [getattr(trial.measure(self._rig, peer, shape), by) for peer in self._peers]
+        for server in self._ours, *self._others:
+            trial.measure(self._rig, server, shape)
+        if not self._tuned:
+            return [self._ours, *self._others]
+        scores = [getattr(trial.measure(self._rig, peer, shape), by) for peer in self._tuned]
         best = scores.index(max(scores) if by == "per_cpu_second" else min(scores))
-        print(f"{shape.name}: the peer does best with {TUNINGS[best]}", flush=True)
-        return [self._ours, self._peers[best]]
+        print(f"{shape.name}: envoyproxy/ratelimit does best with {TUNINGS[best]}", flush=True)
+        return [self._ours, self._tuned[best], *self._others]
 
     def figures(self, servers: list[Server], shape: Shape, traffic: Traffic) -> list[Figures]:
-        # In turns, so that a noisy moment hits both.
+        # In turns, so that a noisy moment hits all.
         rounds = [
             [traffic.measure(self._rig, server, shape) for server in servers]
             for _ in range(self._rounds)
@@ -54,49 +73,72 @@ class _Contest:
         return [median_of(list(runs)) for runs in zip(*rounds, strict=True)]
 
 
-def run(rig: Rig, peer: Path | None, calls: int, rounds: int) -> None:
+def run(
+    rig: Rig, peer: Path | None, limitador: Path | None, calls: int, rounds: int, plot: Path | None
+) -> None:
     with ExitStack() as stack:
         ours = stack.enter_context(rig.ours(RULES))
-        peers = [stack.enter_context(rig.peer(peer, RULES, each)) for each in TUNINGS if peer]
-        contest = _Contest(rig, ours, peers, rounds)
-        peak = _throughput(contest, calls, bool(peer))
-        _latency(contest, calls, peak, bool(peer))
+        tuned = [stack.enter_context(rig.peer(peer, RULES, each)) for each in TUNINGS if peer]
+        others = (
+            [stack.enter_context(rig.limitador(limitador, LIMITADOR_RULES))] if limitador else []
+        )
+        contest = _Contest(rig, ours, tuned, others, rounds)
+        results = _throughput(contest, calls)
+        # Of envoyproxy/ratelimit, if it is there.
+        peaks = {count: results[MANY.name, calls, count][bool(peer)].rate for count in (1, 3)}
+        _latency(contest, calls, peaks)
+    if peer:
+        _hammered(rig, peer, calls, rounds)
+    if plot:
+        from bench.versus_plot import draw
+
+        draw(contest.names, results, plot)
 
 
-def _throughput(contest: _Contest, calls: int, with_peer: bool) -> dict[int, float]:
-    """Returns the last entrant's peak rate, by the number of descriptors."""
-    rows, peak = [], {}
+def _throughput(contest: _Contest, calls: int) -> dict[tuple[str, int, int], list[Figures]]:
+    rows, results, excess = [], {}, 0
     for shape in MANY, WIDE:
         servers = contest.entrants(shape, calls // 10, "per_cpu_second")
-        for distinct, descriptors in (100_000, 1), (100_000, 3), (1, 1), (1, 3):
+        for distinct, descriptors in (calls, 1), (calls, 3), (1, 1), (1, 3):
             traffic = Traffic(callers(calls, distinct), descriptors, LIMIT)
-            results = contest.figures(servers, shape, traffic)
-            row = [shape.name, f"{min(distinct, calls):,}", str(descriptors)]
-            row += [
-                f"{each.per_cpu_second:,.0f} ({each.server_us:.1f} + {each.redis_us:.1f} µs)"
-                for each in results
-            ]
-            rows.append(
-                row + [f"{results[0].per_cpu_second / results[-1].per_cpu_second:.1f}x"] * with_peer
-            )
-            if shape is MANY and distinct > 1:
-                peak[descriptors] = results[-1].rate
-    header = ["connections x calls", "keys", "descriptors", "Ratekeeper"]
-    header += ["envoyproxy/ratelimit", "ratio"] * with_peer
-    print_table("Decisions per CPU-second (server + Redis CPU for each)", header, rows)
-    return peak
+            figures = contest.figures(servers, shape, traffic)
+            results[shape.name, distinct, descriptors] = figures
+            cells = [f"{each.server_us:.1f} + {each.redis_us:.1f}" for each in figures]
+            cells[0] += f" ({figures[0].per_cpu_second:,.0f} a second)"
+            for position, each in enumerate(figures[1:], 1):
+                cells[position] += f" ({figures[0].per_cpu_second / each.per_cpu_second:.1f}x)"
+            rows.append([shape.name, f"{distinct:,}", str(descriptors), *cells])
+            excess = max(excess, traffic.excess)
+    header = ["connections x calls", "keys", "descriptors", *contest.names]
+    print_table("Server + Redis CPU for each decision, in µs", header, rows)
+    if excess:
+        print(f"\nLimitador admitted up to {excess} calls past the hot key's limit.")
+    return results
 
 
-def _latency(contest: _Contest, calls: int, peak: dict[int, float], with_peer: bool) -> None:
+def _latency(contest: _Contest, calls: int, peaks: dict[int, float]) -> None:
     rows = []
-    for descriptors, rate in peak.items():
+    for descriptors, rate in peaks.items():
         paced = Shape(f"{rate / 2:,.0f} a second", 4, 0, rate / 2)
         for shape, by, count in (paced, "p99_us", calls // 4), (LONE, "median_us", calls // 20):
             servers = contest.entrants(shape, count // 4, by)
-            results = contest.figures(
-                servers, shape, Traffic(callers(count, count), descriptors, LIMIT)
-            )
+            traffic = Traffic(callers(count, count), descriptors, LIMIT)
+            results = contest.figures(servers, shape, traffic)
             cells = [f"{each.median_us:,.0f} / {each.p99_us:,.0f}" for each in results]
             rows.append([shape.name, str(descriptors), *cells])
-    header = ["load", "descriptors", "Ratekeeper", *["envoyproxy/ratelimit"] * with_peer]
-    print_table("Latency in µs (median / p99)", header, rows)
+    print_table("Latency in µs (median / p99)", ["load", "descriptors", *contest.names], rows)
+
+
+def _hammered(rig: Rig, peer: Path, calls: int, rounds: int) -> None:
+    rules = RULES.replace(str(LIMIT), str(HAMMERED_LIMIT))
+    with rig.ours(rules) as ours, rig.peer(peer, rules, {}) as theirs:
+        contest = _Contest(rig, ours, [theirs], [], rounds)
+        traffic = Traffic(callers(calls, 1), 1, HAMMERED_LIMIT)
+        rows = []
+        for shape in MANY, WIDE:
+            first, second = (
+                each.redis_us for each in contest.figures([ours, theirs], shape, traffic)
+            )
+            rows.append([shape.name, f"{first:.2f}", f"{second:.2f}", f"{first / second:.2f}"])
+    header = ["connections x calls", "Ratekeeper", "envoyproxy/ratelimit's defaults", "share"]
+    print_table("Redis CPU for one key that is over its limit, in µs", header, rows)
