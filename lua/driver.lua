@@ -1,7 +1,8 @@
 -- Decides a batch of requests, in order and at one instant. Each key is loaded once and saved once.
 --
 -- KEYS     one for each charge, and after it one for its ban if it takes from a limit that bans
--- ARGV[1]  the time in microseconds, or empty for Redis's own
+-- ARGV[1]  the time in microseconds, or empty for Redis's own. For a replay, `@` and then doubles:
+--          the time from which to count expiries, and each request's time, none before the last
 -- ARGV[2]  doubles: for each request its number of charges, then (limit, cost, action) for each
 -- ARGV[3]  the number of limits. They follow, and then one note for each charge that needs one
 -- Reply    64-bit integers: (flags, remaining, wait_us, reset_us) for each charge. The wait is
@@ -34,7 +35,8 @@ local time, given_us = call('TIME'), tonumber(arguments[1])
 local clock_us = time[1] * 1000000 + time[2]
 local now_us = given_us or clock_us
 -- Redis expires keys by its own clock, which may run faster than a given one.
-local shared = load_shared(given_us and clock_us + 60000000 or clock_us)
+local times = not given_us and arguments[1] ~= '' and arguments[1]
+local shared = load_shared(times and unpack_fields('<d', times, 2) or given_us and clock_us + 60000000 or clock_us)
 
 local loaded = {}
 local function algorithm_named(letter)
@@ -135,8 +137,39 @@ local at, last_key, reply, replied = 1, 0, { 0, 0, 0, 0 }, 0
 -- From the first pass over a request, for the second.
 local state_of, needs_of, is_over, extras_of = { false }, { 0 }, { false }, { false }
 
+-- In a replay, act as if a new call began whenever the time changes.
+local advance
+if times then
+  local next_time, first_open = 10, 1
+  setmetatable(values or {}, { __index = function(_, place) return call('MGET', distinct[place])[1] end })
+  function advance(field, count, used_keys)
+    local time_us
+    time_us, next_time = unpack_fields('<d', times, next_time)
+    if time_us ~= now_us then
+      for i = first_open, used_keys do
+        local state = states[keys[i]]
+        if state.dirty then
+          save(state)
+        end
+        values[state.place] = nil
+        states[state.key] = { key = state.key, place = state.place, limit = false, used = 0, asked = 0, dirty = false }
+      end
+      now_us, first_open = time_us, used_keys + 1
+    end
+    for i = 1, count do
+      local limit = limits[numbers[field + 3 * i - 2]]
+      if limit.algorithm.prepare then
+        limit.algorithm.prepare(limit, now_us)
+      end
+    end
+  end
+end
+
 while last_key < #keys do
   local count = numbers[at]
+  if advance then
+    advance(at, count, last_key)
+  end
 
   -- Judge every charge before any is made. `asked` adds up the request's charges to one key.
   local refused, quota_over, quota_has_room, receipt = false, false, false, nil

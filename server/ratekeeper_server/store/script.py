@@ -157,6 +157,15 @@ class Script:
             *notes,
         )
 
+    def replay_command(
+        self, batch: Sequence[Request], times_us: Sequence[int], expiry_base_us: int
+    ) -> Command:
+        """As `command`, with a time for each request. They must be in order, and within an hour."""
+        parts = list(self.command(batch, times_us[-1]))
+        times = struct.pack(f"<{len(times_us) + 1}d", expiry_base_us, *times_us)
+        parts[3 + int(parts[2])] = b"@" + times
+        return tuple(parts)
+
 
 def outcomes(reply: bytes) -> list[Outcome]:
     """One for each charge of the batch, in order, and then one that starts with Redis's time."""
