@@ -6,13 +6,25 @@ from pathlib import Path
 
 import click
 
-from bench import algorithms, client, cluster, gateways, large_rules, memory, overload, tags, versus
+from bench import (
+    algorithms,
+    client,
+    cluster,
+    gateways,
+    large_rules,
+    memory,
+    overload,
+    replay,
+    tags,
+    versus,
+)
 from bench.rig import Rig
 from harness.servers import local_redis
 
 PARTS = (
     *("versus", "algorithms", "large-rules", "client", "gateways"),
     *("cluster", "overload", "memory", "tags"),
+    "replay",
 )
 
 
@@ -45,6 +57,7 @@ def main(parts: tuple[str, ...], peer: Path | None, calls: int, rounds: int) -> 
             "overload": lambda: overload.run(rig, calls),
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),
+            "replay": lambda: replay.run(rig),
         }
         for part in parts or PARTS:
             runs[part]()

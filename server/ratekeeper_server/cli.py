@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from ratekeeper_server.commands.explain import explain
+from ratekeeper_server.commands.replay import replay
 from ratekeeper_server.rules.problems import RulesError
 from ratekeeper_server.settings import Settings, parse_address, parse_prefix, parse_token
 
@@ -159,3 +160,4 @@ def schema() -> None:
 
 
 ratekeeper.add_command(explain)
+ratekeeper.add_command(replay)

@@ -69,6 +69,7 @@ class LimitList:
         }
         self.responses = frozenset(limit.response for limit in self.limits)
         self.entries = entries
+        self.has_access_list = bool(spec.access)
         self._index = Index(entries)
         trusted = networks(spec.trusted_proxies)
         self._reader = AttributeReader(names, trusted, spec.ipv4_prefix, spec.ipv6_prefix)

@@ -1,0 +1,175 @@
+"""`ratekeeper replay`."""
+
+import os
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+import click
+
+from ratekeeper_server.commands.arguments import (
+    find_domain,
+    json_option,
+    load_rules,
+    option,
+    parse_pairs,
+)
+from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
+from ratekeeper_server.commands.progress import Progress
+from ratekeeper_server.rules.problems import printable
+
+if TYPE_CHECKING:
+    from ratekeeper_server.replay.report import Report
+
+_MOST_LIMITS: Final = 30
+_TOO_MANY_REFUSED: Final = 3
+
+
+@click.command()
+@click.argument(
+    "rules", nargs=-1, required=True, envvar="RATEKEEPER_RULES", type=click.Path(path_type=Path)
+)
+@option(
+    "--log",
+    "logs",
+    type=click.Path(allow_dash=True),
+    metavar="FILE",
+    multiple=True,
+    required=True,
+    help="An access log, plain or gzip; - for standard input. May be repeated.",
+)
+@option("--domain", metavar="NAME", help="Which domain, if the rules have several.")
+@option(
+    "--map",
+    "renames",
+    metavar="ATTRIBUTE=FIELD",
+    multiple=True,
+    help="Take an attribute, or `time`, from this field of the log. May be repeated.",
+)
+@option(
+    "--descriptor",
+    "descriptors",
+    metavar="ENTRY,...",
+    multiple=True,
+    help="For rules with `descriptors`: one that Envoy sends. Each entry is KEY=@FIELD, KEY=VALUE,"
+    " or KEY for the field of that name. May be repeated.",
+)
+@option(
+    "--html",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also write a report with plots to this file.",
+)
+@option("--top", type=click.IntRange(0), default=10, help="How many callers to name for a limit.")
+@option("--show-values", is_flag=True, help="Show callers' values. They may be secrets.")
+@option(
+    "--max-delay",
+    type=click.FloatRange(0, 3600),
+    metavar="SECONDS",
+    default=5.0,
+    help="The longest that a leaky bucket holds a request, as for `serve`.",
+)
+@option(
+    "--max-memory",
+    type=click.IntRange(4),
+    metavar="MIB",
+    default=512,
+    help="Stop if the throwaway Redis needs more.",
+)
+@option(
+    "--fail-above",
+    type=click.IntRange(0),
+    metavar="COUNT",
+    help=f"Exit with {_TOO_MANY_REFUSED} if more requests than this are refused.",
+)
+@json_option
+def replay(
+    *,
+    rules: tuple[Path, ...],
+    logs: tuple[str, ...],
+    domain: str | None,
+    renames: tuple[str, ...],
+    descriptors: tuple[str, ...],
+    html: Path | None,
+    top: int,
+    show_values: bool,
+    max_delay: float,
+    max_memory: int,
+    fail_above: int | None,
+    as_json: bool,
+) -> None:
+    """Show whom the RULES would have refused in an access log.
+
+    The log may be nginx's or Apache's (combined or common), Envoy's default, or JSON lines. It
+    runs at its own times, on the real scripts and a throwaway Redis, never on live counters.
+
+    \b
+      ratekeeper replay rules.yaml --log access.log.1.gz --log access.log --html report.html
+      ratekeeper replay rules.yaml --log - --map header:X-Api-Key=api_key --json <access.json
+
+    Exits with 0 after a replay, 1 if the rules or the log cannot be used, and 2 for bad usage.
+    """
+    from ratekeeper_server.replay import ReplayError, page, run
+    from ratekeeper_server.rules.description import listing
+
+    if html and not os.access(html.parent, os.W_OK):
+        raise click.UsageError(printable(f"--html: cannot write in the folder {html.parent}"))
+    if html and html.resolve() in (
+        *map(Path.resolve, rules),
+        *(Path(log).resolve() for log in logs),
+    ):
+        raise click.UsageError("--html would overwrite the log or the rules")
+    loaded = load_rules(rules)
+    names = [name.decode() for name in loaded.domains]
+    if domain is None and len(names) > 1:
+        raise click.UsageError(printable(f"choose with --domain among {listing(names)}"))
+    name = names[0] if domain is None else domain
+    try:
+        with closing(Progress()) as progress:
+            options = run.Options(
+                logs=logs,
+                renames=parse_pairs(renames),
+                descriptors=descriptors,
+                max_delay_us=max_delay * 1e6,
+                max_bytes=max_memory << 20,
+                top=top,
+                show_values=show_values,
+                with_timelines=bool(html),
+                progress=progress.show,
+            )
+            report, timelines = run.replay(name, find_domain(loaded, name), options)
+        for warning in report.warnings:
+            print_warning(warning)
+        if as_json:
+            print_json(asdict(report))
+        else:
+            _print(report)
+        if html:
+            html.write_text(page.render(report, timelines), "utf-8")
+    except BrokenPipeError:
+        raise  # click ends quietly
+    except (ReplayError, OSError) as error:
+        raise click.ClickException(printable(str(error))) from None
+    if fail_above is not None and report.refused > fail_above:
+        raise SystemExit(_TOO_MANY_REFUSED)
+
+
+def _print(report: "Report") -> None:
+    from ratekeeper_server.replay.tables import callers_table, limits_table, refusals_text
+
+    headline, *facts = report.summary()
+    print_line(headline)
+    for fact in facts:
+        print_line(f"  {fact}")
+    shown = report.limits[:_MOST_LIMITS]
+    if shown:
+        print_line()
+        print_table(*limits_table(shown))
+    if hidden := len(report.limits) - len(shown):
+        print_line(f"and {hidden:,} more that refused no more; --json lists them")
+    for limit in shown:
+        if limit.refused:
+            print_line()
+            print_line(f"{limit.name} {refusals_text(limit)}")
+        if limit.most_refused:
+            print_table(*callers_table(limit))

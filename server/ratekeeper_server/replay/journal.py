@@ -1,0 +1,75 @@
+"""A replay's charges and refusals, in a temporary SQLite file.
+
+SQLite sorts and groups on disk, so memory grows with neither the log nor its callers, and lines
+may come in any order. The file has no name, and goes when the process does.
+"""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from typing import Final, TypeAlias
+
+Row: TypeAlias = tuple[int, int, int, bytes, int]
+"""(time_us, request, limit, subject, duration_us) of a charge. Requests and limits are numbered."""
+
+_SCHEMA: Final = """
+PRAGMA journal_mode = OFF;
+PRAGMA temp_store = FILE;
+PRAGMA cache_size = -16000;
+CREATE TABLE charges (time, request, lim, subject, duration);
+CREATE TABLE refusals (time, request, lim, subject, duration);
+CREATE TABLE seconds (second INTEGER PRIMARY KEY, requests, refused);
+"""
+
+
+class Journal:
+    """A limit with a reserve has two numbers, 2n and 2n + 1. Reports know it as rule n."""
+
+    def __init__(self) -> None:
+        self._db = sqlite3.connect("")
+        self._db.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def add_charges(self, rows: Iterable[Row]) -> None:
+        self._db.executemany("INSERT INTO charges VALUES (?, ?, ?, ?, ?)", rows)
+
+    def add_refusals(self, rows: Iterable[Row]) -> None:
+        self._db.executemany("INSERT INTO refusals VALUES (?, ?, ?, ?, ?)", rows)
+
+    def add_totals(self, rows: Iterable[tuple[int, int, int]]) -> None:
+        """Adds to a second's requests, and to those refused."""
+        self._db.executemany(
+            "INSERT INTO seconds VALUES (?1, ?2, ?3) ON CONFLICT (second)"
+            " DO UPDATE SET requests = requests + ?2, refused = refused + ?3",
+            rows,
+        )
+
+    def in_time_order(self) -> Iterator[Row]:
+        return self._db.execute("SELECT * FROM charges ORDER BY time, rowid")
+
+    def by_caller(self) -> Iterator[tuple[int, bytes, int]]:
+        """(rule, subject, time_us) of every charge, in that order."""
+        return self._db.execute("SELECT lim / 2, subject, time FROM charges ORDER BY 1, 2, 3")
+
+    def refused_callers(self) -> Iterator[tuple[int, bytes, int, int, int]]:
+        """(rule, subject, refusals, the first's time, the last's); by rule, the most first."""
+        return self._db.execute(
+            "SELECT lim / 2, subject, count(*), min(time), max(time) FROM refusals"
+            " GROUP BY 1, 2 ORDER BY 1, 3 DESC, 4, 2"
+        )
+
+    def totals(self, step_s: int) -> Iterator[tuple[int, int, int]]:
+        """(step, requests, refused)"""
+        return self._db.execute(
+            "SELECT second / ?, sum(requests), sum(refused) FROM seconds GROUP BY 1", [step_s]
+        )
+
+    def steps(self, refused: bool, rules: list[int], step_s: int) -> Iterator[tuple[int, int, int]]:
+        """(rule, step, requests)"""
+        return self._db.execute(
+            f"SELECT lim / 2, time / 1000000 / ?, count(DISTINCT request)"
+            f" FROM {'refusals' if refused else 'charges'}"
+            f" WHERE lim / 2 IN ({', '.join('?' * len(rules))}) GROUP BY 1, 2",
+            [step_s, *rules],
+        )

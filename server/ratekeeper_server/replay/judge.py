@@ -1,0 +1,120 @@
+"""Decides a log's requests with the real script, on a Redis that nothing else uses.
+
+Redis's own clock must not end a count, since a replay may run slower than its log. Nor would it
+free memory in time, since a replay mostly runs faster. So keys get their expiry in the log's time
+plus a century, and a sweep deletes those that the log has passed. Nothing is ever evicted.
+"""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import Final
+
+from redis import Redis
+
+from ratekeeper_server.model import TAKE, UNITS_US, Charge, Limit, Outcome
+from ratekeeper_server.replay import ReplayError
+from ratekeeper_server.replay.journal import Row
+from ratekeeper_server.store.embedded import find_server, run_server
+from ratekeeper_server.store.keys import Keys
+from ratekeeper_server.store.script import SOURCE, PlainRequest, Script, outcomes
+
+_CENTURY_US: Final = 100 * UNITS_US["year"]
+_BATCH_CHARGES: Final = 256
+_BATCH_SPAN_US: Final = UNITS_US["hour"]
+_BATCHES_BETWEEN_CHECKS: Final = 16
+_FIRST_SWEEP_BYTES: Final = 16 << 20
+_SWEEP: Final = """
+local found, passed_ms = redis.call('SCAN', ARGV[1], 'COUNT', 2000), tonumber(ARGV[2])
+for _, key in ipairs(found[2]) do
+  if redis.call('PEXPIRETIME', key) < passed_ms then
+    redis.call('DEL', key)
+  end
+end
+return tonumber(found[1])
+"""
+
+
+@dataclass
+class _Batch:
+    rows: list[Row] = field(default_factory=list)
+    requests: list[PlainRequest] = field(default_factory=list)
+    times_us: list[int] = field(default_factory=list)
+
+
+@contextmanager
+def throwaway_redis() -> Iterator[Redis]:
+    with (
+        tempfile.TemporaryDirectory(prefix="ratekeeper-replay-") as folder,
+        run_server(find_server(), Path(folder)) as url,
+        Redis.from_url(url, protocol=2, socket_timeout=None) as client,
+    ):
+        yield client
+
+
+class Judge:
+    def __init__(self, redis: Redis, limits: list[Limit], max_delay_us: float, max_bytes: int):
+        self._redis, self._limits = redis, limits
+        self._max_delay_us, self._max_bytes = max_delay_us, max_bytes
+        self._sweep_at = min(_FIRST_SWEEP_BYTES, max_bytes)
+        self._script = Script(Keys())
+        redis.script_load(SOURCE)
+
+    def decide(self, rows: Iterable[Row]) -> Iterator[tuple[list[Row], list[Outcome]]]:
+        """The rows must be in time order. Gives them back in runs of whole requests."""
+        connection = self._redis.connection_pool.get_connection()
+        sent: _Batch | None = None
+        # Redis works on one batch while we sum up the one before and make the one after.
+        for number, batch in enumerate(self._batches(rows), 1):
+            base_us = batch.times_us[-1] + _CENTURY_US
+            command = self._script.replay_command(batch.requests, batch.times_us, base_us)
+            reply = connection.read_response() if sent else b""
+            if number % _BATCHES_BETWEEN_CHECKS == 0:
+                self._bound_memory(batch.times_us[0])
+            connection.send_command(*command)
+            if sent:
+                yield sent.rows, outcomes(reply)
+            sent = batch
+        if sent:
+            yield sent.rows, outcomes(connection.read_response())
+
+    def _batches(self, rows: Iterable[Row]) -> Iterator[_Batch]:
+        batch = _Batch()
+        for _, group in groupby(rows, itemgetter(1)):
+            charges: list[Charge] = []
+            for row in group:
+                if not charges and batch.rows and _is_full(batch, row[0]):
+                    yield batch
+                    batch = _Batch()
+                limit = self._limits[row[2]]
+                charges.append((limit, row[3], limit.fixed_cost or 1, TAKE))
+                batch.rows.append(row)
+            batch.requests.append(PlainRequest(charges, row[4], self._max_delay_us))
+            batch.times_us.append(row[0])
+        if batch.rows:
+            yield batch
+
+    def _bound_memory(self, now_us: int) -> None:
+        if self._used_bytes() < self._sweep_at:
+            return
+        cursor, passed_ms = 0, (now_us + _CENTURY_US) // 1000
+        while cursor := self._redis.execute_command("EVAL", _SWEEP, 0, cursor, passed_ms):
+            pass
+        used = self._used_bytes()
+        if used > 0.9 * self._max_bytes:
+            raise ReplayError(
+                f"the counts that are in force at one time need more than {self._max_bytes >> 20}"
+                " MiB; raise --max-memory, or replay a shorter log"
+            )
+        self._sweep_at = min(max(2 * used, _FIRST_SWEEP_BYTES), self._max_bytes)
+
+    def _used_bytes(self) -> int:
+        return int(self._redis.info("memory")["used_memory"])
+
+
+def _is_full(batch: _Batch, next_us: int) -> bool:
+    return len(batch.rows) >= _BATCH_CHARGES or next_us - batch.times_us[0] > _BATCH_SPAN_US

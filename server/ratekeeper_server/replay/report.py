@@ -1,0 +1,78 @@
+"""What a replay found. `--json` prints this as it is."""
+
+from dataclasses import dataclass, field
+
+from ratekeeper_server.replay.log import Skipped
+
+
+@dataclass
+class Caller:
+    caller: str
+    refused: int
+    first_refused: str
+    last_refused: str
+
+
+@dataclass
+class LimitReport:
+    name: str
+    settings: dict[str, object]
+    shadow: bool
+    lacks: list[str]  # what it needs and no line has
+    requests: int = 0
+    refused: int = 0  # in shadow, those that it would have
+    callers: int = 0
+    callers_refused: int = 0
+    first_refused: str | None = None
+    last_refused: str | None = None
+    sparing_rate: str | None = None  # enough for 99.9% of callers
+    sparing_burst: int | None = None  # to go with that rate
+    most_refused: list[Caller] = field(default_factory=list)
+
+    def sparing_text(self) -> str | None:
+        has_burst = self.sparing_burst is not None
+        return (
+            f"{self.sparing_rate}, burst {self.sparing_burst}" if has_burst else self.sparing_rate
+        )
+
+
+@dataclass
+class Timeline:
+    name: str | None  # None for all requests
+    start_s: int
+    step_s: int
+    requests: list[int]
+    refused: list[int]
+
+
+@dataclass
+class Report:
+    domain: str
+    requests: int = 0
+    allowed: int = 0
+    refused: int = 0  # by a limit, the access list or for their size; each request once
+    denied: int = 0  # by the access list
+    too_large: int = 0
+    shadow_refused: int = 0  # allowed only because a limit is in shadow
+    unmatched: int = 0  # exempt, or met no limit
+    unreadable: int = 0
+    unreadable_reasons: list[Skipped] = field(default_factory=list)
+    start: str = ""
+    end: str = ""
+    warnings: list[str] = field(default_factory=list)
+    limits: list[LimitReport] = field(default_factory=list)  # the most refusals first
+
+    def summary(self) -> list[str]:
+        share = self.refused / self.requests
+        others = {
+            "of those denied by the access list": self.denied,
+            "of those refused as too large": self.too_large,
+            "more would be refused by limits in shadow": self.shadow_refused,
+            "met no limit": self.unmatched,
+            "lines could not be read": self.unreadable,
+        }
+        return [
+            f"{self.refused:,} of {self.requests:,} requests would have been refused ({share:.2%})",
+            f"from {self.start} to {self.end}",
+            *(f"{count:,} {what}" for what, count in others.items() if count),
+        ]

@@ -1,0 +1,202 @@
+"""A replay's three passes: match each line, decide in time order, and sum up by caller."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import Final
+
+from redis import RedisError
+
+from ratekeeper_server.model import OVER, REFUSED, SECOND_US, Algorithm, Limit
+from ratekeeper_server.replay import ReplayError
+from ratekeeper_server.replay.journal import Journal, Row
+from ratekeeper_server.replay.judge import Judge, throwaway_redis
+from ratekeeper_server.replay.log import LogReader
+from ratekeeper_server.replay.matching import ListMatcher, Matcher, TreeMatcher, field_name
+from ratekeeper_server.replay.report import LimitReport, Report, Timeline
+from ratekeeper_server.replay.summary import add_callers, add_refused_callers, timelines
+from ratekeeper_server.replay.text_lines import Entry
+from ratekeeper_server.replay.times import time_text
+from ratekeeper_server.rules.charges import Denied, TooLarge
+from ratekeeper_server.rules.description import listing, name_of, settings_of
+from ratekeeper_server.rules.descriptor_tree import DescriptorTree
+from ratekeeper_server.rules.loader import Domain
+from ratekeeper_server.store.connection import StoreUnfit
+
+_CHUNK: Final = 500  # lines
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    logs: Sequence[str]
+    renames: Sequence[tuple[bytes, bytes]]  # (attribute, the log's field)
+    descriptors: Sequence[str]
+    max_delay_us: float
+    max_bytes: int
+    top: int
+    show_values: bool
+    with_timelines: bool
+    progress: Callable[[str], None]
+
+
+def replay(name: str, domain: Domain, options: Options) -> tuple[Report, list[Timeline]]:
+    """Raises ReplayError."""
+    try:
+        with closing(Journal()) as journal:
+            return _Replay(name, domain, options, journal).run()
+    except sqlite3.Error as error:
+        raise ReplayError(f"cannot sort the log: {error}; point TMPDIR at a larger disk") from None
+    except (RedisError, StoreUnfit) as error:
+        raise ReplayError(f"the throwaway Redis failed: {error}") from None
+
+
+class _Replay:
+    def __init__(self, name: str, domain: Domain, options: Options, journal: Journal) -> None:
+        self._options, self._journal = options, journal
+        renames = {field_name(key): field_name(field) for key, field in options.renames}
+        time_field = renames.pop(b"time", b"").decode(errors="replace")
+        self._matcher: Matcher
+        if isinstance(domain, DescriptorTree):
+            self._matcher = TreeMatcher(domain, renames, options.descriptors)
+        elif options.descriptors:
+            raise ReplayError("--descriptor is for rules with `descriptors`; for these, use --map")
+        else:
+            self._matcher = ListMatcher(domain, renames)
+        self._reader = LogReader(self._matcher.wanted, time_field)
+        self._rules = domain.limits
+        self._positions = {limit.label: position for position, limit in enumerate(self._rules)}
+        self._numbers: dict[Limit, int] = {}
+        self._limits = [limit for limit in self._rules for _ in range(2)]  # by those numbers
+        self._report = Report(name)
+        self._reports = [
+            LimitReport(name_of(limit), settings_of(limit), limit.shadow, [])
+            for limit in self._rules
+        ]
+        self._seen: set[bytes] = set()
+        self._untimed: set[str] = set()  # concurrency limits that met a line with no duration
+        self._span_us: list[int] = []
+        self._has_fractions = False
+        self._charge_count = 0
+
+    def run(self) -> tuple[Report, list[Timeline]]:
+        options, report = self._options, self._report
+        entries = chain.from_iterable(map(self._reader.entries, options.logs))
+        while chunk := list(islice(entries, _CHUNK)):
+            self._match(chunk)
+            options.progress(f"read {report.requests:,} requests")
+        report.unreadable_reasons = list(self._reader.skipped.values())
+        report.unreadable = sum(each.lines for each in report.unreadable_reasons)
+        if not report.requests:
+            why = "; ".join(f"{each.first}: {each.reason}" for each in report.unreadable_reasons)
+            raise ReplayError(f"no line of the log could be read ({why or 'it is empty'})")
+        report.start, report.end = map(time_text, self._span_us)
+
+        self._decide()
+        report.allowed = report.requests - report.refused
+
+        options.progress("summing up")
+        named = [replace(each, show_values=True) for each in self._rules if options.show_values]
+        add_callers(self._journal, self._rules, self._reports)
+        add_refused_callers(self._journal, named or self._rules, self._reports, options.top)
+        lacks = self._matcher.lacks(self._seen)
+        for limit, each in zip(self._rules, self._reports, strict=True):
+            each.lacks = lacks.get(limit.label, []) + ["duration"] * (limit.label in self._untimed)
+        report.warnings = [*self._matcher.warnings(self._seen), *self._warnings()]
+        ranked = sorted(enumerate(self._reports), key=lambda e: (-e[1].refused, -e[1].requests))
+        report.limits = [each for _, each in ranked]
+        plots = timelines(self._journal, ranked, *self._span_us) if options.with_timelines else []
+        return report, plots
+
+    def _match(self, entries: list[Entry]) -> None:
+        report, semaphore = self._report, Algorithm.semaphore
+        rows: list[Row] = []
+        turned_away = []
+        for request, (time_us, duration_us, fields) in enumerate(entries, report.requests):
+            self._seen.update(fields)
+            try:
+                matches = self._matcher.matches(fields)
+            except (Denied, TooLarge) as refusal:
+                report.denied += isinstance(refusal, Denied)
+                report.too_large += isinstance(refusal, TooLarge)
+                turned_away.append((time_us // SECOND_US, 0, 1))
+                continue
+            report.unmatched += not matches
+            lease_us = max(duration_us or 0, 1000)
+            for limit, subject in matches:
+                if duration_us is None and limit.algorithm is semaphore:
+                    self._untimed.add(limit.label)
+                    continue
+                number = self._numbers.get(limit)
+                if number is None:
+                    number = self._number(limit)
+                rows.append((time_us, request, number, subject, lease_us))
+        report.requests += len(entries)
+        report.refused += len(turned_away)
+        self._charge_count += len(rows)
+        times_us = [entry[0] for entry in entries]
+        self._span_us = [min(times_us + self._span_us), max(times_us + self._span_us)]
+        self._has_fractions = self._has_fractions or any(each % SECOND_US for each in times_us)
+        seconds = Counter(each // SECOND_US for each in times_us)
+        self._journal.add_charges(rows)
+        self._journal.add_totals([*((at, count, 0) for at, count in seconds.items()), *turned_away])
+
+    def _number(self, limit: Limit) -> int:
+        number = self._numbers[limit] = 2 * self._positions[limit.label] + bool(limit.reserved)
+        # A slot is held for as long as its request lasted, whatever the rule's lease.
+        self._limits[number] = replace(limit, lease_us=0)
+        return number
+
+    def _decide(self) -> None:
+        options, done = self._options, 0
+        with throwaway_redis() as redis:
+            judge = Judge(redis, self._limits, options.max_delay_us, options.max_bytes)
+            for rows, outcomes in judge.decide(self._journal.in_time_order()):
+                self._tally(rows, (outcome[0] for outcome in outcomes))
+                done += len(rows)
+                options.progress(f"decided {done / self._charge_count:.0%}")
+
+    def _tally(self, rows: list[Row], all_flags: Iterable[int]) -> None:
+        refusals: list[Row] = []
+        refused: dict[int, int] = {}  # the second of each request
+        shadowed = set()
+        for row, flags in zip(rows, all_flags, strict=False):
+            if not flags & OVER:
+                continue
+            if flags & REFUSED:
+                refused[row[1]] = row[0] // SECOND_US
+            elif self._limits[row[2]].shadow:
+                shadowed.add(row[1])
+            else:
+                continue  # a quota, and another had room
+            refusals.append(row)
+        # A request with repeated values may charge one limit several times.
+        for _, number in {row[1:3] for row in rows}:
+            self._reports[number // 2].requests += 1
+        for _, number in {row[1:3] for row in refusals}:
+            self._reports[number // 2].refused += 1
+        self._report.refused += len(refused)
+        self._report.shadow_refused += len(shadowed)
+        self._journal.add_refusals(refusals)
+        self._journal.add_totals((at, 0, count) for at, count in Counter(refused.values()).items())
+
+    def _warnings(self) -> Iterable[str]:
+        for each in self._report.unreadable_reasons:
+            yield f"skipped {each.lines:,} of the lines, first {each.first}: {each.reason}"
+        if self._untimed:
+            yield (
+                f"left out {listing([f'`{label}`' for label in sorted(self._untimed)])}: a"
+                " concurrency limit needs each request's start and duration, as Envoy logs them"
+            )
+        too_fine = [
+            f"`{limit.label}`"
+            for limit, each in zip(self._rules, self._reports, strict=True)
+            if each.refused and limit.count * SECOND_US > limit.size * limit.period_us
+        ]
+        if too_fine and not self._has_fractions:
+            yield (
+                "the log has whole seconds, so each second's requests arrive at once. That"
+                f" overstates the refusals of {listing(too_fine)}; log milliseconds"
+            )
