@@ -72,7 +72,7 @@ def test_reports_who_and_when_whatever_the_order_and_format(arguments):
 
 
 def test_gzip_on_standard_input_and_several_logs(arguments):
-    zipped = gzip.compress(f"{combined(0)}\r\n{combined(1)}\r\n".encode())
+    zipped = gzip.compress(f"{combined(0)}\r{combined(1)}\r\n".encode())
     command = *arguments(PER_CLIENT, [combined(2)]), "--log", "-", "--fail-above", "1"
     assert run(*command, stdin=zipped)[0].startswith("1 of 3 requests would have been refused")
     assert "standard input: Compressed file ended" in run(*command, stdin=zipped[:-9], code=1)[1]

@@ -109,7 +109,7 @@ def _bytes(value: object) -> bytes:
     """Empty if the log says that there is none."""
     if isinstance(value, str):
         try:
-            return b"" if value == "-" else value.encode(errors="surrogateescape")
+            return b"" if value == "-" else value.encode(errors="surrogateescape").strip()
         except UnicodeEncodeError:  # half of a surrogate pair, written as an escape
             return value.encode(errors="surrogatepass")
     if isinstance(value, list):

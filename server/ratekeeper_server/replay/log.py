@@ -6,10 +6,9 @@ import io
 import sys
 import zlib
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Final, cast
+from typing import Final
 
 from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.json_lines import JsonLines
@@ -53,15 +52,15 @@ class LogReader:
 
 def _lines(path: str) -> Iterator[bytes | None]:
     """None stands for a line that is too long."""
-    with ExitStack() as stack:
-        stdin = cast(io.BufferedReader, sys.stdin.buffer)
-        file = stdin if path == "-" else stack.enter_context(open(path, "rb"))
-        is_zipped = file.peek(1).startswith(_GZIP)
-        read = partial((gzip.GzipFile(fileobj=file) if is_zipped else file).readline, _MAX_LINE)
-        for line in iter(read, b""):
+    is_input = path == "-"
+    with open(sys.stdin.fileno() if is_input else path, "rb", closefd=not is_input) as file:
+        unzipped = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(_GZIP) else file
+        # Latin-1 keeps every byte as it is. Text mode is only for its line ends.
+        read = partial(io.TextIOWrapper(unzipped, "latin-1").readline, _MAX_LINE)
+        for line in iter(read, ""):
             if len(line) < _MAX_LINE:
-                yield line.removeprefix(codecs.BOM_UTF8).strip()
+                yield line.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip()
                 continue
-            while line and not line.endswith(b"\n"):
+            while line and not line.endswith("\n"):
                 line = read()
             yield None

@@ -29,7 +29,7 @@ _ENVOY: Final = re.compile(
 _COMBINED_NAMES: Final = b"host", b"client_ip", b"user", b"header:referer", b"header:user-agent"
 _ENVOY_NAMES: Final = b"client_ip", b"header:user-agent", b"header:x-request-id", b"host"
 _ESCAPE: Final = re.compile(rb'\\(?:x([\dA-Fa-f]{2})|(["\\]))')
-_UNKNOWN: Final = "not in the combined, common, Envoy or JSON format"
+_UNKNOWN: Final = "not in the combined, common or Envoy format, nor one JSON object a line"
 _NO_REQUEST: Final = "it has no method and path"
 
 _cached_time_us: Final = lru_cache(maxsize=1024)(time_us)  # many lines share a second
