@@ -1,7 +1,6 @@
 """The time and memory of `ratekeeper replay`, over a million lines."""
 
 import json
-import os
 import subprocess
 import time
 from collections.abc import Callable
@@ -58,7 +57,7 @@ def _measure(rules: Path, log: Path) -> list[str]:
     command: list[str | Path] = [RATEKEEPER, "replay", rules, "--log", log, "--json"]
     began, ours, redis = time.perf_counter(), 0, 0
     with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        process.cpu_affinity(list(range(os.cpu_count() or 1))[:2])
+        process.cpu_affinity([])  # all cores; it would inherit the rig's one
         while process.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 ours = max(ours, process.memory_info().rss)

@@ -6,6 +6,14 @@
     grid: { stroke: () => colour("--line"), width: 1 },
     ticks: { stroke: () => colour("--line"), width: 1 },
   };
+  // The least step for each form, the form, and what a tick adds when it starts a new year or day.
+  const date = "\n{YYYY}-{MM}-{DD}";
+  const ticks = [
+    [86400, "{YYYY}-{MM}-{DD}", null, null, null, null, null, null, 1],
+    [60, "{HH}:{mm}", date, null, date, null, null, null, 1],
+    [1, "{HH}:{mm}:{ss}", date, null, date, null, null, null, 1],
+    [0.001, "{mm}:{ss}.{fff}", date, null, date, null, null, null, 1],
+  ];
   const series = (label, name) => ({
     label,
     stroke: () => colour(name),
@@ -24,9 +32,10 @@
     const step = step_s < 60 ? `${step_s} s` : step_s < 3600 ? `${step_s / 60} min` : `${step_s / 3600} h`;
     const options = {
       ...size(),
+      padding: [10, 40, 0, 0],
       tzDate: (time) => uPlot.tzDate(new Date(time * 1000), "Etc/UTC"),
       scales: { y: { range: (_, __, most) => [0, Math.max(most, 1) * 1.05] } },
-      axes: [axis, { ...axis, size: 64, label: `per ${step}` }],
+      axes: [{ ...axis, space: 90, values: ticks }, { ...axis, size: 64, label: `per ${step}` }],
       series: [
         { label: "UTC", value: "{YYYY}-{MM}-{DD} {HH}:{mm}:{ss}" },
         series("requests", "--requests"),
