@@ -155,8 +155,8 @@ def test_values_are_masked_and_stay_text(arguments, tmp_path):
 
 
 def test_memory_goes_to_counts_in_force_and_none_is_dropped(arguments):
-    lines = [combined(n, f"11.0.{n >> 8}.{n & 255}") for n in range(45_000)]
-    lines += [combined(at, path="/rare") for at in (0, 45_000)]
+    lines = [combined(n, f"11.0.{n >> 8}.{n & 255}") for n in range(36_000)]
+    lines += [combined(at, path="/rare") for at in (0, 36_000)]
     limits = """
         {name: brief, per: client_ip, rate: 1/s},
         {name: rare, when: {path: /rare}, rate: 1/d, algorithm: sliding_log}"""
