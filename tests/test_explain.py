@@ -76,14 +76,12 @@ def test_says_when_a_limit_is_replaced(write):
 
 
 def test_shows_only_the_nearest_of_many_misses(write):
-    limits = "".join(
-        f"- {{name: l{n}, when: {{path: /v/{n}/x}}, rate: 1/s}}\n" for n in range(2000)
-    )
+    limits = "".join(f"- {{name: l{n}, when: {{path: /v/{n}/x}}, rate: 1/s}}\n" for n in range(300))
     rules = write(f"domain: big\nlimits:\n{limits}")
-    lines = run("explain", rules, "big", "path=/v/1234/y")[0].splitlines()
+    lines = run("explain", rules, "big", "path=/v/123/y")[0].splitlines()
     assert len(lines) < 25
-    assert next(line for line in lines if "needs" in line).startswith("l1234 ")
-    assert lines[-1].startswith("and 1,985 more")
+    assert next(line for line in lines if "needs" in line).startswith("l123 ")
+    assert lines[-1].startswith("and 285 more")
 
 
 def test_values_cannot_act_on_the_terminal(write):

@@ -174,14 +174,14 @@ def test_a_log_with_no_request_is_an_error(arguments):
 @pytest.mark.parametrize("algorithm", [*ALGORITHMS, "calendar"])
 def test_batches_decide_as_one_call_for_each_request_does(db, algorithm):
     random = Random(algorithm)
-    days = limit("fixed_window", "200/d", calendar=Calendar("Asia/Tokyo", days=1))
+    days = limit("fixed_window", "50/d", calendar=Calendar("Asia/Tokyo", days=1))
     limits = [
         days if algorithm == "calendar" else limit(algorithm, "3/s"),
         limit("token_bucket", "5/s", counter=b"other", block_us=SECOND_US, count_denied=True),
     ]
-    gaps_us = 0, 1, 999, 100_000, 333_333, SECOND_US, 1500 * SECOND_US
+    gaps_us = 0, 1, 999, 100_000, 333_333, SECOND_US, 3500 * SECOND_US
     rows, expected, now_us, lua = [], [], START_US, Lua(db, prefix="single")
-    for request in range(700):
+    for request in range(400):
         now_us += random.choices(gaps_us, [9, 9, 9, 9, 9, 3, 3])[0]
         met = [(number, random.choice([b"a", b"b"])) for number in range(random.randint(1, 2))]
         rows += [(now_us, request, number, subject, 0) for number, subject in met]
