@@ -6,12 +6,13 @@ from ratekeeper_server.commands.callers import check, inspect, reset
 from ratekeeper_server.commands.doctor import doctor
 from ratekeeper_server.commands.explain import explain
 from ratekeeper_server.commands.override import override
+from ratekeeper_server.commands.replay import replay
 from ratekeeper_server.commands.rule_files import schema, validate
 from ratekeeper_server.commands.serve import serve
 
 
 @click.group(
-    commands=[serve, validate, schema, explain, check, inspect, reset, override, doctor],
+    commands=[serve, validate, schema, explain, replay, check, inspect, reset, override, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ratekeeper")
