@@ -66,8 +66,8 @@ def _run(scenario: Scenario, form: Form, folder: Path, binary: str) -> Result:
 def _cells(scenario: Scenario, result: Result) -> list[str]:
     found = result.findings
     notes = list(result.notes)
-    if result.failed:
-        notes.append(f"{found.charged_unanswered} charges for failed calls")
+    if result.failed and found.charged_unanswered:
+        notes.append(f"counts left by failed calls: {found.charged_unanswered}")
     return [
         scenario.__doc__ or scenario.__name__,
         "**VIOLATED**" if result.violations else "ok",

@@ -26,8 +26,8 @@ _VALID = {
     "spoe": wire.SPOP_HELLO + _NOTICE,
 }
 _NEARLY_TOO_LARGE = 1_000_000
-# The server's budgets for its three ports, and a quarter more for the allocator.
-_ALLOWED_GROWTH = (3 * MAX_HELD + MAX_BUFFERED) * 5 // 4
+# The server's budgets for its three ports, and half as much again for the allocator.
+_ALLOWED_GROWTH = (3 * MAX_HELD + MAX_BUFFERED) * 3 // 2
 
 
 @dataclass

@@ -155,7 +155,7 @@ def test_damaged_http2_harms_no_other_caller(survivor, random):
         wire.frame(wire.WINDOW, 0, 0, (1).to_bytes(4)),
     ]
     for _ in range(1000):
-        send_and_leave(survivor.grpc_port, wire.PREFACE + damaged(b"".join(calls), random))
+        send_and_leave(survivor.grpc_port, damaged(wire.PREFACE + b"".join(calls), random))
 
 
 def test_whatever_an_end_user_forwards_gets_a_verdict(survivor, random):
