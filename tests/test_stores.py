@@ -180,7 +180,7 @@ def test_the_right_password_is_shown_nowhere(store, pair):
 
 def test_a_wrong_password_stops_the_start_and_is_shown_nowhere(store, write):
     url = store.topology.url.replace(quote(PASSWORD, safe=""), f"wrong-{MARK}", 1)
-    ports = "--grpc", f"127.0.0.1:{free_port()}", "--http", f"127.0.0.1:{free_port()}"
+    ports = [f"--{name}=127.0.0.1:{free_port()}" for name in ("grpc", "http", "admin")]
     command = [RATEKEEPER, "serve", write(RULES), "--redis", url, "--log-level", "debug", *ports]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=30)
 
@@ -200,4 +200,4 @@ def test_the_acl_has_the_scripts_commands_and_nothing_unused():
     assert in_scripts <= granted
     for command in granted - in_scripts:
         word = command.rpartition("|")[2]
-        assert re.search(rf"{word}\b|client\.{word.lower()}\(", in_server), command
+        assert re.search(rf"{word}\b|\.{word.lower()}\(", in_server), command
