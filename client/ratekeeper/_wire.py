@@ -2,14 +2,14 @@
 
 from typing import Final
 
-_SHORT: Final = [bytes([number]) for number in range(128)]
+_BYTES: Final = [bytes([number]) for number in range(256)]
 
 
 def varint(number: int) -> bytes:
-    return _SHORT[number] if number < 128 else b"%c%b" % (number & 127 | 128, varint(number >> 7))
+    return _BYTES[number] if number < 128 else _BYTES[number & 127 | 128] + varint(number >> 7)
 
 
 def field(number: int, content: bytes) -> bytes:
     """A field from 1 to 15 that holds text or a message."""
     length = len(content)
-    return _SHORT[number << 3 | 2] + (_SHORT[length] if length < 128 else varint(length)) + content
+    return _BYTES[number << 3 | 2] + (_BYTES[length] if length < 128 else varint(length)) + content

@@ -120,6 +120,15 @@ NEVER: Final = 4  # the cost is above the limit's size, so no wait will help
 BANNED: Final = 8
 
 
+class _Lengths(dict[int, bytes]):
+    def __missing__(self, length: int) -> bytes:
+        return b"%d:" % length
+
+
+LENGTHS: Final = _Lengths({length: b"%d:" % length for length in range(256)})
+"""What `join` puts before a value of each length."""
+
+
 def split(joined: bytes) -> list[bytes]:
     """The inverse of `join`."""
     parts, at = [], 0
@@ -132,4 +141,4 @@ def split(joined: bytes) -> list[bytes]:
 
 def join(*parts: bytes) -> bytes:
     """Encode values so that no other values give the same bytes."""
-    return b"".join([b"%d:%b" % (len(part), part) for part in parts])
+    return b"".join([LENGTHS[len(part)] + part for part in parts])

@@ -41,7 +41,7 @@ from ratekeeper_server.rpc.reflection import reflection
 from ratekeeper_server.rpc.spop import SpopServer
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.settings import Settings
-from ratekeeper_server.store.connection import Store, StoreUnfit
+from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.script import Script
 
@@ -159,21 +159,28 @@ class _Service:
         await self.engine.drain(GRACE_SECONDS)
         await self.reporter.report(stopped=True)
 
-    async def run(self, stopping: asyncio.Event) -> None:
+    async def _serve_until(self, stopping: asyncio.Event) -> None:
+        starting = asyncio.create_task(self._start())
+        starting.add_done_callback(lambda _: starting.cancelled() or starting.result())
         try:
-            async with asyncio.TaskGroup() as group:
-                jobs = self.engine.run(), self.overrides.follow(), self.rules.watch()
-                tasks = [group.create_task(each) for each in jobs]
-                tasks += map(group.create_task, (self.fleet.listen(), self.reporter.run()))
-                starting = group.create_task(self._start())
-                await stopping.wait()
-                starting.cancel()
-                await self._stop()
-                for task in tasks:
-                    task.cancel()
-        except* StoreUnfit as errors:
-            raise errors.exceptions[0] from None
+            await stopping.wait()
         finally:
+            starting.cancel()
+        await self._stop()
+
+    async def run(self, stopping: asyncio.Event) -> None:
+        jobs = [self.engine.run(), self.overrides.follow(), self.rules.watch()]
+        jobs += [self.fleet.listen(), self.reporter.run(), self._serve_until(stopping)]
+        running = set(map(asyncio.create_task, jobs))
+        try:
+            done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.gather(*done)
+        finally:
+            # More than once, since redis-py can lose a cancellation while it connects.
+            while running:
+                for task in running:
+                    task.cancel()
+                _, running = await asyncio.wait(running, timeout=0.1)
             await self.store.close()
 
 

@@ -21,6 +21,8 @@ from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.store.leases import hold_charges, lease_id
 
 SERVICE: Final = "envoy.service.ratelimit.v3.RateLimitService"
+_AT_MOST: Final = slice(MAX_CHARGES + 1)  # a slice is faster to walk than the field itself
+_parse: Final = RateLimitRequest.FromString
 
 
 class Caller(Protocol):
@@ -80,7 +82,7 @@ class _TreeCheck(_Check):
         if self.extend:
             reply = self.extend(reply, self.rules)
         if self.is_plain:
-            return self.send(reply, refused, 0)
+            return self.send(reply, refused, 0) if self.holds else self.caller.reply(reply)
         decision = decide(self.charges, outcomes)
         if refused:
             reply += envoy_reply.response(decision.response, decision.response.headers)
@@ -132,10 +134,10 @@ class EnvoyService:
         if self._shadow:
             caller = _Shadowed(caller)
         try:
-            request = RateLimitRequest.FromString(message)
+            request = _parse(message)
         except DecodeError:
             return caller.fail(Status.INVALID_ARGUMENT, "not a RateLimitRequest")
-        name, descriptors = request.domain, request.descriptors[: MAX_CHARGES + 1]
+        name, descriptors = request.domain, request.descriptors[_AT_MOST]
         if not name or not descriptors:
             what = "descriptor list" if name else "domain"
             return caller.fail(Status.INVALID_ARGUMENT, f"the {what} must not be empty")

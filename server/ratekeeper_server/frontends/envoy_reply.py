@@ -14,7 +14,7 @@ from google.protobuf.struct_pb2 import Struct, Value
 from ratekeeper._wire import field, varint
 from ratekeeper.v1.envoy_pb2 import RateLimitResponse as _Reply
 from ratekeeper.v1.envoy_pb2 import Unit
-from ratekeeper_server.decision import Decision
+from ratekeeper_server.decision import Decision, Reason
 from ratekeeper_server.frontends.headers import headers_for
 from ratekeeper_server.model import (
     NEVER,
@@ -60,13 +60,33 @@ def by_descriptor(
 
 
 def as_a_whole(decision: Decision, statuses: int) -> bytes:
-    status = _NO_LIMIT if decision.allowed else _BARRED
-    if decision.limit:
+    if decision.limit is None:
+        status, rest = _NO_LIMIT if decision.allowed else _BARRED, _beside_statuses(decision)
+    else:
+        # Envoy hears only of whole seconds, and at that grain most replies have been seen before.
         flags, left, _, reset_us = decision.outcome
-        status = _status(decision.limit, (flags, left, decision.retry_us, reset_us))
+        retry, reset = -(-decision.retry_us // SECOND_US), -(-reset_us // SECOND_US)
+        status, rest = _whole(decision.limit, decision.reason, flags, left, retry, reset)
+    return rest + status * statuses
+
+
+@lru_cache(maxsize=2048)
+def _whole(
+    limit: Limit, reason: Reason, flags: int, left: int, retry: int, reset: int
+) -> tuple[bytes, bytes]:
+    decision = Decision()
+    decision.allowed, decision.reason = reason is Reason.WITHIN_LIMITS, reason
+    decision.limit, decision.retry_us = limit, retry * SECOND_US
+    decision.outcome = flags, left, decision.retry_us, reset * SECOND_US
+    if not decision.allowed:
+        decision.response = limit.response
+    return _status(limit, decision.outcome), _beside_statuses(decision)
+
+
+def _beside_statuses(decision: Decision) -> bytes:
     if decision.allowed:
-        return OK + status * statuses + _headers(headers_for(decision))
-    return _OVER_LIMIT + status * statuses + response(decision.response, headers_for(decision))
+        return OK + _headers(headers_for(decision))
+    return _OVER_LIMIT + response(decision.response, headers_for(decision))
 
 
 def degraded(decision: Decision, statuses: int) -> bytes:
@@ -79,8 +99,13 @@ def _status(limit: Limit, outcome: Outcome) -> bytes:
     if over and not limit.peer:
         wait_us = max(wait_us, limit.period_us, 1) if flags & NEVER else retry_us
     # Rounded up, since Envoy drops fractions.
-    status = _code_and_limit(limit)[over] + _remaining(left) + _reset(-(-wait_us // SECOND_US))
-    return _status_of_length(len(status)) + status
+    return _encoded_status(limit, over, left, -(-wait_us // SECOND_US))
+
+
+@lru_cache(maxsize=4096)
+def _encoded_status(limit: Limit, over: int, left: int, seconds: int) -> bytes:
+    remaining = b"\x18" + varint(min(left, _MAX_UINT32))  # field 3
+    return field(2, _code_and_limit(limit)[over] + remaining + _reset(seconds))
 
 
 @lru_cache(maxsize=16_384)
@@ -100,16 +125,6 @@ def _code_and_limit(limit: Limit) -> list[bytes]:
     stated.requests_per_unit = min(count, _MAX_UINT32)
     codes = _Reply.OK, _Reply.OVER_LIMIT
     return [_Status(code=code, current_limit=stated).SerializeToString() for code in codes]
-
-
-@lru_cache(maxsize=4096)
-def _status_of_length(length: int) -> bytes:
-    return b"\x12" + varint(length)  # field 2
-
-
-@lru_cache(maxsize=4096)
-def _remaining(count: int) -> bytes:
-    return b"\x18" + varint(min(count, _MAX_UINT32))  # field 3
 
 
 @lru_cache(maxsize=4096)

@@ -17,6 +17,7 @@ _VARIABLES: Final = {
     "RateLimit-Policy": "policy",
     "Ratekeeper-Degraded": "degraded",
 }
+_MISCONFIGURED: Final = refusal(Reason.DENIED, Response(500))
 # RFC 5424: six fields, and then structured data. What follows may be an end user's text.
 _LOGGED_LEASE: Final = re.compile(rb'(?:\S+ ){6}\[ratekeeper lease="([\w-]{2,})"')
 
@@ -62,14 +63,18 @@ def handle(gateways: Gateways, notice: Notice) -> None:
         elif name == b"client_ip":
             peer = value
         elif name == b"headers":
-            _add_headers(value, pairs, hops)
+            try:
+                _add_headers(value, pairs, hops)
+            except (IndexError, ValueError):  # it is not req.hdrs_bin
+                check.answer(_MISCONFIGURED, "")
+                return
         else:
             pairs.append((name, value))
     pairs.append((b"client_ip", b",".join([*hops, peer])))
     try:
         gateways.check(check, domain, pairs)
     except WrongDomain:
-        check.answer(refusal(Reason.DENIED, Response(500)), "")
+        check.answer(_MISCONFIGURED, "")
 
 
 def _add_headers(block: bytes, pairs: list[tuple[bytes, bytes]], hops: list[bytes]) -> None:

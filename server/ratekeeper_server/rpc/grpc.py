@@ -10,7 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from math import inf
-from typing import Any, Final
+from operator import itemgetter
+from typing import Any, Final, TypeAlias
 from urllib.parse import quote
 
 import ngh2
@@ -30,6 +31,7 @@ _SLICE: Final = 8 << 10  # of input, between two looks at the load
 _PREFIX: Final = struct.Struct(">BI")  # whether compressed, length
 _HEADERS: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 _OK: Final = ((b"grpc-status", b"0"),)
+_READ: Final = b":path", b"grpc-timeout"
 _TIMEOUT: Final = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS: Final = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 # Envoy resets each call that times out. The default allowance would answer a slow moment by
@@ -37,6 +39,8 @@ _SECONDS: Final = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 
 _CONFIG: Final = ngh2.Configuration(
     stream_reset_rate_limit=(10**6, 10**6), glitch_rate_limit=(10**6, 10**6)
 )
+
+Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 
 class Status(IntEnum):
@@ -119,7 +123,7 @@ class Call:
         text = quote(message[:500], safe=" !\"#$&'()*+,/:;<=>?@[]`", errors="replace").encode()
         self._end(((b"grpc-status", b"%d" % status), (b"grpc-message", text.strip())))
 
-    def _end(self, trailers: tuple[tuple[bytes, bytes], ...]) -> None:
+    def _end(self, trailers: Headers) -> None:
         connection = self._connection
         if connection.calls.pop(self._stream, None) is None:
             return
@@ -147,7 +151,9 @@ class _Connection(Connection):
         self.buffered = 0
         self.flush_due = False
         # A gateway sends the same headers every time, so the last reading is kept.
-        self._headers: tuple[tuple[bytes, bytes], ...] = ()
+        self._header_count = 0
+        self._pick: Callable[[Headers], object] = tuple  # those that it depended on
+        self._picked: object = ()
         self._method = _NO_METHOD
         self._refusal: tuple[Status, str] | None = _UNKNOWN_METHOD
         self._timeout = inf
@@ -207,9 +213,13 @@ class _Connection(Connection):
         event: Any
         for event in self.http2.events():
             kind = type(event)
-            if kind is RequestReceived:
-                if event.headers != self._headers:
-                    self._read_headers(event.headers)
+            if kind is StreamClosed:
+                if event.stream_id in calls:
+                    self._cancel(event.stream_id)
+            elif kind is RequestReceived:
+                headers = event.headers
+                if len(headers) != self._header_count or self._pick(headers) != self._picked:
+                    self._read_headers(headers)
                 stream = event.stream_id
                 calls[stream] = call = Call(self, stream, self._method, self._timeout)
                 if self._refusal:
@@ -217,11 +227,8 @@ class _Connection(Connection):
                 elif event.end_stream:
                     self._receive(call, b"", ended=True)
             elif kind is DataReceived:
-                if event.stream_id in calls:
-                    self._receive(calls[event.stream_id], event.data, event.end_stream)
-            elif kind is StreamClosed:
-                if event.stream_id in calls:
-                    self._cancel(event.stream_id)
+                if found := calls.get(event.stream_id):
+                    self._receive(found, event.data, event.end_stream)
             elif kind is ngh2.StreamReset:
                 if event.error_code and event.stream_id in self.answered:
                     self.answered.pop(event.stream_id)()
@@ -231,10 +238,13 @@ class _Connection(Connection):
             elif kind is ngh2.PingAcknowledged and self._closing:
                 self.http2.send_goaway()
 
-    def _read_headers(self, headers: tuple[tuple[bytes, bytes], ...]) -> None:
+    def _read_headers(self, headers: Headers) -> None:
         fields = dict(headers)
         timeout = _TIMEOUT.fullmatch(fields.get(b"grpc-timeout", b""))
-        self._headers = headers
+        read = [at for at, (name, _) in enumerate(headers) if name in _READ]
+        # If one is missing, it could turn up in any place.
+        self._pick = itemgetter(*read) if timeout and not self._server.token else tuple
+        self._header_count, self._picked = len(headers), self._pick(headers)
         self._method = self._server.methods.get(fields.get(b":path", b""), _NO_METHOD)
         self._refusal = _UNKNOWN_METHOD if self._method is _NO_METHOD else None
         token = self._server.token

@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
 import yaml
 
-from ratekeeper_server.model import TAKE, Algorithm, Charge, Limit, Response, join
+from ratekeeper_server.model import LENGTHS, TAKE, Algorithm, Charge, Limit, Response, join
 from ratekeeper_server.rules.attributes import AttributeReader, Pairs
 from ratekeeper_server.rules.charges import Match
 from ratekeeper_server.rules.conditions import Privilege
@@ -165,7 +165,7 @@ class DescriptorTree:
             node = child
             if trail is not None:
                 trail.append(node)
-            subject += b"%d:%b%d:%b" % (len(key), key, len(value), value)  # `join`, but faster
+            subject += LENGTHS[len(key)] + key + LENGTHS[len(value)] + value  # `join`, but faster
         return node.rule, subject
 
     def override(self, entries: Sequence[Entry], count: int, period_us: int) -> tuple[Rule, bytes]:

@@ -7,7 +7,7 @@ from math import prod
 from operator import attrgetter
 from typing import Any, Final
 
-from ratekeeper_server.model import MAX_CHARGES, Limit, join
+from ratekeeper_server.model import LENGTHS, MAX_CHARGES, Limit, join
 from ratekeeper_server.rules.addresses import UNKNOWN, Network, Networks
 from ratekeeper_server.rules.attributes import CLIENT_IP, AttributeReader, Attributes, Pairs, Value
 from ratekeeper_server.rules.charges import Denied, Match, TooLarge
@@ -94,7 +94,7 @@ class LimitList:
                     found += [(limit, each) for each in _subjects(rule, attributes)]
                     break
                 bucket = values[0][1]
-                subject += b"%d:%b" % (len(bucket), bucket)  # `join`, but faster
+                subject += LENGTHS[len(bucket)] + bucket  # `join`, but faster
             else:
                 found.append((limit, subject))
         if len(found) >= MAX_CHARGES:  # a receipt takes the last place
