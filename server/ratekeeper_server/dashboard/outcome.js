@@ -1,0 +1,20 @@
+// The line in a section or a dialog that says how its last action went.
+
+export function report(area, text, tone = "") {
+  const line = area.querySelector(".outcome");
+  line.textContent = text;
+  line.className = `outcome ${tone}`;
+}
+
+/** Runs an action, and reports the text that it returns or its error. Ignores a double click. */
+export async function attempt(area, action) {
+  if (area.ariaBusy === "true") return;
+  area.ariaBusy = "true";
+  try {
+    report(area, (await action()) ?? "", "good");
+  } catch (error) {
+    report(area, error.message, "bad");
+  } finally {
+    area.ariaBusy = "false";
+  }
+}
