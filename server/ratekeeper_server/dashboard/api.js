@@ -3,7 +3,7 @@
 import { askForToken, token } from "./token.js";
 
 /** Gives the reply, or throws an Error whose message is fit to show. */
-export async function call(name, body, { seconds = 15 } = {}) {
+export async function call(name, body, seconds = 15) {
   for (;;) {
     const sent = token();
     const response = await post(name, body, sent, seconds);

@@ -3,7 +3,7 @@
 export const count = (number) => number.toLocaleString("en");
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 export const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 2 }).format;
-export const limitName = ({ domain, limit }) => `${domain} / ${limit}`;
+export const limitName = ({ domain, limit }) => `${domain}/${limit}`;
 
 export function percent(part, whole) {
   const share = whole ? (100 * part) / whole : 0;

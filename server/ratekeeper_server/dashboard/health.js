@@ -5,7 +5,7 @@ import { count, duration, plural } from "./format.js";
 import { table } from "./table.js";
 
 // Instances report every second.
-const STALE_AFTER = 5;
+const STALE_AFTER = 3;
 
 const isStale = (instance) => instance.silent_for > STALE_AFTER;
 
@@ -24,7 +24,7 @@ const showInstances = table(find("#instances"), {
 function flags(instance, usualVersion, redisOk) {
   const { silent_for, rules_versions, unavailable, degraded } = instance;
   return [
-    !redisOk && badge("Redis is away", "bad"),
+    !redisOk && !isStale(instance) && badge("Redis is away", "bad"),
     isStale(instance) && badge(`silent for ${duration(Math.round(silent_for))}`, "warn"),
     rules_versions.some((version) => version !== usualVersion) && badge("other rules", "warn"),
     unavailable > 0 && badge(`${count(unavailable)} failed`, "bad"),
@@ -50,9 +50,9 @@ export function showHealth({ instances, redis_ok }) {
   const versions = live.flatMap(({ rules_versions }) => rules_versions);
   const usual = commonest(versions);
   const problems = [
-    !redis_ok && ["bad", "Redis is away. Failure policies decide, and other instances cannot be seen."],
+    !redis_ok && ["bad", "Redis is away for this instance. Failure policies decide, and it cannot see the others."],
     new Set(versions).size > 1 && ["warn", "Instances run different rules. Look for a failed reload in their logs."],
-    silent > 0 && ["warn", `${plural(silent, "instance")} stopped reporting.`],
+    redis_ok && silent > 0 && ["warn", `${plural(silent, "instance")} stopped reporting.`],
   ].filter(Boolean);
   document.body.classList.remove("outdated");
   showProblems(problems, redis_ok ? `Live · ${plural(live.length, "instance")}` : "Redis is away");

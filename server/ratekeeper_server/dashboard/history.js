@@ -10,7 +10,7 @@ export const since = () => Math.max(0, end - UNSETTLED);
 
 export function record(overview) {
   for (const second of overview.seconds) seconds.set(second.at, second);
-  end = overview.seconds.at(-1)?.at ?? end;
+  end = overview.seconds.at(-1)?.at ?? (end || Math.floor(overview.now) - 1);
   for (const at of seconds.keys()) if (at <= end - KEPT || at > end) seconds.delete(at);
 }
 
@@ -32,11 +32,12 @@ function sum(limits, only) {
 
 /** Columns of time, allowed, refused and shadow, for one limit or (with null) for all. */
 export function series(only) {
-  const busy = [...seconds.values()].filter(({ limits }) => limits.length);
-  const start = Math.min(end - 59, ...busy.map(({ at }) => at));
+  const start = Math.min(end - 59, ...seconds.keys());
   const times = Array.from({ length: end - start + 1 }, (_, index) => start + index);
-  const sums = times.map((at) => sum(seconds.get(at)?.limits ?? [], only));
-  return [times, ...["allowed", "refused", "shadow"].map((name) => sums.map((each) => each[name]))];
+  // A second that nobody reported is a gap, not a zero.
+  const sums = times.map((at) => (seconds.has(at) ? sum(seconds.get(at).limits, only) : {}));
+  const column = (name) => sums.map((each) => each[name] ?? null);
+  return [times, column("allowed"), column("refused"), column("shadow")];
 }
 
 /** The last minute's counts. Those that belong to no limit are left out for a single one. */

@@ -4,7 +4,7 @@ import { call } from "./api.js";
 import { parseAttributes } from "./attributes.js";
 import { confirmed } from "./confirm.js";
 import { badge, code, find } from "./dom.js";
-import { count, duration, plural } from "./format.js";
+import { count, duration, limitName, plural } from "./format.js";
 import { attempt, report } from "./outcome.js";
 import { editOverride } from "./override-form.js";
 import { table } from "./table.js";
@@ -53,14 +53,14 @@ function target() {
 }
 
 function describe({ domain, limit }) {
-  const where = limit ? `${domain} / ${limit}` : `every matching limit of ${domain}`;
-  return `${fields.pairs.value.trim() || "A request with no attributes"} in ${where}`;
+  const where = limit ? limitName({ domain, limit }) : `its limits in ${domain}`;
+  return `${fields.pairs.value.trim() || "Everyone"} in ${where}`;
 }
 
 async function inspect() {
   try {
     const { limits } = await call("inspect", target());
-    show(limits, "No limit matches these attributes. Add those that its conditions need, or name the limit.");
+    show(limits);
   } catch (error) {
     // What is on show would pass for this caller's.
     show([]);
@@ -74,7 +74,7 @@ async function reset() {
   if (!(await confirmed({ title: "Reset this caller?", text, verb: "Reset" }))) return "";
   const { limits } = await call("reset", caller);
   await inspect();
-  return limits.length ? `Reset in ${limits.map(({ limit }) => limit).join(", ")}.` : "";
+  return `Reset in ${limits.map(({ limit }) => limit).join(", ")}.`;
 }
 
 async function override() {

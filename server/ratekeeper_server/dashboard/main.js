@@ -11,12 +11,12 @@ import { showTraffic } from "./traffic.js";
 let lastState = null;
 
 async function refresh() {
-  const overview = await call("overview", { since: since() }, { seconds: 5 });
+  const overview = await call("overview", { since: since() }, 5);
   record(overview);
   showTraffic();
   showCallers(overview.callers);
   showHealth(overview);
-  // The long lists are fetched only at the start, after a reload of the rules, and after an outage.
+  // The long lists are fetched at the start, after a reload of the rules, and after an outage.
   const state = JSON.stringify([overview.redis_ok, overview.instances.map((each) => each.rules_versions)]);
   if (state !== lastState) {
     lastState = state;

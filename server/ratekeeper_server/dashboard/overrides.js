@@ -9,10 +9,13 @@ import { table } from "./table.js";
 
 const area = find("#overrides");
 const more = find("#more-overrides");
+const refresh = find("#refresh-overrides");
 let listed = new Map();
 let cursor = 0;
 let total = 0;
 let newestLoad = 0;
+let isPaged = false;
+let hasFailed = false;
 
 const showRows = table(area, {
   stacked: true,
@@ -21,7 +24,7 @@ const showRows = table(area, {
     { title: "Limit", cell: limitName },
     { title: "Caller", cell: ({ caller }) => code(caller) },
     { title: "Terms", cell: ({ terms }) => terms },
-    { title: "Until", cell: ({ until }) => (until ? moment(until) : "removed") },
+    { title: "Until", cell: ({ until }) => (until ? moment(until) : "no end") },
     { title: "Note", cell: ({ note }) => note },
     { title: "State", cell: ({ state }) => badge(state, state === "active" ? "good" : "warn") },
     { kind: "action", cell: (record) => button("Remove", () => attempt(area, () => remove(record))) },
@@ -46,9 +49,12 @@ export async function loadOverrides(from = 0) {
     if (!from) listed = new Map();
     for (const record of page.overrides) listed.set(record.id, record);
     ({ cursor, total } = page);
-    report(area, "");
+    isPaged = Boolean(from);
+    if (hasFailed) report(area, "");
+    hasFailed = false;
     show();
   } catch (error) {
+    hasFailed = true;
     report(area, error.message, "bad");
   }
 }
@@ -57,11 +63,13 @@ async function remove(record) {
   const text = `${record.caller} goes back to the usual terms of ${limitName(record)}.`;
   if (!(await confirmed({ title: "Remove this override?", text, verb: "Remove" }))) return "";
   const { removed } = await call("override_remove", { ids: [record.id] });
-  listed.delete(record.id);
-  total -= 1;
+  if (listed.delete(record.id)) total -= 1;
   show();
+  refresh.focus({ preventScroll: true }); // the button that had the focus has gone
   return removed ? "Removed." : "It was already gone.";
 }
 
 more.addEventListener("click", () => loadOverrides(cursor));
-find("#refresh-overrides").addEventListener("click", () => loadOverrides());
+refresh.addEventListener("click", () => loadOverrides());
+// Overrides end, and others set them. Someone who has paged further keeps their place.
+setInterval(() => document.hidden || isPaged || find("dialog[open]") || loadOverrides(), 10_000);

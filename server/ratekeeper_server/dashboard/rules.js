@@ -18,7 +18,7 @@ const show = table(area, {
   columns: [
     { title: "Limit", cell: (rule) => [limitName(rule), rule.shadow && badge("shadow", "shadow")] },
     { title: "Terms", cell: ({ terms }) => terms },
-    { title: "Per", cell: ({ per }) => (per?.length ? code(per.join(", ")) : "everyone together") },
+    { title: "Per", cell: ({ per }) => per.length > 0 && code(per.join(", ")) },
     { kind: "action", cell: (rule) => button("Reset all", () => attempt(area, () => reset(rule))) },
   ],
 });
@@ -57,7 +57,7 @@ async function reset({ domain, limit }) {
   const name = limitName({ domain, limit });
   const text = `Every caller of ${name} starts afresh, on all instances: counts, slots and bans are forgotten.`;
   if (!(await confirmed({ title: "Reset the whole limit?", text, verb: "Reset everyone" }))) return "";
-  await call("reset", { domain, limit, everyone: true }, { seconds: 600 });
+  await call("reset", { domain, limit, everyone: true });
   return `Reset ${name} for everyone.`;
 }
 

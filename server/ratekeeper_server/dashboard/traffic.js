@@ -18,7 +18,7 @@ const showLimits = table(find("#limits"), {
     { title: "Limit", cell: chooser },
     { title: "Allowed", kind: "number", cell: ({ allowed }) => count(allowed) },
     { title: "Refused", kind: "number", cell: ({ refused }) => tinted(refused, "refused") },
-    { title: "Share", kind: "number minor", cell: refusedShare },
+    { title: "Share", kind: "number", cell: refusedShare },
     { title: "Would refuse", kind: "number", cell: ({ shadow }) => tinted(shadow, "shadow") },
   ],
 });
