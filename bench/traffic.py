@@ -6,6 +6,7 @@ from random import Random
 
 from bench.load import Run, Shape, drive
 from bench.rig import Figures, Rig, Server
+from ratekeeper._wire import field
 from ratekeeper.v1.envoy_pb2 import RateLimitRequest, RateLimitResponse
 
 PATH = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"
@@ -43,7 +44,12 @@ class Traffic:
         return request.SerializeToString()
 
     def measure(self, rig: Rig, server: Server, shape: Shape) -> Figures:
-        figures, run = rig.measure(server, lambda: drive(server.port, PATH, shape, self.messages))
+        messages = self.messages
+        if not server.gives_counts:
+            # Limitador's limits name descriptors by position, so each length has its own domain.
+            old, new = (field(1, self.domain + end) for end in (b"", b"-%d" % self.descriptors))
+            messages = [new + each.removeprefix(old) for each in messages]
+        figures, run = rig.measure(server, lambda: drive(server.port, PATH, shape, messages))
         self._check(server, run) if server.gives_counts else self._check_verdicts(server, run)
         return figures
 

@@ -17,13 +17,14 @@ RULES = "domain: bench\ndescriptors:\n" + "".join(
 LIMITADOR_RULES = json.dumps(
     [
         {
-            "namespace": "bench",
+            "namespace": f"bench-{count}",
             "max_value": LIMIT,
             "seconds": 365 * 86_400,
             "conditions": [],
             "variables": [f"descriptors[{position}]['{key.decode()}']"],
         }
-        for position, key in enumerate(KEYS)
+        for count in (1, 3)
+        for position, key in enumerate(KEYS[:count])
     ]
 )
 MANY = Shape("4 x 64", 4, 64)

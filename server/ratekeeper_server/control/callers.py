@@ -1,5 +1,6 @@
 """Finds the limits and buckets that an operator means."""
 
+from itertools import islice
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -41,17 +42,16 @@ class Caller(BaseModel):
 
     def buckets(self, rules: Rules) -> list[Match]:
         """Its own. One that everyone shares is meant only if it is named, with no attributes."""
-        limits = self.rules(rules).limits
-        found = self.rules(rules).owned_by(self.pairs) if self.attributes else []
-        if self.limit is not None:
-            limits = self.named_limits(rules)
-            labels = {each.label for each in limits}
-            found = [each for each in found if each[0].label in labels]
-            if not self.attributes:
-                found = [(each, b"") for each in limits if each.per == ()]
+        domain = self.rules(rules)
+        if self.attributes:
+            found = list(islice(domain.owned_by(self.pairs, self.limit), MAX_CHARGES + 1))
+        else:
+            named = self.named_limits(rules) if self.limit is not None else []
+            found = [(each, b"") for each in named if each.per == ()]
         if len(found) > MAX_CHARGES:
-            raise ValueError(f"that is a caller of {len(found):,} limits; name one")
+            raise ValueError(f"that is a caller of over {MAX_CHARGES} limits; name one")
         if not found:
+            limits = domain.limits if self.limit is None else self.named_limits(rules)
             raise NotFound(f"these attributes name no caller's bucket; {_needs(limits)}")
         return found
 

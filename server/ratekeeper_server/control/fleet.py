@@ -26,18 +26,18 @@ class Fleet:
         self.channel = store.script.keys.named(f"reports:{store.topology.database}")
         self._reports: deque[tuple[float, bytes]] = deque()  # read only when someone asks
         self._bytes = 0
-        self.can_publish = False
+        self.can_publish = True
 
     async def publish(self, report: dict[str, Any]) -> None:
         encoded = json.dumps(report, separators=(",", ":")).encode()
+        heard_by = 0
         try:
             async with self._store.attempt():
-                self.can_publish = bool(
-                    await (await self._store.client()).publish(self.channel, encoded)
-                )
+                heard_by = await (await self._store.client()).publish(self.channel, encoded)
+            self.can_publish = True
         except StoreError:
             self.can_publish = False
-        if not self.can_publish:
+        if not heard_by:
             self._keep(encoded)  # at least this worker's own traffic still shows
 
     async def listen(self) -> NoReturn:

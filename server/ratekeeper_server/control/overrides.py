@@ -1,5 +1,6 @@
 """Sets, lists, imports and removes overrides."""
 
+import asyncio
 import logging
 import time
 from datetime import UTC, datetime
@@ -103,6 +104,7 @@ class Overrides:
         """Each record is an exported one, or else what `set` takes."""
         overrides = []
         for position, record in enumerate(asked.records):
+            await asyncio.sleep(0)  # decisions come first
             try:
                 if "id" in record:
                     overrides.append(Override.model_validate(record))

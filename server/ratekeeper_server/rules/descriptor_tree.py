@@ -186,8 +186,8 @@ class DescriptorTree:
         limit = self.with_reserve(rule, pairs).limit
         return [(limit, subject)] if limit else []
 
-    def owned_by(self, pairs: list[tuple[bytes, bytes]]) -> list[Match]:
-        return self.matches(pairs)
+    def owned_by(self, pairs: list[tuple[bytes, bytes]], name: str | None) -> Iterator[Match]:
+        return (each for each in self.matches(pairs) if name in (None, each[0].label, each[0].name))
 
     def charges(self, descriptors: list[list[tuple[bytes, bytes]]]) -> list[Charge]:
         """For a request of Envoy's with these descriptors, at the usual cost."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from math import prod
 from operator import attrgetter
@@ -103,16 +104,18 @@ class LimitList:
             raise TooLarge(f"{MAX_CHARGES - 1} limits that apply")
         return found
 
-    def owned_by(self, pairs: Pairs) -> list[Match]:
+    @cached_property
+    def _by_name(self) -> dict[str, list[tuple[When, _Rule]]]:
+        return {entry[1].limit.name: [entry] for entry in self.entries}
+
+    def owned_by(self, pairs: Pairs, name: str | None) -> Iterator[Match]:
         """The buckets that these attributes name, in limits whose `when` they do not rule out."""
         attributes = self._reader.read(pairs)
-        found = []
-        for when, rule in self.entries:
-            if rule.per and all(name in attributes for name in rule.per):
-                known = {name: options for name, options in when.items() if name in attributes}
+        for when, rule in self.entries if name is None else self._by_name.get(name, []):
+            if rule.per and all(each in attributes for each in rule.per):
+                known = {each: options for each, options in when.items() if each in attributes}
                 if not known or Index([(known, rule)]).matching(attributes):
-                    found += [(rule.whole, each) for each in _subjects(rule, attributes)]
-        return found
+                    yield from [(rule.whole, each) for each in _subjects(rule, attributes)]
 
     def names_in(self, pairs: Pairs) -> frozenset[bytes]:
         return frozenset(self._reader.read(pairs))
