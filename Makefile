@@ -14,6 +14,7 @@ lint: | $(UV)
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
+	$(RUN) lint-imports --no-cache
 
 # make bench PEER=/path/to/ratelimit LIMITADOR=/path/to/limitador-server
 bench: | $(UV)

@@ -8,13 +8,17 @@ import click
 
 from bench import (
     algorithms,
+    behind_envoy,
     client,
     cluster,
+    commands,
     gateways,
     large_rules,
     memory,
+    middleware,
     overload,
     replay,
+    shapes,
     tags,
     versus,
 )
@@ -23,6 +27,7 @@ from harness.servers import local_redis
 
 PARTS = (
     *("versus", "algorithms", "large-rules", "client", "gateways"),
+    *("shapes", "behind-envoy", "middleware", "commands"),
     *("cluster", "overload", "memory", "tags"),
     "replay",
 )
@@ -61,6 +66,10 @@ def main(
             "gateways": lambda: gateways.run(rig, calls, rounds),
             "cluster": lambda: cluster.run(rig, calls, rounds),
             "overload": lambda: overload.run(rig, calls),
+            "shapes": lambda: shapes.run(rig, peer, calls, rounds),
+            "behind-envoy": lambda: behind_envoy.run(rig, peer, calls, rounds),
+            "middleware": lambda: middleware.run(rig, calls),
+            "commands": lambda: commands.run(rig, calls, rounds),
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),
             "replay": lambda: replay.run(rig),

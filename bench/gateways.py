@@ -1,5 +1,6 @@
 """What a check costs through each of the server's ports, and what it adds behind each gateway."""
 
+import json
 import re
 import select
 import socket
@@ -9,12 +10,13 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from bench.load import Run
+from bench.load import Run, drive
 from bench.rig import Rig, median_of, print_table
 from bench.traffic import Traffic, callers
 from bench.versus import WIDE
 from harness.gateways import gateway
 from harness.processes import find_program
+from ratekeeper.v1.limiter_pb2 import CheckRequest, Decision
 from ratekeeper_server.rpc import spop
 
 RULES = """
@@ -28,6 +30,8 @@ WITHOUT_CHECK = {
     "nginx": r" *(auth_request /_ratekeeper|post_action @release);\n",
     "haproxy": r" *(filter spoe|log 127).*\n",
 }
+
+Entries = tuple[tuple[bytes, bytes], ...]
 
 
 def _exchange(port: int, connections: int, messages: list[bytes], expected: bytes) -> Run:
@@ -71,6 +75,28 @@ def _auth_request(key: bytes) -> bytes:
     return _http(b"/auth_request/shop", {**headers, b"x-api-key": key})
 
 
+def _json(key: bytes, entries: Entries) -> bytes:
+    listed = [
+        {"key": k.decode(), "value": v.decode()} for k, v in ((b"header:x-api-key", key), *entries)
+    ]
+    body = json.dumps({"domain": "shop", "descriptors": [{"entries": listed}]}).encode()
+    return b"POST /json HTTP/1.1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+
+
+def _check_request(key: bytes, entries: Entries) -> bytes:
+    request = CheckRequest(domain="shop")
+    for name, value in (b"header:x-api-key", key), *entries:
+        request.attributes.add(name=name.decode(), value=value.decode())
+    return request.SerializeToString()
+
+
+def _check(port: int, messages: list[bytes]) -> Run:
+    run = drive(port, "/ratekeeper.v1.Limiter/Check", WIDE, messages)
+    if any(Decision.FromString(each or b"").limit.remaining != 99 for each in run.replies):
+        raise AssertionError("a reply was wrong or missing")
+    return run
+
+
 def _notify(key: bytes) -> bytes:
     headers = {b"host": b"shop.test", **HEADERS, b"x-api-key": key, b"": b""}
     arguments = {
@@ -107,6 +133,21 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
             "/auth_request": partial(
                 _exchange, http_port, 64, list(map(_auth_request, keys)), b";r=99;"
             ),
+            "/check": partial(
+                _exchange,
+                http_port,
+                64,
+                [_auth_request(key).replace(b"auth_request", b"check") for key in keys],
+                b";r=99;",
+            ),
+            "/json": partial(
+                _exchange,
+                http_port,
+                64,
+                [_json(key, entries) for key in keys],
+                b'"limitRemaining":99',
+            ),
+            "our API": partial(_check, server.port, [_check_request(key, entries) for key in keys]),
             "SPOE": partial(_exchange, spoe_port, 64, list(map(_notify, keys)), b";r=99;"),
         }
         runs = [

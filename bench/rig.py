@@ -57,6 +57,7 @@ class Rig:
         self.folder = folder
         self.redis_url = redis_url
         self.redis = Redis.from_url(redis_url)
+        self.keep_data = False
         self.stores = [self.redis]  # that are emptied and measured
         self.redis_pid: int = self.redis.info()["process_id"]
         cores = sorted(os.sched_getaffinity(0))
@@ -126,7 +127,7 @@ class Rig:
             yield Server("Limitador", running.process.pid, port, gives_counts=False)
 
     def measure(self, server: Server, load: Callable[[], Run]) -> tuple[Figures, Run]:
-        for store in self.stores:
+        for store in [] if self.keep_data else self.stores:
             store.flushall()
         pids = [server.pid, *(store.info()["process_id"] for store in self.stores)]
         gc.collect()

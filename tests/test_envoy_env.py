@@ -8,7 +8,7 @@ import pytest
 
 from harness.processes import ROOT, child, free_port, is_listening, wait_until
 from harness.servers import RATEKEEPER, Service
-from ratekeeper_server.envoy_env import translate
+from ratekeeper_server.app.envoy_env import translate
 from tests.calls import OK, OVER, ask
 
 

@@ -6,7 +6,11 @@ _BYTES: Final = [bytes([number]) for number in range(256)]
 
 
 def varint(number: int) -> bytes:
-    return _BYTES[number] if number < 128 else _BYTES[number & 127 | 128] + varint(number >> 7)
+    if number < 128:
+        return _BYTES[number]
+    if number < 16_384:
+        return _BYTES[number & 127 | 128] + _BYTES[number >> 7]
+    return _BYTES[number & 127 | 128] + _BYTES[number >> 7 & 127 | 128] + varint(number >> 14)
 
 
 def field(number: int, content: bytes) -> bytes:

@@ -34,6 +34,10 @@ class Algorithm(Enum):
     ban = b"b"
     receipt = b"r"
 
+    @property
+    def keeps_a_rate(self) -> bool:
+        return self not in (Algorithm.semaphore, Algorithm.ban, Algorithm.receipt)
+
 
 class Calendar(NamedTuple):
     """Windows of one day, of one week from Monday, or of some months from January."""

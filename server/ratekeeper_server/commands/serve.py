@@ -97,14 +97,14 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.pass_context
 def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
     """Answer rate-limit checks by the RULES, which are files or folders."""
-    from ratekeeper_server import logs
-    from ratekeeper_server.envoy_env import translate
-    from ratekeeper_server.ports import CannotListen
+    from ratekeeper_server.app import logs
+    from ratekeeper_server.app.envoy_env import translate
+    from ratekeeper_server.app.ports import CannotListen
+    from ratekeeper_server.app.serve import serve
+    from ratekeeper_server.app.workers import WorkerFailed
     from ratekeeper_server.rpc.security import BadCertificate
     from ratekeeper_server.rules.loader import Sources
-    from ratekeeper_server.serve import serve
     from ratekeeper_server.store.connection import StoreUnfit
-    from ratekeeper_server.workers import WorkerFailed
 
     settings["rules"] = Sources(settings["rules"])
     warnings: list[str] = []

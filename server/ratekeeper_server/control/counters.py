@@ -9,7 +9,6 @@ from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.override_table import RESET, OverrideTable
 from ratekeeper_server.decision import DENIAL, decide
 from ratekeeper_server.engine import Engine
-from ratekeeper_server.masking import caller_label
 from ratekeeper_server.model import (
     BANNED,
     MAX_COST,
@@ -24,6 +23,7 @@ from ratekeeper_server.model import (
 from ratekeeper_server.rules.charges import Denied, Match, taking, without_slots
 from ratekeeper_server.rules.description import settings_of, settings_text
 from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.rules.masking import caller_label
 from ratekeeper_server.rules.problems import printable
 from ratekeeper_server.store.connection import Store
 

@@ -5,13 +5,13 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Final
 
-from ratekeeper_server.masking import caller_label
 from ratekeeper_server.model import SECOND_US, Algorithm, Limit
 from ratekeeper_server.replay.journal import Journal
 from ratekeeper_server.replay.peaks import peak_finder, sparing_peak
 from ratekeeper_server.replay.report import Caller, LimitReport, Timeline
 from ratekeeper_server.replay.times import time_text
 from ratekeeper_server.rules.description import rate_text
+from ratekeeper_server.rules.masking import caller_label
 
 _STEPS_S: Final = 1, 5, 10, 30, 60, 300, 600, 1800, 3600, 6 * 3600, 86_400, 7 * 86_400, 90 * 86_400
 _MOST_STEPS: Final = 500

@@ -8,7 +8,6 @@ from functools import cache
 from os.path import commonprefix
 from typing import AnyStr, Literal, TypeAlias
 
-from ratekeeper_server.masking import caller_label
 from ratekeeper_server.model import Limit
 from ratekeeper_server.rules.addresses import UNKNOWN, address_text
 from ratekeeper_server.rules.attributes import Attributes
@@ -23,6 +22,7 @@ from ratekeeper_server.rules.description import (
 )
 from ratekeeper_server.rules.descriptor_tree import Branch, DescriptorTree
 from ratekeeper_server.rules.limit_list import LimitList
+from ratekeeper_server.rules.masking import caller_label
 from ratekeeper_server.rules.problems import quoted
 
 Descriptor: TypeAlias = list[tuple[bytes, bytes]]

@@ -22,9 +22,7 @@ from ratekeeper_server.rules.spec import (
     one_of,
 )
 
-_ALGORITHMS: Final = (
-    *("token_bucket", "sliding_log", "sliding_window", "fixed_window", "leaky_bucket"),
-)
+_ALGORITHMS: Final = [each.name for each in Algorithm if each.keeps_a_rate]
 _USUAL_RESPONSES: Final = {status: Response(status) for status in (429, 503)}
 
 

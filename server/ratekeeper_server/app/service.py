@@ -18,6 +18,7 @@ from typing import Any, Final
 from grpc_health.v1 import health_pb2
 
 from ratekeeper.v1 import limiter_pb2
+from ratekeeper_server.app.ports import address_of
 from ratekeeper_server.control.counters import Counters
 from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.control.override_table import OverrideTable
@@ -32,7 +33,6 @@ from ratekeeper_server.monitoring.metrics import Metrics
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
 from ratekeeper_server.monitoring.reporter import Reporter
 from ratekeeper_server.monitoring.totals import Key, Totals
-from ratekeeper_server.ports import address_of
 from ratekeeper_server.rpc.grpc import GrpcServer
 from ratekeeper_server.rpc.health import Health
 from ratekeeper_server.rpc.http import HttpServer

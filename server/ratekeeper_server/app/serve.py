@@ -9,15 +9,15 @@ from multiprocessing.sharedctypes import RawArray
 
 import uvloop
 
-from ratekeeper_server import ports
+from ratekeeper_server.app import ports
+from ratekeeper_server.app.service import Shared, run_service
+from ratekeeper_server.app.workers import supervise
 from ratekeeper_server.monitoring.totals import new_slots
 from ratekeeper_server.rpc.security import Certificates
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.service import Shared, run_service
 from ratekeeper_server.settings import Settings, is_loopback
 from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.store.embedded import embedded_redis
-from ratekeeper_server.workers import supervise
 
 log = logging.getLogger(__name__)
 

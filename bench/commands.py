@@ -1,0 +1,69 @@
+"""How long each command takes, and what 100,000 overrides cost."""
+
+import json
+import subprocess
+import time
+
+from bench.rig import Rig, median_of, print_table, resident_mb
+from bench.traffic import Traffic, callers
+from bench.versus import MANY
+from harness.servers import RATEKEEPER
+
+RULES = "domain: bench\nlimits: [{name: users, per: user, rate: 100/y}]"
+OVERRIDES = 100_000
+
+
+def _seconds(*words: object) -> float:
+    began = time.perf_counter()
+    subprocess.run([RATEKEEPER, *map(str, words)], check=True, capture_output=True)
+    return time.perf_counter() - began
+
+
+def run(rig: Rig, calls: int, rounds: int) -> None:
+    rules, records = rig.folder / "commands.yaml", rig.folder / "overrides.jsonl"
+    rules.write_text(RULES)
+    override = {"domain": "bench", "rate": "100/y"}
+    lines = (
+        json.dumps({**override, "attributes": {"user": f"user-{n}"}}) for n in range(OVERRIDES)
+    )
+    records.write_text("\n".join(lines))
+    rig.redis.flushall()
+    with rig.ours(RULES) as server:
+        assert server.service
+        admin = f"--admin {server.service.admin}"
+        small = {
+            "--help": "--help",
+            "validate": f"validate {rules}",
+            "explain": f"explain {rules} bench user=1",
+            **{name: f"{name} bench user=1 {admin}" for name in ("check", "inspect", "reset")},
+            "override set": f"override set bench user=1 --exempt {admin}",
+            "doctor": f"doctor {admin}",
+        }
+        rows = [
+            [f"`{name}`", f"{min(_seconds(*words.split()) for _ in range(rounds)):.2f}"]
+            for name, words in small.items()
+        ]
+        for words in f"import {records}", "export", "list":
+            seconds = _seconds("override", *f"{words} {admin}".split())
+            rows.append([f"`override {words.split()[0]}`, {OVERRIDES:,}", f"{seconds:.2f}"])
+    began = time.perf_counter()
+    with rig.ours(RULES) as loaded, rig.ours(RULES, f"{rig.redis_url}/1") as plain:
+        rows.append(
+            ["`serve` twice, once with those overrides", f"{time.perf_counter() - began:.2f}"]
+        )
+        print_table("Commands, from start to end", ["command", "seconds"], rows)
+
+        rig.keep_data = True
+        batches = [[n + calls * turn for n in callers(calls, calls)] for turn in range(rounds)]
+        runs = [
+            [Traffic(each, 1, 100).measure(rig, s, MANY) for s in (plain, loaded)]
+            for each in batches
+        ]
+        rig.keep_data = False
+        rows = [
+            [name, f"{median_of(list(each)).server_us:.1f}", f"{resident_mb(server):.0f}"]
+            for name, server, each in zip(
+                ("none", f"{OVERRIDES:,}"), (plain, loaded), zip(*runs, strict=True), strict=True
+            )
+        ]
+    print_table("Overrides", ["overrides", "server µs a decision", "MB"], rows)

@@ -1,0 +1,1 @@
+"""Starts the service: its sockets and workers, and the parts inside each."""
