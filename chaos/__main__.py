@@ -53,13 +53,13 @@ _HEADINGS = [
 def _run(scenario: Scenario, form: Form, folder: Path, binary: str) -> Result:
     folder /= scenario.__name__
     folder.mkdir()
-    with ExitStack() as stack:
-        trial = Trial(form, folder, binary, stack)
-        try:
+    trial = Trial(form, folder, binary, ExitStack())
+    try:
+        with trial.stack:
             scenario(trial)
             trial.judge()
-        except Exception:  # the other scenarios still have something to say
-            trial.result.violations.append(traceback.format_exc())
+    except Exception:  # the other scenarios still have something to say
+        trial.result.violations.append(traceback.format_exc())
     return trial.result
 
 
