@@ -87,7 +87,7 @@ async def _median_us(call: Call, count: int) -> float:
 async def _rows(address: str, count: int) -> list[list[str]]:
     options: Any = {"domain": "bench", "timeout": 5, "on_failure": "closed"}
     blocking, awaited = Client(address, **options), AsyncClient(address, **options)
-    settings.configure(RATEKEEPER_CLIENT=blocking)
+    settings.configure(RATEKEEPER={"address": address})
     django.setup()
     cases = {
         "ASGI middleware": (_fastapi(None, None), _fastapi(awaited, None)),

@@ -7,9 +7,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from random import SystemRandom
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -19,12 +20,13 @@ _used_ports: set[int] = set()
 
 
 def free_port() -> int:
+    """From below the range in which the kernel picks, so that no connection takes it meanwhile."""
     while True:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port: int = probe.getsockname()[1]
-        if port not in _used_ports:
-            _used_ports.add(port)
-            return port
+        port = SystemRandom().randrange(12_000, 32_000)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            if port not in _used_ports:
+                _used_ports.add(port)
+                return port
 
 
 def is_listening(port: int) -> bool:

@@ -1,6 +1,8 @@
 """The rule files in examples/rules and in the docs do what they say."""
 
 import json
+import re
+import shlex
 import subprocess
 
 import jsonschema
@@ -12,6 +14,7 @@ from ratekeeper.v1.limiter_pb2 import Decision
 from ratekeeper_server.rules.loader import load
 from ratekeeper_server.rules.schema import json_schema
 from tests.calls import at_once, check, check_many, check_request, on_lease, settle
+from tests.commands import run
 from tests.docs import code_blocks
 
 RULES = ROOT / "examples/rules"
@@ -141,3 +144,32 @@ def test_llm_budget(service):
     assert [settle(service, first.receipt, 1000) for _ in range(2)] == [True, False]
     assert left() == pytest.approx(9000, abs=50)
     assert check(service, "user=kim", domain="llm", cost=0).limit.remaining == 59
+
+
+def test_the_commands_for_the_person_on_call_work(serve):
+    service = serve(ROOT / "examples/rules/shop.yaml")
+    page = (ROOT / "docs/on-call.md").read_text()
+    commands = re.findall(r"^\|.*`ratekeeper (.*)` \|$", page, re.M)
+    commands += re.findall(
+        r"^(?:\$ )?uv run ratekeeper (.*)$", (ROOT / "README.md").read_text(), re.M
+    )
+    assert len(commands) > 10
+
+    for command in commands:
+        done = run(service, "", *shlex.split(command))
+        assert done.returncode == 0, (command, done.stderr)
+    [line] = code_blocks("docs/on-call.md", "json")
+    assert run(service, "override import -", input=line).stdout == "Imported 1.\n"
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), (page, path)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], (
+                    page,
+                    anchor,
+                )

@@ -80,6 +80,7 @@ def test_a_whole_limit_is_reset_everywhere_and_stays_so(service, serve):
         ("reset test user=1 --limit apo", "did you mean `api`?"),
         ("reset test --everyone", "name the limit"),
         ("reset test user=1 --limit all", "everyone shares the bucket"),
+        ("override set test client_ip=203.0.113.0/24 --block", "use the rules' access list"),
         ("check test user", "not key=value"),
     ],
 )
@@ -111,12 +112,12 @@ def test_doctor(serve, write, stack, tmp_path):
 
     serve(write(RULES.replace("2/d", "3/d"), "other.yaml"), redis=url)
     admin.config_set("maxmemory-policy", "allkeys-lru")
-    admin.execute_command("ACL SETUSER weak on >hunter2 ~* &* +@all -zadd")
+    admin.execute_command("ACL SETUSER weak on >hunter2 ~* &* +@all -zadd -evalsha -script")
     found = troubles(None, "--redis", url.replace("//", "//weak:hunter2@"))
     assert {name: each["level"] for name, each in found.items()} == dict.fromkeys(
         ("eviction", "ACL", "rules"), "problem"
     )
-    assert "+zadd;" in found["ACL"]["fix"] and "hunter2" not in repr(found)
+    assert " +evalsha +zadd +script|load;" in found["ACL"]["fix"] and "hunter2" not in repr(found)
     assert run(service, "doctor").returncode == 1
 
 

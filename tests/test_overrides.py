@@ -3,9 +3,22 @@
 import json
 
 import pytest
+import redis
+from redis.crc import key_slot
 
 from harness.processes import wait_until
-from tests.calls import ask, at_once, check, check_many, check_request, descriptor, passes
+from harness.topologies import local_cluster
+from tests.calls import (
+    ask,
+    at_once,
+    check,
+    check_many,
+    check_request,
+    descriptor,
+    error_of,
+    passes,
+    settle,
+)
 from tests.commands import result, run
 
 RULES = """
@@ -157,3 +170,77 @@ def test_a_stored_record_of_format_1_applies(serve, db):
 def test_mistakes_change_nothing(service, db, terms, message):
     done = run(service, f"override set test user=kim {terms}")
     assert (done.returncode, db.dbsize()) == (2, 0) and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "terms", "at_once"),
+    [
+        ("rate: 1000/h, burst: 5", "--rate 50/h", 5),
+        ("rate: 1000/h, burst: 5", "--rate 2/h", 2),
+        ("rate: 1000/h, burst: 5", "--rate 50/h --burst 9", 9),
+        ("rate: 1/h, algorithm: leaky_bucket, burst: 3", "--rate 2/h", 4),
+        ("rate: 0/h, algorithm: leaky_bucket", "--rate 2/h", 1),
+    ],
+)
+def test_what_becomes_of_the_burst(serve, settings, terms, at_once):
+    service = serve(f"{{domain: test, limits: [{{name: a, per: user, {settings}}}]}}")
+    run(service, f"override set test user=kim {terms}", check=True)
+
+    assert admitted(service, "user=kim") == at_once
+
+
+def test_an_exempt_quota_has_room(serve):
+    quota = "quota_mode: true, rate_limit: {unit: day, requests_per_unit: 1}"
+    service = serve(f"{{domain: test, descriptors: [{{key: a, {quota}}}, {{key: b, {quota}}}]}}")
+    run(service, "override set test a=kim --exempt", check=True)
+
+    assert all(passes(service, "a=kim", "b=kim") for _ in range(3))
+
+
+def test_nothing_is_refunded_that_was_not_taken(service):
+    run(service, "override set test user=kim --exempt", check=True)
+    receipt = check(service, "path=/api user=kim", cost=10, estimate=True).receipt
+    run(service, "override remove test user=kim", check=True)
+    assert admitted(service, "path=/api user=kim") == 10
+
+    assert settle(service, receipt, 0) and admitted(service, "path=/api user=kim") == 0
+
+
+def test_an_unreadable_record_harms_no_other_and_can_be_removed(service, serve, db):
+    run(service, "override set test user=kim --limit api --block", check=True)
+    db.hset("rk1{18}:overrides", "ab" * 16, "junk")
+    later = serve(RULES)
+
+    assert not check(later, "path=/api user=kim").allowed
+    assert [each["state"] for each in listed(later)] == ["it cannot be read", "active"]
+    assert result(later, "override remove --id", "ab" * 16) == {"removed": 1}
+
+
+def test_no_verdict_is_given_before_the_overrides_are_known(serve, db):
+    db.set("rk1{18}:overrides", "not a hash")
+    service = serve(RULES, ready=False)
+
+    assert error_of(check, service, "path=/api user=kim")
+    assert "the overrides cannot be read" in service.log
+    db.flushall()
+    wait_until(lambda: not error_of(check, service, "path=/api user=kim"))
+
+
+def test_overrides_on_a_cluster_that_is_migrating_and_lacks_a_shard(serve, stack, tmp_path):
+    urls = stack.enter_context(local_cluster(tmp_path))
+    source, target, last = (redis.Redis.from_url(url, protocol=2) for url in urls)
+    run(serve(RULES, redis=urls[0]), "override set test user=kim --block", check=True)
+    slot = key_slot(b"18")
+    target.execute_command(
+        "CLUSTER SETSLOT", slot, "IMPORTING", source.execute_command("CLUSTER MYID")
+    )
+    source.execute_command(
+        "CLUSTER SETSLOT", slot, "MIGRATING", target.execute_command("CLUSTER MYID")
+    )
+    source.migrate("127.0.0.1", urls[1].rpartition(":")[2], source.keys("*:*"), 0, 5000)
+    last.config_set("maxmemory", 1)
+
+    later = serve(RULES, redis=urls[0], ready=False)
+    wait_until(lambda: not error_of(check, later, "path=/api user=kim"))
+    assert not check(later, "path=/api user=kim").allowed
+    assert len(listed(later)) == 3

@@ -90,3 +90,16 @@ def test_connections_age_out_without_failing_a_call(serve):
 
     with httpx.Client(base_url=service.http) as http:
         wait_until(has_seen_several)
+
+
+def test_the_ports_close_while_workers_drain(serve):
+    rules = "{domain: test, limits: [{name: a, rate: 1/4s, algorithm: leaky_bucket, burst: 1}]}"
+    service = serve(rules, "--workers", "2")
+    get(service)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(get, service)
+        wait_until(lambda: check(service, cost=0).limit.remaining == 0)
+        service.process.terminate()
+        wait_until(lambda: not is_listening(service.http_port))
+
+        assert not waiting.done() and waiting.result().is_success

@@ -70,6 +70,7 @@ class Limit:
     counter: bytes  # limits with the same counter and algorithm share their counts
     algorithm: Algorithm
     size: int  # the most that can be in use
+    has_burst: bool = False  # the size was stated, and does not follow from the rate
     reserved: int = 0  # beyond that, for other requests
     count: int = 0  # the rate, with period_us; a semaphore has none
     period_us: int = 0

@@ -34,13 +34,16 @@ def serve(settings: Settings) -> None:
             return uvloop.run(run_service(shared, 0))
 
         def work(index: int) -> None:
+            shared.close_sockets(but_of=index)
             try:
                 uvloop.run(run_service(shared, index))
             except StoreUnfit as error:
                 log.error("%s", error)
                 sys.exit(1)
 
-        supervise(settings.workers, work, shared.rules, lambda: all(shared.ready))
+        supervise(
+            settings.workers, work, shared.rules, lambda: all(shared.ready), shared.close_sockets
+        )
 
 
 def _prepare(stack: ExitStack, settings: Settings) -> Shared:

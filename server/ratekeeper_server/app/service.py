@@ -9,6 +9,7 @@ import signal
 import socket
 import ssl
 import sys
+import time
 from collections import Counter
 from ctypes import Array
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ from ratekeeper_server.store.script import Script
 
 log = logging.getLogger(__name__)
 
+START_SECONDS: Final = 3
 GRACE_SECONDS: Final = 6  # above the default of --max-delay
 
 
@@ -62,6 +64,13 @@ class Shared:
     tls: dict[str, ssl.SSLContext]
     ready: Array[Any]  # in shared memory: whether each worker has ever been
     totals: list[mmap.mmap]
+
+    def close_sockets(self, but_of: int | None = None) -> None:
+        """A port goes on taking connections for as long as any process has it open."""
+        for sockets in self.sockets.values():
+            for worker, bound in enumerate(sockets):
+                if worker != but_of:
+                    bound.close()
 
 
 class _Service:
@@ -131,8 +140,11 @@ class _Service:
         """Listen, and become ready once every worker can decide."""
         shared = self._shared
         is_replacement = all(shared.ready)
-        # If Redis is there, no call may be decided before the overrides are known.
-        while not self.overrides.is_loaded and not self.engine.is_down:
+        # Callers had better wait a moment in the socket's queue than get no verdict.
+        give_up_at = time.monotonic() + START_SECONDS
+        while not (
+            self.overrides.is_loaded or self.engine.is_down or time.monotonic() > give_up_at
+        ):
             await asyncio.sleep(0.005)
         for name, bound in self._sockets.items():
             await self.servers[name].start(bound, shared.tls.get(name))
@@ -141,7 +153,7 @@ class _Service:
                 partial(spoe.LogReader, self.engine), sock=shared.haproxy_log
             )
         while not all(shared.ready):
-            shared.ready[self._worker] = self.overrides.is_loaded
+            shared.ready[self._worker] = self.overrides.is_loaded and self.engine.is_ready
             await asyncio.sleep(0.005)
         self.health.set_serving(True)
         if self._worker == 0 and not is_replacement:

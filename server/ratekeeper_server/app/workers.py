@@ -24,7 +24,11 @@ class WorkerFailed(Exception):
 
 
 def supervise(
-    count: int, work: Callable[[int], None], rules: LiveRules, has_started: Callable[[], bool]
+    count: int,
+    work: Callable[[int], None],
+    rules: LiveRules,
+    has_started: Callable[[], bool],
+    on_stop: Callable[[], None],
 ) -> None:
     """Raises WorkerFailed if one stops before the service has started."""
     signals: list[int] = []
@@ -63,6 +67,7 @@ def supervise(
                     log.error("worker %d ended with %s; replacing it", index, process.exitcode)
                     workers[index] = start(index)
     finally:
+        on_stop()
         for process, _ in workers:
             process.terminate()
         for process, _ in workers:

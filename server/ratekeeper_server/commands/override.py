@@ -103,6 +103,9 @@ def remove(
 def export(remote: Remote, as_json: bool) -> None:
     """Print every override as a line of JSON, for `import`."""
     for each in _all(remote):
+        if not each["terms"]:
+            print_warning(f"left out {each['id']}: {each['state']}")
+            continue
         del each["terms"], each["state"]
         given = {
             key: value for key, value in each.items() if value is not None and value is not False
@@ -115,6 +118,8 @@ def export(remote: Remote, as_json: bool) -> None:
 @asks_server
 def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
     """Add the overrides in FILE, or in standard input for -. If a line is bad, none is added.
+
+    Those that have ended are passed over.
 
     Each line is JSON: from `export`, or with the attributes and options of `set`.
 

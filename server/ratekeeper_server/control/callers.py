@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Limit
+from ratekeeper_server.rules.addresses import UNKNOWN, address
 from ratekeeper_server.rules.charges import Match
 from ratekeeper_server.rules.description import listing
 from ratekeeper_server.rules.loader import Domain, Rules
@@ -25,6 +26,10 @@ class Caller(BaseModel):
 
     @property
     def pairs(self) -> list[tuple[bytes, bytes]]:
+        for name, value in self.attributes:
+            if name == "client_ip" and value and address(_raw(value).split(b",")[-1]) == UNKNOWN:
+                hint = "; for a network, use the rules' access list" * ("/" in value)
+                raise ValueError(f"{quoted(value)} is not one address{hint}")
         return [(_raw(name), _raw(value)) for name, value in self.attributes]
 
     def rules(self, rules: Rules) -> Domain:

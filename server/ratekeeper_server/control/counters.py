@@ -1,11 +1,11 @@
 """Checks, inspects and resets a caller's counts."""
 
-import json
 import logging
 import os
 from typing import Any
 
 from ratekeeper_server.control.callers import Caller, NotFound
+from ratekeeper_server.control.override import Generation
 from ratekeeper_server.control.override_table import RESET, OverrideTable
 from ratekeeper_server.decision import DENIAL, decide
 from ratekeeper_server.engine import Engine
@@ -53,15 +53,16 @@ class Counters:
         except Denied:
             decision, limits = DENIAL, []
         else:
-            await self._table.sync()
+            await self._table.refresh()
             charges = taking(matches, asked.cost, is_look=not asked.cost)
             charges = self._table.apply(without_slots(charges, "`ratekeeper check`"))
             outcomes = await self._engine.ask(charges, is_counted=True) if charges else []
             decision = decide(charges, outcomes)
             limits = list(map(self._state, matches, charges, outcomes))
+        is_blocked = any(each["override"] == "block" for each in limits)
         return {
             "allowed": decision.allowed,
-            "reason": decision.reason.name.lower(),
+            "reason": "blocked" if is_blocked else decision.reason.name.lower(),
             "limit": decision.limit and decision.limit.label,
             "retry_after": decision.retry_us / 1e6,
             "delay": decision.delay_us / 1e6,
@@ -70,7 +71,7 @@ class Counters:
 
     async def inspect(self, asked: Caller) -> dict[str, Any]:
         matches = self._own_and_shared(asked)
-        await self._table.sync()
+        await self._table.refresh()
         charges = self._table.apply(taking(matches, 0, is_look=True))
         outcomes = await self._engine.ask(charges, is_counted=False)
         return {"limits": list(map(self._state, matches, charges, outcomes))}
@@ -117,13 +118,12 @@ class Counters:
         if asked.everyone:
             return await self._reset_limit(asked, by)
         matches = asked.buckets(self._rules.current)
-        await self._table.sync()
+        await self._table.refresh()
         done = []
         for limit, subject in matches:
             charge = self._table.since_reset(limit), subject, 0, TAKE
-            async with self._store.attempt():
-                client = await self._store.client(self._store.script.tag(charge))
-                await client.unlink(*self._store.script.keys_of(charge))
+            for key in self._store.script.keys_of(charge):
+                await self._store.call(self._store.script.tag(charge), "UNLINK", key)
             caller = caller_label(limit, subject, self._secret)
             audit.info("%s", printable(f"{by} reset {caller} in {limit.domain}/{limit.label}"))
             done.append({"limit": limit.label, "caller": caller})
@@ -135,14 +135,12 @@ class Counters:
             raise ValueError("to reset everyone, name the limit and give no attributes")
         done = []
         for limit in asked.named_limits(self._rules.current):
-            record = {
-                "domain": limit.domain,
-                "limit": limit.label,
-                "generation": os.urandom(8).hex(),
-            }
+            record = Generation(
+                domain=limit.domain, limit=limit.label, generation=os.urandom(8).hex()
+            )
             record_id = RESET + join(limit.domain.encode(), limit.label.encode()).hex().encode()
-            await self._table.stored.write([(record_id, b"", json.dumps(record).encode())])
+            await self._table.stored.write([(record_id, b"", record.model_dump_json().encode())])
             audit.info("%s", printable(f"{by} reset everyone in {limit.domain}/{limit.label}"))
             done.append({"limit": limit.label, "caller": "everyone"})
-        await self._table.sync()
+        await self._table.refresh()
         return {"limits": done}

@@ -4,6 +4,7 @@ import re
 import statistics
 import time
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any, Final, NamedTuple
 
 from redis import exceptions
@@ -11,12 +12,12 @@ from redis.asyncio import Redis
 
 from ratekeeper_server.control.fleet import SILENT_AFTER, Fleet
 from ratekeeper_server.store import overrides, script
-from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.link import StoreError
 
 SLOW_MS: Final = 2.0
 _ALLOWED: Final = "return redis.acl_check_cmd(unpack(ARGV))"
-_OURS: Final = "HSCAN", "XRANGE", "XREVRANGE"
+_OURS: Final = "EVALSHA", "HSCAN", "XRANGE", "XREVRANGE"
 _POLICY_FIX: Final = "CONFIG SET maxmemory-policy volatile-lru, and the same in redis.conf"
 
 
@@ -43,12 +44,14 @@ async def _examine_redis(store: Store, fleet: Fleet) -> list[Finding]:
     for node in nodes:
         where = f" of {node[0]}:{node[1]}" * (len(nodes) > 1)
         client = store.topology.client(node)
-        for check in _version, _latency, _memory, _acl:
+        for check in _version, _latency, _memory, _coverage, _acl:
             try:
                 async with store.attempt():
                     found = await check(client, store, fleet)
             except StoreError as error:
-                found = [_unreachable(check.__name__[1:], error)]
+                is_refused = isinstance(error, StoreUnfit)
+                findings.append(_unreachable(("ACL" if is_refused else "shard") + where, error))
+                break
             findings += [each._replace(check=each.check + where) for each in found]
     return findings
 
@@ -111,12 +114,25 @@ async def _memory(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
     return [memory, eviction]
 
 
+async def _coverage(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
+    setting = "cluster-require-full-coverage"
+    with suppress(exceptions.ResponseError):  # CONFIG is not among the least rights
+        if store.topology.is_cluster and (await client.config_get(setting)).get(setting) == "yes":
+            text = "one dead shard would stop all the others"
+            return [Finding("coverage", "warning", text, f"CONFIG SET {setting} no")]
+    return []
+
+
 async def _acl(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
     sources = script.SOURCE.decode() + overrides.SOURCE
     names = sorted({*re.findall(r"call\('([A-Z]+)'", sources), *_OURS})
     key = store.script.keys.named("doctor")
     missing = [f"+{name.lower()}" for name in names if not await _may(client, name, key)]
-    if not await _may(client, "PUBLISH", fleet.channel):
+    if not await client.execute_command("EVAL", _ALLOWED, 0, "SCRIPT", "LOAD", ""):
+        missing.append("+script|load")
+    if store.topology.is_cluster and not await _may(client, "ASKING", key):
+        missing.append("+asking")
+    if not all([await _may(client, name, fleet.channel) for name in ("PUBLISH", "SUBSCRIBE")]):
         missing += ["+publish", "+subscribe", "&rk1*"]
     if missing:
         fix = f"ACL SETUSER NAME {' '.join(missing)}; docs/redis.md has the whole ACL"
@@ -126,9 +142,10 @@ async def _acl(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
 
 async def _may(client: Redis, command: str, key: bytes) -> bool:
     """Valkey also checks the number of arguments, so that is found by trying."""
-    for count in range(command != "TIME", 6):
+    for count in range(command not in ("TIME", "ASKING"), 6):
         try:
-            return bool(await client.execute_command("EVAL", _ALLOWED, 0, command, *[key] * count))
+            words = ["", 0] if command == "EVALSHA" else [key] * count
+            return bool(await client.execute_command("EVAL", _ALLOWED, 0, command, *words))
         except exceptions.ResponseError as error:
             if "number of arg" not in str(error):
                 raise

@@ -1,5 +1,6 @@
 """An override as it is stored and exported, and what it makes of a limit."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from hashlib import blake2b
@@ -59,6 +60,14 @@ class Override(Wish):
     caller: str
 
 
+class Generation(BaseModel):
+    """Stored beside the overrides. A new one moves a whole limit to new keys."""
+
+    domain: str
+    limit: str
+    generation: str
+
+
 def hasher_for(limit: Limit, secret: bytes) -> blake2b:
     """A hash that is waiting for a subject, and then gives its override's id."""
     name = join(b"override", limit.domain.encode(), limit.label.encode(), join(*limit.per or ()))
@@ -75,7 +84,7 @@ def scope_of(limit: Limit, secret: bytes) -> str:
     return override_id(limit, b"scope", secret)[:8]
 
 
-@lru_cache(maxsize=16_384)
+@lru_cache(maxsize=65_536)
 def overridden(limit: Limit, terms: Terms) -> Limit:
     """Raises ValueError if the terms do not fit this kind of limit."""
     if terms.exempt or terms.block:
@@ -88,7 +97,7 @@ def overridden(limit: Limit, terms: Terms) -> Limit:
             shadow=terms.exempt,
             on_failure=OnFailure.deny,
             block_us=0,
-            quota=False,
+            quota=limit.quota and terms.exempt,  # one that has room
             peer=False,
             count_denied=False,
         )
@@ -99,11 +108,15 @@ def overridden(limit: Limit, terms: Terms) -> Limit:
     settings = {"rate": terms.rate, "burst": terms.burst, "concurrency": terms.concurrency}
     if terms.rate is not None:
         settings["algorithm"] = limit.algorithm.name
-    own = _compiled({key: str(value) for key, value in settings.items() if value is not None})
-    if limit.algorithm is Algorithm.leaky_bucket and terms.burst is None and own.size:
-        own = replace(own, size=size)  # the same queue, at the new pace
-    if limit.calendar and limit.calendar.zone != "UTC" and own.period_us == limit.period_us:
-        own = replace(own, calendar=limit.calendar)
+    given = {key: str(value) for key, value in settings.items() if value is not None}
+    own = _compiled(given)
+    if limit.calendar:
+        with suppress(ValueError):  # the new period may be one that no calendar has
+            own = _compiled(given | {"timezone": limit.calendar.zone})
+    if limit.has_burst and terms.burst is None and own.size:
+        # A lower rate must not bring a larger burst.
+        is_queue = limit.algorithm is Algorithm.leaky_bucket
+        own = replace(own, size=size if is_queue else min(size, own.size))
     reserved = own.size * limit.reserved // size if limit.reserved else 0
     return replace(
         limit,

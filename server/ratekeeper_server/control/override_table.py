@@ -1,19 +1,18 @@
 """Each worker's copy of the overrides, so that a decision needs no round trip for them."""
 
 import asyncio
-import json
 import logging
 import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from hashlib import blake2b
 from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Final, NamedTuple, NoReturn
 
-from ratekeeper_server.control.override import Terms, hasher_for, overridden
+from ratekeeper_server.control.override import Generation, Override, Terms, hasher_for, overridden
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.model import RELEASE, TAKE, Charge, Limit, join
 from ratekeeper_server.store.connection import Store, StoreUnfit
@@ -40,6 +39,11 @@ def _entry(domain: str, limit: str, terms: Terms, until: float) -> _Entry:
     return _Entry((domain, limit), terms, until)
 
 
+@cache
+def _warn_of_unreadable() -> None:
+    log.error("an override in Redis cannot be read, and has no effect; `override list` shows it")
+
+
 class _Table:
     def __init__(self) -> None:
         self.entries: dict[bytes, _Entry] = {}
@@ -48,17 +52,21 @@ class _Table:
         self.endings: list[tuple[float, bytes]] = []  # a heap
 
     def put(self, record_id: bytes, record: bytes | None) -> None:
-        fields = json.loads(record) if record else None
-        if record_id.startswith(RESET):
-            if fields:
-                self.generations[fields["domain"], fields["limit"]] = fields["generation"].encode()
-            return
-        digest = bytes.fromhex(record_id.decode())
+        try:
+            if not record_id.startswith(RESET):
+                self._put_override(bytes.fromhex(record_id.decode()), record)
+            elif record:
+                reset = Generation.model_validate_json(record)
+                self.generations[reset.domain, reset.limit] = reset.generation.encode()
+        except ValueError:
+            _warn_of_unreadable()
+
+    def _put_override(self, digest: bytes, record: bytes | None) -> None:
         if old := self.entries.pop(digest, None):
             self.counts[old.name] -= 1
-        if fields:
-            terms = Terms(**{key: fields[key] for key in Terms._fields if key in fields})
-            entry = _entry(fields["domain"], fields["limit"], terms, fields.get("until", inf))
+        if record:
+            stored = Override.model_validate_json(record)
+            entry = _entry(stored.domain, stored.limit, stored.terms, stored.until or inf)
             self.entries[digest] = entry
             self.counts[entry.name] += 1
             if entry.until < inf:
@@ -112,22 +120,31 @@ class OverrideTable:
 
     async def follow(self) -> NoReturn:
         """Raises StoreUnfit if we have no right to read them."""
+        while not self._engine.knows_topology:
+            await asyncio.sleep(0.005)
         has_warned = False
         while True:
             try:
-                if self._engine.is_ready:
-                    await self.sync()
-                    await self._purge()
+                await self.sync()
+                await self._purge()
                 has_warned = False
-            except StoreUnfit as error:
-                if not self.is_loaded:
+            except StoreError as error:
+                if isinstance(error, StoreUnfit) and not self.is_loaded:
                     raise
-                if not has_warned:
-                    log.error("the overrides cannot be read, so the last ones stay: %s", error)
+                # The engine reports an outage itself.
+                if not has_warned and not (self.is_loaded and self._engine.is_down):
+                    effect = "the last ones stay" if self.is_loaded else "there are no verdicts"
+                    log.error("the overrides cannot be read, so %s: %s", effect, error)
                 has_warned = True
-            except StoreError:
-                pass  # the engine reports an outage
-            await asyncio.sleep(POLL_SECONDS if self.is_loaded else 0.005)
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def refresh(self) -> None:
+        """Catch up if that can be done, since the caller's own keys may be on another shard."""
+        if not self.is_loaded:
+            await self.sync()
+        elif not self._engine.is_down:
+            with suppress(StoreError):
+                await self.sync()
 
     async def sync(self) -> None:
         async with self._syncing:
@@ -148,7 +165,10 @@ class OverrideTable:
                 table.put(record_id, record)
             if not cursor:
                 break
-        self._table, self._last_change, self.is_loaded = table, last_change, True
+        if self._table.entries and last_change is None:
+            log.error("Redis has lost its %d overrides; import them again", len(self))
+        self._table, self._last_change = table, last_change
+        self.is_loaded = self._engine.knows_overrides = True
         self._publish()
 
     def _publish(self) -> None:
@@ -167,6 +187,12 @@ class OverrideTable:
                 [
                     (record_id, record, b"")
                     for record_id, record in records
-                    if record and json.loads(record).get("until", inf) < time.time()
+                    if record and _has_ended(record)
                 ]
             )
+
+
+def _has_ended(record: bytes) -> bool:
+    with suppress(ValueError):
+        return (Override.model_validate_json(record).until or inf) < time.time()
+    return False

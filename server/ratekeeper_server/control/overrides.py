@@ -21,6 +21,8 @@ from ratekeeper_server.store.overrides import PAGE
 
 audit = logging.getLogger("ratekeeper_server.audit")
 
+UNREADABLE = "it cannot be read"
+
 
 class NewOverride(Caller, Wish):
     duration: str | None = None
@@ -113,7 +115,7 @@ class Overrides:
             except ValueError as error:
                 raise BadRecord(position, error) from None
         overrides = [each for each in overrides if not each.until or each.until > time.time()]
-        if not asked.dry_run:
+        if overrides and not asked.dry_run:
             await self._write(overrides)
             places = listing(dict.fromkeys(f"{each.domain}/{each.limit}" for each in overrides))
             audit.info("%s", printable(f"{by} imported {len(overrides)} overrides for {places}"))
@@ -122,13 +124,18 @@ class Overrides:
 
     async def page(self, asked: Page) -> dict[str, Any]:
         cursor, records = await self._table.stored.page(asked.cursor)
-        overrides = [
-            Override.model_validate_json(record)
-            for record_id, record in records.items()
-            if not record_id.startswith(RESET)
+        found = {key: _read(record) for key, record in records.items() if not key.startswith(RESET)}
+        shown = self._shown([each for each in found.values() if each])
+        blank = dict.fromkeys(Override.model_fields) | dict.fromkeys(
+            ("domain", "limit", "caller", "terms"), ""
+        )
+        shown += [
+            blank | {"id": key.decode(errors="replace"), "state": UNREADABLE}
+            for key, each in found.items()
+            if not each
         ]
         await self._table.sync()
-        return {"cursor": cursor, "total": len(self._table), "overrides": self._shown(overrides)}
+        return {"cursor": cursor, "total": len(self._table), "overrides": shown}
 
     async def remove(self, asked: Removal, by: str) -> dict[str, Any]:
         matches = asked.caller.buckets(self._rules.current) if asked.caller else []
@@ -136,8 +143,9 @@ class Overrides:
         ids = [each.encode() for each in dict.fromkeys(asked.ids + own)]
         records = await self._table.stored.read(ids) if ids else []
         removed = await self._table.stored.write([(each, b"", b"") for each in ids])
-        for each in map(Override.model_validate_json, filter(None, records)):
-            audit.info("%s", printable(f"{by} removed {_words(each)} for {_place(each)}"))
+        for each in map(_read, filter(None, records)):
+            what = f"{_words(each)} for {_place(each)}" if each else "an unreadable override"
+            audit.info("%s", printable(f"{by} removed {what}"))
         await self._table.sync()
         return {"removed": removed}
 
@@ -164,6 +172,13 @@ class Overrides:
         except ValueError as error:
             return f"it does not fit: {error}"
         return "active"
+
+
+def _read(record: bytes) -> Override | None:
+    try:
+        return Override.model_validate_json(record)
+    except ValueError:
+        return None
 
 
 def _words(wish: Wish) -> str:

@@ -10,7 +10,7 @@ from ratekeeper_server.engine.cluster import Cluster
 from ratekeeper_server.engine.job import Awaited, Chore, Job
 from ratekeeper_server.engine.lane import Lane
 from ratekeeper_server.engine.tally import Tally
-from ratekeeper_server.model import RELEASE, Charge, Outcome
+from ratekeeper_server.model import RELEASE, TAKE, Charge, Outcome
 from ratekeeper_server.store.connection import IsCluster, Store
 from ratekeeper_server.store.leases import hold_charges, read_lease_id
 
@@ -27,6 +27,7 @@ class Engine:
         self.adjust: Callable[[list[Charge]], list[Charge]] | None = (
             None  # while there are overrides
         )
+        self.knows_overrides = False  # until then, a verdict might be wrong
         self._store = store
         self._strict_until = 0.0
         self._lane = Lane(store, self.tally, self.give_back)
@@ -41,6 +42,10 @@ class Engine:
     def is_ready(self) -> bool:
         """Whether the script has run, at some time, wherever it will be needed."""
         return all(lane.has_connected for lane in self._lanes)
+
+    @property
+    def knows_topology(self) -> bool:
+        return self._lane.has_connected or self._cluster is not None
 
     @property
     def is_down(self) -> bool:
@@ -65,13 +70,16 @@ class Engine:
         return True
 
     def submit(self, job: Job, charges: list[Charge], timeout: float = inf) -> None:
-        if charges:
-            self.tally.requests += 1
-            self._enqueue(job, self.adjust(charges) if self.adjust else charges, timeout)
-        else:
+        if not charges:
             self.tally.unmatched += 1
             job.charges, job.holds = charges, None
             job.decided([])
+        elif self.knows_overrides or charges[0][3] != TAKE:
+            self.tally.requests += 1
+            self._enqueue(job, self.adjust(charges) if self.adjust else charges, timeout)
+        else:
+            job.charges, job.holds = charges, None
+            job.give_up("Redis has not been read yet", self.tally)
 
     async def ask(self, charges: list[Charge], is_counted: bool) -> list[Outcome]:
         """For operators, with charges that are adjusted already. Raises StoreError."""

@@ -109,7 +109,7 @@ class Admin:
         except TooLarge as what:
             return 400, {"error": f"the request has more than {what}"}
         except StoreError as error:
-            return 503, {"error": f"no answer from Redis: {error}"}
+            return 503, {"error": f"Redis could not do it: {error}"}
 
     def _objection(self, request: Request) -> str:
         """Keeps out other sites' pages, which can reach us through the operator's browser."""

@@ -229,11 +229,16 @@ class ApiService:
         except ValueError:
             raise _Mistake(Status.INVALID_ARGUMENT, "this is not a receipt") from None
         try:
-            matches = [each for each in self._matches(checked, may_deny=False) if was_charged(each)]
+            matches = self._matches(checked, may_deny=False)
         except TooLarge:  # by rules that came after the check
             matches = []
         change = min(request.cost, MAX_COST) - _cost(checked)
         charges = adjusting(matches, abs(change), FORCE if change > 0 else REFUND)
+        # An override or a reset may have moved the count since.
+        as_counted = self._engine.adjust(charges) if self._engine.adjust else charges
+        charges = [
+            each for each, now in zip(charges, as_counted, strict=True) if was_charged(now[:2])
+        ]
         errand = _Errand(call, lambda found: pb.SettleResponse(settled=found))
         self._engine.submit(errand, [receipts.redeeming(stub), *charges], call.timeout)
 

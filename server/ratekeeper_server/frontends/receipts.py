@@ -35,8 +35,7 @@ def redeeming(stub: bytes) -> Charge:
 
 
 def _mark(limit: Limit, subject: bytes) -> bytes:
-    name = limit.label.encode() or limit.counter  # a reset changes the counter
-    return crc32(limit.algorithm.value + name + subject).to_bytes(4)
+    return crc32(limit.algorithm.value + limit.counter + subject).to_bytes(4)
 
 
 def receipt(stub: bytes, charges: list[Charge], outcomes: list[Outcome]) -> bytes:

@@ -17,7 +17,7 @@ from urllib.parse import quote
 import ngh2
 from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
-from ratekeeper_server.rpc.listener import Connection, Listener
+from ratekeeper_server.rpc.listener import BULKY, Connection, Listener
 from ratekeeper_server.rpc.security import find_token
 
 log = logging.getLogger(__name__)
@@ -185,6 +185,10 @@ class _Connection(Connection):
             end = len(data) if self._is_shedding else at + (_SLICE if self.has_called else 1024)
             self._feed(data[at:end])
             at = end
+        if self.transport.is_closing():
+            return
+        if self.buffered > BULKY:
+            self.wait_for_turn()
         if self.held or len(self.calls) > 64:
             self._weigh()
         if not self.flush_due and self.http2.want_write:

@@ -10,7 +10,7 @@ from typing import Any, Final
 import httptools
 
 from ratekeeper._web import status_phrase
-from ratekeeper_server.rpc.listener import Connection, Listener
+from ratekeeper_server.rpc.listener import BULKY, Connection, Listener
 from ratekeeper_server.rpc.security import find_token
 
 log = logging.getLogger(__name__)
@@ -132,6 +132,8 @@ class _Connection(Connection):
         if self._size or self.held:
             # Each header costs far more as an object than as text.
             self.hold(self._size + 150 * len(self._headers) + 50 * len(self._body))
+        if self._size > BULKY:
+            self.wait_for_turn()
 
     def on_url(self, part: bytes) -> None:
         self._url += part

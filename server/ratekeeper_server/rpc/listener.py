@@ -4,12 +4,14 @@ import asyncio
 import random
 import socket
 import ssl
+from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, Final, Generic, TypeVar, cast
 
 MAX_CONNECTIONS: Final = 10_000
 MAX_HELD: Final = 64 << 20  # unfinished input and unread replies, over all callers of a port
+BULKY: Final = 32 << 10  # callers with more unfinished input take turns
 HANDSHAKE_SECONDS: Final = 10
 AGE_GRACE_SECONDS: Final = 60
 
@@ -22,6 +24,7 @@ class Connection(asyncio.Protocol):
         self._ageing: asyncio.TimerHandle | None = None
         self.has_called = False
         self.held = 0
+        self.is_deaf = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -55,11 +58,22 @@ class Connection(asyncio.Protocol):
             while listener.held > MAX_HELD:
                 max(listener.connections, key=attrgetter("held")).abort()
 
+    def wait_for_turn(self) -> None:
+        """Reading many large messages in one turn of the loop would stall every other caller."""
+        listener = self._listener
+        if not self.transport.is_closing():
+            self.transport.pause_reading()
+            if not listener.bulky:
+                listener.loop.call_soon(listener.give_turn)
+            listener.bulky.append(self)
+
     # A caller that does not read its replies gets no more work done.
     def pause_writing(self) -> None:
+        self.is_deaf = True
         self.transport.pause_reading()
 
     def resume_writing(self) -> None:
+        self.is_deaf = False
         self.transport.resume_reading()
 
     def retire(self) -> None:
@@ -85,7 +99,15 @@ class Listener(Generic[C]):
         self.loop = asyncio.get_running_loop()
         self.max_age = max_age
         self._new_connection = new_connection
+        self.bulky: deque[Connection] = deque()
         self._server: asyncio.Server | None = None
+
+    def give_turn(self) -> None:
+        connection = self.bulky.popleft()
+        if not (connection.is_deaf or connection.transport.is_closing()):
+            connection.transport.resume_reading()
+        if self.bulky:
+            self.loop.call_soon(self.give_turn)
 
     async def start(self, bound: socket.socket, tls: ssl.SSLContext | None = None) -> None:
         self._server = await self.loop.create_server(

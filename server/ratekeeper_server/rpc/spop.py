@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Final, TypeAlias
 
-from ratekeeper_server.rpc.listener import Connection, Listener
+from ratekeeper_server.rpc.listener import BULKY, Connection, Listener
 
 log = logging.getLogger(__name__)
 
@@ -139,6 +139,8 @@ class _Connection(Connection):
                     notice.answer(())
         if unread or self.held:
             self.hold(len(unread))
+        if len(unread) > BULKY:
+            self.wait_for_turn()
 
     def _read(self, frame: bytes) -> Notice | None:
         at = read_varint(frame, read_varint(frame, 5)[1])[1]  # past the stream's and frame's ids

@@ -155,6 +155,7 @@ class LimitSettings(Spec):
             counter=counter,
             algorithm=self.chosen_algorithm(),
             size=self._size(),
+            has_burst=bool(self.burst),
             count=rate.count.numerator,
             period_us=rate.period_us * rate.count.denominator,
             lease_us=self.lease or 0,

@@ -84,6 +84,13 @@ class Store:
 
     async def primaries(self) -> list[Node]:
         """Looks afresh, and checks that the server will do."""
+        for _ in range(self.topology.seeds - 1):
+            with suppress(StoreError):
+                return await self._primaries()
+            self.topology.try_another_seed()
+        return await self._primaries()
+
+    async def _primaries(self) -> list[Node]:
         async with self.attempt():
             connection = self.topology.connection(await self.topology.primary())
             try:
@@ -129,9 +136,23 @@ class Store:
                         link.end(StoreError("another server has taken over"))
             await asyncio.sleep(MOVE_CHECK_PAUSE)
 
-    async def client(self, tag: int = 0) -> Redis:
-        """For everything but decisions. Use it within `attempt`."""
-        return self.topology.client(await self.topology.owner(tag))
+    async def client(self) -> Redis:
+        """For Pub/Sub. Use it within `attempt`."""
+        return self.topology.client(await self.topology.owner(0))
+
+    async def call(self, tag: int, *command: bytes | str | int) -> Any:
+        """A command on a tag's keys that is no decision. Raises StoreError."""
+        async with self.attempt():
+            node = await self.topology.owner(tag)
+            try:
+                return await self.topology.client(node).execute_command(*command)
+            except exceptions.AskError as error:  # or MovedError
+                elsewhere = self.topology.client((error.host or node[0], error.port)).pipeline(
+                    False
+                )
+                elsewhere.execute_command("ASKING")
+                elsewhere.execute_command(*command)
+                return (await elsewhere.execute())[1]
 
     async def evicted_keys(self) -> int:
         total = 0

@@ -22,8 +22,7 @@ class OverrideStore:
         self._feed = store.script.keys.named("changes")
 
     async def _call(self, *command: bytes | str | int) -> Any:
-        async with self._store.attempt():
-            return await (await self._store.client()).execute_command(*command)
+        return await self._store.call(0, *command)
 
     async def write(self, changes: Sequence[Change]) -> int:
         count = 0

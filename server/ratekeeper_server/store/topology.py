@@ -66,11 +66,16 @@ class Topology:
         except (TypeError, ValueError, exceptions.RedisError) as error:
             raise ValueError(f"the Redis URL has a bad option: {error}") from None
         self.has_sentinels = bool(self._name)
+        self.seeds = 1 if self._name else len(self._nodes)
         self._owners: list[Node] = []  # of each tag, once we know this for a cluster
         self._primary: Node | None = None  # that the sentinels last named
         self.database = int(self._options.get("db", 0))
         self._clients: dict[Node, Redis] = {}
         self._sentinels: Sentinel | None = None
+
+    @property
+    def is_cluster(self) -> bool:
+        return bool(self._owners)
 
     def _pool(self, node: Node) -> ConnectionPool:
         place: dict[str, Any] = (
