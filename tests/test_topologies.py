@@ -170,7 +170,8 @@ def test_a_refusal_stands_when_another_shard_is_silent(serve, shards, nodes):
 
 def test_sentinel_and_its_failover(serve, stack, tmp_path):
     url, servers = stack.enter_context(local_sentinel(tmp_path))
-    primary, replica = (redis.Redis.from_url(each) for each in servers)
+    # These clients retry, since a failover closes every connection.
+    primary, replica = (redis.Redis(port=int(each.rpartition(":")[2])) for each in servers)
     service = serve(RULES, redis=url)
     assert check(service, "a=1", cost=5).allowed
     wait_until(replica.dbsize)

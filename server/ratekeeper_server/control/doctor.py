@@ -116,8 +116,12 @@ async def _memory(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
 
 async def _coverage(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
     setting = "cluster-require-full-coverage"
-    with suppress(exceptions.ResponseError):  # CONFIG is not among the least rights
-        if store.topology.is_cluster and (await client.config_get(setting)).get(setting) == "yes":
+    with suppress(exceptions.ResponseError):  # hosted services remove CONFIG
+        if (
+            store.topology.is_cluster
+            and await client.execute_command("EVAL", _ALLOWED, 0, "CONFIG", "GET", setting)
+            and (await client.config_get(setting)).get(setting) == "yes"
+        ):
             text = "one dead shard would stop all the others"
             return [Finding("coverage", "warning", text, f"CONFIG SET {setting} no")]
     return []
