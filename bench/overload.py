@@ -14,7 +14,7 @@ from bench.traffic import PATH, Traffic, callers
 from bench.versus import LIMIT, MANY, RULES
 
 SECONDS = 3
-TIMEOUT_MS = 20  # Envoy's
+LOADS = (0.8, 20), (1.5, 20), (3, 20), (3, 1000)  # times the peak, and the deadline in ms
 CALLS = 200_000  # on one connection, at most
 
 
@@ -61,8 +61,8 @@ class _Caller:
         return bool(received)
 
 
-def _offer(port: int, messages: list[bytes], rate: float) -> list[str]:
-    model = Connection(port, PATH, TIMEOUT_MS)
+def _offer(port: int, messages: list[bytes], rate: float, timeout_ms: int) -> list[str]:
+    model = Connection(port, PATH, timeout_ms)
     model.socket.close()
     model.acknowledge_settings()
     ends = [0]
@@ -94,7 +94,7 @@ def _offer(port: int, messages: list[bytes], rate: float) -> list[str]:
                 ready.close()
     for each in reading:
         each.close()
-    in_time = sum(each * 1000 <= TIMEOUT_MS for each in decided)
+    in_time = sum(each * 1000 <= timeout_ms for each in decided)
     medians = [
         f"{statistics.median(each) * 1000:.1f}" if each else "" for each in (decided, refused)
     ]
@@ -107,14 +107,8 @@ def run(rig: Rig, calls: int) -> None:
         peak = max(traffic.measure(rig, server, MANY).rate for _ in range(2))
         messages = Traffic(callers(CALLS, CALLS), 1, LIMIT).messages
         rows = [
-            [f"{times}x", *_offer(server.port, messages, times * peak)] for times in (0.8, 1.5, 3)
+            [f"{times}x", f"{ms:,} ms", *_offer(server.port, messages, times * peak, ms)]
+            for times, ms in LOADS
         ]
-    header = [
-        "load",
-        "offered/s",
-        "decided/s",
-        f"within {TIMEOUT_MS} ms",
-        "verdict, ms",
-        "refusal, ms",
-    ]
+    header = ["load", "deadline", "offered/s", "decided/s", "in time", "verdict, ms", "refusal, ms"]
     print_table(f"Overload, against a peak of {peak:,.0f} a second", header, rows)

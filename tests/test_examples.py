@@ -150,9 +150,7 @@ def test_the_commands_for_the_person_on_call_work(serve):
     service = serve(ROOT / "examples/rules/shop.yaml")
     page = (ROOT / "docs/on-call.md").read_text()
     commands = re.findall(r"^\|.*`ratekeeper (.*)` \|$", page, re.M)
-    commands += re.findall(
-        r"^(?:\$ )?uv run ratekeeper (.*)$", (ROOT / "README.md").read_text(), re.M
-    )
+    commands += re.findall(r"^\.venv/bin/ratekeeper (.*)$", (ROOT / "README.md").read_text(), re.M)
     assert len(commands) > 10
 
     for command in commands:

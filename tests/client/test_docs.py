@@ -3,7 +3,8 @@ import pytest
 from tests.docs import code_blocks
 
 RULES = "domain: shop\nlimits: [{name: tokens, per: user, rate: 10000/d}]"
-BLOCKS = [*code_blocks("docs/client.md", "python"), *code_blocks("docs/frameworks.md", "python")]
+PAGES = "README.md", "docs/client.md", "docs/frameworks.md"
+BLOCKS = [block for page in PAGES for block in code_blocks(page, "python")]
 
 
 @pytest.mark.parametrize("block", BLOCKS, ids=range(len(BLOCKS)))

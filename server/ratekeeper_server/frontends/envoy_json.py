@@ -3,10 +3,14 @@
 import json
 from base64 import b64encode
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
 from math import inf
-from typing import Any, Final
+from typing import Any, Final, NotRequired
 
 from google.protobuf import json_format
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
 
 from ratekeeper.v1.envoy_pb2 import RateLimitRequest, RateLimitResponse
 from ratekeeper_server.frontends.envoy import EnvoyService
@@ -22,6 +26,16 @@ class _TooMany(Exception):
     pass
 
 
+def _reply(message: bytes) -> tuple[int, bytes]:
+    reply = RateLimitResponse.FromString(message)
+    body = json.dumps(json_format.MessageToDict(reply), separators=(",", ":")).encode()
+    return 200 if reply.overall_code == reply.OK else 429, body
+
+
+# Protobuf's JSON is pure Python, and costs several times what a decision does.
+_short_reply: Final = lru_cache(maxsize=1024)(_reply)
+
+
 class _Caller:
     timeout = inf
 
@@ -29,9 +43,7 @@ class _Caller:
         self._request = request
 
     def reply(self, message: bytes) -> bool:
-        reply = RateLimitResponse.FromString(message)
-        body = json.dumps(json_format.MessageToDict(reply), separators=(",", ":")).encode()
-        status = 200 if reply.overall_code == reply.OK else 429
+        status, body = _short_reply(message) if len(message) < 1000 else _reply(message)
         return self._request.respond(status, [("Content-Type", "application/json")], body)
 
     def fail(self, status: Status, message: str) -> None:
@@ -42,7 +54,35 @@ class _Caller:
         """HTTP/1.1 cannot say."""
 
 
+class _Entry(TypedDict):
+    key: bytes
+    value: NotRequired[bytes]
+
+
+class _Descriptor(TypedDict):
+    entries: list[_Entry]
+
+
+@with_config(ConfigDict(extra="forbid"))
+class _Usual(TypedDict):
+    """The fields that most requests have, which protobuf can take without its JSON reader."""
+
+    domain: bytes
+    descriptors: list[_Descriptor]
+
+
+_USUAL: Final = TypeAdapter(_Usual)
+
+
 def _encode(body: bytes) -> bytes:
+    if len(body) < 10_000:
+        with suppress(ValidationError):
+            usual: Any = _USUAL.validate_json(body)
+            return RateLimitRequest(**usual).SerializeToString()
+    return _encode_any(body)
+
+
+def _encode_any(body: bytes) -> bytes:
     objects = 0
 
     def text_as_bytes(fields: dict[str, Any]) -> dict[str, Any]:
