@@ -147,7 +147,8 @@ def test_llm_budget(service):
 
 
 def test_the_commands_for_the_person_on_call_work(serve):
-    service = serve(ROOT / "examples/rules/shop.yaml")
+    # Apart from this module's other instance, whose rules the doctor would object to.
+    service = serve(ROOT / "examples/rules/shop.yaml", "--prefix", "docs")
     page = (ROOT / "docs/on-call.md").read_text()
     commands = re.findall(r"^\|.*`ratekeeper (.*)` \|$", page, re.M)
     commands += re.findall(r"^\.venv/bin/ratekeeper (.*)$", (ROOT / "README.md").read_text(), re.M)

@@ -29,7 +29,12 @@ static_resources:
                       rate_limits:
                         - actions: [{remote_address: {}}]
                         - actions: [{request_headers: {header_name: ":path", descriptor_key: path}}]
-                        - actions: [{request_headers: {header_name: x-api-key, descriptor_key: "header:x-api-key"}}]
+                        - actions: # with every value, if it is repeated
+                            - extension:
+                                name: header:x-api-key
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput
+                                  header_name: x-api-key
                         - apply_on_stream_done: true # gives slots back
                           actions:
                             - metadata:
