@@ -10,6 +10,9 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: shop
                 use_remote_address: true
+                access_log: # `ratekeeper replay` reads this format
+                  - name: stdout
+                    typed_config: {"@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog}
                 route_config:
                   virtual_hosts:
                     - name: shop
@@ -19,7 +22,7 @@ static_resources:
                   - name: envoy.filters.http.ratelimit
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
-                      domain: shop
+                      domain: shop # as in your rule file
                       timeout: 6s # a leaky bucket holds a request for up to 80% of this
                       failure_mode_deny: false # true refuses requests that got no verdict
                       rate_limit_service:
