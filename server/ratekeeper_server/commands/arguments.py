@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ratekeeper_server.commands.output import print_warning
-from ratekeeper_server.rules.problems import RulesError, printable, quoted, suggest
+from ratekeeper_server.rules.problems import RulesError
+from ratekeeper_server.text import printable, quoted, suggest
 
 if TYPE_CHECKING:
     from ratekeeper_server.rules.loader import Domain, Rules

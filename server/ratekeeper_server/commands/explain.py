@@ -16,6 +16,7 @@ from ratekeeper_server.commands.arguments import (
     parse_pairs,
 )
 from ratekeeper_server.commands.output import print_json, print_line, print_table
+from ratekeeper_server.text import listing
 
 if TYPE_CHECKING:
     from ratekeeper_server.rules.explanation import Explanation
@@ -74,7 +75,7 @@ def _split(words: tuple[str, ...]) -> tuple[list[Path], str, tuple[str, ...]]:
 
 
 def _print(found: "Explanation", most: int) -> None:
-    from ratekeeper_server.rules.description import listing, settings_text
+    from ratekeeper_server.rules.description import settings_text
 
     if read := [f"{name}={each}" for name, values in found.attributes.items() for each in values]:
         print_line(f"Read as: {' '.join(read)}")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import click
 
-from ratekeeper_server.rules.problems import printable
+from ratekeeper_server.text import printable
 
 
 def print_line(text: str = "") -> None:

@@ -10,8 +10,8 @@ from typing import Any, Final
 import click
 
 from ratekeeper_server.commands.arguments import ADMIN, json_option, option, parse_pairs
-from ratekeeper_server.rules.problems import printable
 from ratekeeper_server.settings import parse_token
+from ratekeeper_server.text import printable
 
 EXIT_CODES: Final = "2 for a mistake in the request, and 3 if the server or Redis gives no answer"
 

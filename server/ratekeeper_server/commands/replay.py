@@ -17,7 +17,7 @@ from ratekeeper_server.commands.arguments import (
 )
 from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
 from ratekeeper_server.commands.progress import Progress
-from ratekeeper_server.rules.problems import printable
+from ratekeeper_server.text import listing, printable
 
 if TYPE_CHECKING:
     from ratekeeper_server.replay.report import Report
@@ -110,7 +110,6 @@ def replay(
     Exits with 0 after a replay, 1 if the rules or the log cannot be used, and 2 for bad usage.
     """
     from ratekeeper_server.replay import ReplayError, page, run
-    from ratekeeper_server.rules.description import listing
 
     if html and not os.access(html.parent, os.W_OK):
         raise click.UsageError(printable(f"--html: cannot write in the folder {html.parent}"))

@@ -8,9 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Limit
 from ratekeeper_server.rules.addresses import UNKNOWN, address
 from ratekeeper_server.rules.charges import Match
-from ratekeeper_server.rules.description import listing
 from ratekeeper_server.rules.loader import Domain, Rules
-from ratekeeper_server.rules.problems import quoted, suggest
+from ratekeeper_server.text import listing, quoted, suggest
 
 
 class NotFound(ValueError):

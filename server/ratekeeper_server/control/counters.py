@@ -24,8 +24,8 @@ from ratekeeper_server.rules.charges import Denied, Match, taking, without_slots
 from ratekeeper_server.rules.description import settings_of, settings_text
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.masking import caller_label
-from ratekeeper_server.rules.problems import printable
 from ratekeeper_server.store.connection import Store
+from ratekeeper_server.text import printable
 
 audit = logging.getLogger("ratekeeper_server.audit")
 

@@ -23,11 +23,12 @@ from ratekeeper_server.control.overrides import (
 )
 from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, Request, in_task
 from ratekeeper_server.rules.charges import TooLarge
-from ratekeeper_server.rules.description import settings_of, settings_text, text_of
+from ratekeeper_server.rules.description import settings_of, settings_text
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.settings import is_loopback
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
+from ratekeeper_server.text import text_of
 
 PUBLIC: Final = "", "static"  # the page holds no data, and asks for the token
 MOST_RULES: Final = 200

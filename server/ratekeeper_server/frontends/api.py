@@ -35,8 +35,8 @@ from ratekeeper_server.rules.charges import (
 )
 from ratekeeper_server.rules.inline import inline_limit, inline_subject
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.rules.problems import printable, quoted
 from ratekeeper_server.store.leases import hold_charges, read_lease_id
+from ratekeeper_server.text import printable, quoted
 
 SERVICE: Final = "ratekeeper.v1.Limiter"
 MAX_CHECKS: Final = 1000

@@ -17,7 +17,7 @@ from ratekeeper_server.frontends.envoy import EnvoyService
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
 from ratekeeper_server.rpc.grpc import Status
 from ratekeeper_server.rpc.http import Request
-from ratekeeper_server.rules.problems import printable
+from ratekeeper_server.text import printable
 
 _MAX_OBJECTS: Final = 2 * MAX_ENTRIES + 3 * MAX_CHARGES + 1  # each counts again as an item
 

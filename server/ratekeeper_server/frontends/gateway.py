@@ -9,8 +9,8 @@ from ratekeeper_server.model import MAX_ENTRIES, Outcome
 from ratekeeper_server.rules.charges import Denied, TooLarge, taking, without_slots
 from ratekeeper_server.rules.limit_list import LimitList
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.rules.problems import printable, quoted
 from ratekeeper_server.store.leases import lease_id
+from ratekeeper_server.text import printable, quoted
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from ratekeeper_server.replay.text_lines import Fields
 from ratekeeper_server.rules.addresses import UNKNOWN, address, address_text
 from ratekeeper_server.rules.attributes import CLIENT_IP, attribute_name
 from ratekeeper_server.rules.charges import Match
-from ratekeeper_server.rules.description import listing, text_of
 from ratekeeper_server.rules.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.limit_list import LimitList
+from ratekeeper_server.text import listing, text_of
 
 _Template: TypeAlias = list[tuple[bytes, bytes | None, bytes]]
 """For each entry of a descriptor: its key, and the field that has its value, or else the value."""

@@ -10,7 +10,7 @@ from string import Template
 
 from ratekeeper_server.replay.report import Report, Timeline
 from ratekeeper_server.replay.tables import Table, callers_table, limits_table, refusals_text
-from ratekeeper_server.rules.problems import printable
+from ratekeeper_server.text import printable
 
 
 def render(report: Report, timelines: list[Timeline]) -> str:

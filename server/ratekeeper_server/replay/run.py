@@ -21,10 +21,11 @@ from ratekeeper_server.replay.summary import add_callers, add_refused_callers, t
 from ratekeeper_server.replay.text_lines import Entry
 from ratekeeper_server.replay.times import time_text
 from ratekeeper_server.rules.charges import Denied, TooLarge
-from ratekeeper_server.rules.description import listing, name_of, settings_of
+from ratekeeper_server.rules.description import name_of, settings_of
 from ratekeeper_server.rules.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.loader import Domain
 from ratekeeper_server.store.connection import StoreUnfit
+from ratekeeper_server.text import listing
 
 _CHUNK: Final = 500  # lines
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address
 from typing import Final, Generic, TypeAlias, TypeVar
 
-from ratekeeper_server.rules.problems import quoted
+from ratekeeper_server.text import quoted
 
 T = TypeVar("T")
 

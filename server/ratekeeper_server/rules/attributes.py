@@ -8,7 +8,7 @@ from urllib.parse import unquote_to_bytes
 
 from ratekeeper_server.rules import spelling
 from ratekeeper_server.rules.addresses import IPV4, UNKNOWN, Network, Networks, address
-from ratekeeper_server.rules.problems import quoted
+from ratekeeper_server.text import quoted
 
 Pairs: TypeAlias = Iterable[tuple[bytes, bytes]]
 Value: TypeAlias = tuple[bytes | int, bytes]

@@ -8,7 +8,7 @@ from ratekeeper_server.rules import spelling
 from ratekeeper_server.rules.addresses import Network, Networks, network
 from ratekeeper_server.rules.attributes import CLIENT_IP, Attributes
 from ratekeeper_server.rules.patterns import Patterns
-from ratekeeper_server.rules.problems import quoted
+from ratekeeper_server.text import quoted
 
 T = TypeVar("T")
 

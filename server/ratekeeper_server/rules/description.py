@@ -1,15 +1,14 @@
 """Puts compiled rules back into the words of a rule file."""
 
-from collections.abc import Collection
 from ipaddress import ip_network
 from typing import Final
 
 from ratekeeper_server.model import UNITS_US, Algorithm, Limit, Response
 from ratekeeper_server.rules.addresses import EVERYONE, IPV4, Network
 from ratekeeper_server.rules.conditions import Choices
+from ratekeeper_server.text import listing, text_of
 
 _LETTERS: Final = {"d": "day", "h": "hour", "m": "minute", "s": "second"}
-_MOST_LISTED: Final = 6
 
 
 def name_of(limit: Limit) -> str:
@@ -76,16 +75,6 @@ def choices_text(name: bytes, choices: Choices) -> str:
         for each in choices - twins - ({b""} if name == b"path" else set())
     ]
     return listing(sorted(texts), " or ")
-
-
-def listing(texts: Collection[str], separator: str = ", ") -> str:
-    shown = list(texts)[:_MOST_LISTED]
-    more = len(texts) - len(shown)
-    return separator.join(shown) + (f" and {more:,} more" if more else "")
-
-
-def text_of(value: bytes) -> str:
-    return value.decode(errors="backslashreplace")
 
 
 def _network_text(network: Network) -> str:

@@ -16,9 +16,10 @@ from ratekeeper_server.rules.conditions import Privilege
 from ratekeeper_server.rules.descriptor_spec import Descriptor as DescriptorSpec
 from ratekeeper_server.rules.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.patterns import Patterns
-from ratekeeper_server.rules.problems import Problem, RulesError, quoted
+from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.rules.spec import line_of
 from ratekeeper_server.rules.yaml_reader import Plain
+from ratekeeper_server.text import quoted
 
 
 class Entry(Protocol):

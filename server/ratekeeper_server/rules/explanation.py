@@ -13,17 +13,11 @@ from ratekeeper_server.rules.addresses import UNKNOWN, address_text
 from ratekeeper_server.rules.attributes import Attributes
 from ratekeeper_server.rules.charges import Denied, TooLarge
 from ratekeeper_server.rules.conditions import Choices, Index
-from ratekeeper_server.rules.description import (
-    choices_text,
-    listing,
-    name_of,
-    settings_of,
-    text_of,
-)
+from ratekeeper_server.rules.description import choices_text, name_of, settings_of
 from ratekeeper_server.rules.descriptor_tree import Branch, DescriptorTree
 from ratekeeper_server.rules.limit_list import LimitList
 from ratekeeper_server.rules.masking import caller_label
-from ratekeeper_server.rules.problems import quoted
+from ratekeeper_server.text import listing, quoted, text_of
 
 Descriptor: TypeAlias = list[tuple[bytes, bytes]]
 

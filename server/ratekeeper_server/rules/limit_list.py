@@ -14,8 +14,9 @@ from ratekeeper_server.rules.attributes import CLIENT_IP, AttributeReader, Attri
 from ratekeeper_server.rules.charges import Denied, Match, TooLarge
 from ratekeeper_server.rules.conditions import Index, Privilege, When
 from ratekeeper_server.rules.limit_spec import LimitFile, LimitSpec
-from ratekeeper_server.rules.problems import Problem, RulesError, quoted
+from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.rules.spec import line_of
+from ratekeeper_server.text import quoted
 
 MAX_BUCKETS: Final = 16  # that one request charges in one limit, by repeating attributes
 _MISSING: Final[list[Value]] = [(UNKNOWN, b"")]

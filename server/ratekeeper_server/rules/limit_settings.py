@@ -9,7 +9,6 @@ from zoneinfo import available_timezones
 
 from ratekeeper_server.model import UNITS_US, Algorithm, Calendar, Limit, OnFailure, Response
 from ratekeeper_server.rules.condition_spec import WhenText
-from ratekeeper_server.rules.problems import quoted
 from ratekeeper_server.rules.quantities import Rate, share
 from ratekeeper_server.rules.response_spec import ResponseText
 from ratekeeper_server.rules.spec import (
@@ -21,6 +20,7 @@ from ratekeeper_server.rules.spec import (
     from_text,
     one_of,
 )
+from ratekeeper_server.text import quoted
 
 _ALGORITHMS: Final = [each.name for each in Algorithm if each.keeps_a_rate]
 _USUAL_RESPONSES: Final = {status: Response(status) for status in (429, 503)}

@@ -16,9 +16,10 @@ from ratekeeper_server.rules.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.limit_list import LimitList
 from ratekeeper_server.rules.limit_spec import LimitFile
 from ratekeeper_server.rules.network_lists import read_networks
-from ratekeeper_server.rules.problems import Problem, RulesError, quoted
+from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.rules.spec import check, line_of
 from ratekeeper_server.rules.yaml_reader import read_documents
+from ratekeeper_server.text import quoted
 
 MAX_FILE_BYTES: Final = 16 << 20
 _SUFFIXES: Final = (".yaml", ".yml", ".json")

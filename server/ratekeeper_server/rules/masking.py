@@ -5,7 +5,7 @@ from typing import Final
 
 from ratekeeper_server.model import Limit, split
 from ratekeeper_server.rules.addresses import UNKNOWN, address, address_text
-from ratekeeper_server.rules.problems import printable
+from ratekeeper_server.text import printable, text_of
 
 _ADDRESSES: Final = b"client_ip", b"remote_address"
 _LONGEST: Final = 200
@@ -31,5 +31,5 @@ def _value(limit: Limit, name: bytes, value: bytes, secret: bytes) -> str:
 
 
 def _text(value: bytes) -> str:
-    text = printable(value[:_LONGEST].decode(errors="backslashreplace"))
+    text = printable(text_of(value[:_LONGEST]))
     return text + "..." * (len(value) > _LONGEST)

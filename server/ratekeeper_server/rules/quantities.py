@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Final
 
 from ratekeeper_server.model import UNITS_US
-from ratekeeper_server.rules.problems import quoted, suggest
+from ratekeeper_server.text import quoted, suggest
 
 MAX_COUNT: Final = 10**14
 MAX_PERIOD_US: Final = 5 * UNITS_US["year"]

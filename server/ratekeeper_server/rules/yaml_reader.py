@@ -9,7 +9,8 @@ from typing import Any, Final
 
 import yaml
 
-from ratekeeper_server.rules.problems import Problem, RulesError, quoted
+from ratekeeper_server.rules.problems import Problem, RulesError
+from ratekeeper_server.text import quoted
 
 MAX_DEPTH: Final = 64
 MAX_VALUES: Final = 1_000_000  # with aliases expanded
