@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ratekeeper_server.model import NEVER, OVER, REFUSED, SECOND_US, TAKE, Algorithm, Limit
-from ratekeeper_server.rules.quantities import rate as parse_rate
+from ratekeeper_server.rules.files.quantities import rate as parse_rate
 from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.leases import hold_charges
 from ratekeeper_server.store.script import SOURCE, PlainRequest, Script, outcomes

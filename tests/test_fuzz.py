@@ -17,9 +17,9 @@ from harness.wire import damaged
 from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper_server.rpc import spop
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Status
-from ratekeeper_server.rules import quantities
-from ratekeeper_server.rules.addresses import IPV4, UNKNOWN, address, network
-from ratekeeper_server.rules.attributes import AttributeReader
+from ratekeeper_server.rules.files import quantities
+from ratekeeper_server.rules.values.addresses import IPV4, UNKNOWN, address, network
+from ratekeeper_server.rules.values.attributes import AttributeReader
 from tests.calls import check, check_request
 
 RULES = """

@@ -8,10 +8,10 @@ import pytest
 
 from harness.processes import ROOT
 from ratekeeper_server.model import Calendar
-from ratekeeper_server.rules.addresses import Networks, address, network
-from ratekeeper_server.rules.charges import Denied
 from ratekeeper_server.rules.loader import load
+from ratekeeper_server.rules.matching.charges import Denied
 from ratekeeper_server.rules.problems import RulesError
+from ratekeeper_server.rules.values.addresses import Networks, address, network
 
 
 @pytest.fixture

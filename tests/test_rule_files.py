@@ -8,10 +8,10 @@ from re import escape, fullmatch
 import pytest
 
 from harness.servers import RATEKEEPER
+from ratekeeper_server.rules.files.quantities import rate
 from ratekeeper_server.rules.loader import load
-from ratekeeper_server.rules.patterns import Patterns
 from ratekeeper_server.rules.problems import RulesError
-from ratekeeper_server.rules.quantities import rate
+from ratekeeper_server.rules.values.patterns import Patterns
 
 CLEAN = """\
 domain: café

@@ -19,7 +19,7 @@ from ratekeeper_server.commands.output import print_json, print_line, print_tabl
 from ratekeeper_server.text import listing
 
 if TYPE_CHECKING:
-    from ratekeeper_server.rules.explanation import Explanation
+    from ratekeeper_server.rules.wording.explanation import Explanation
 
 _NEAREST: Final = 15
 _NO_MATCH: Final = 3
@@ -49,7 +49,7 @@ def explain(words: tuple[str, ...], show_all: bool, require_match: bool, as_json
 
     Exits with 0 if it could explain, 1 for bad rules or an unknown domain, and 2 for bad usage.
     """
-    from ratekeeper_server.rules.explanation import explain
+    from ratekeeper_server.rules.wording.explanation import explain
 
     paths, name, rest = _split(words)
     groups = groupby(rest, key=lambda word: word == "+")
@@ -75,7 +75,7 @@ def _split(words: tuple[str, ...]) -> tuple[list[Path], str, tuple[str, ...]]:
 
 
 def _print(found: "Explanation", most: int) -> None:
-    from ratekeeper_server.rules.description import settings_text
+    from ratekeeper_server.rules.wording.description import settings_text
 
     if read := [f"{name}={each}" for name, values in found.attributes.items() for each in values]:
         print_line(f"Read as: {' '.join(read)}")

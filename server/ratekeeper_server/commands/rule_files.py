@@ -27,6 +27,6 @@ def validate(rules: tuple[Path, ...]) -> None:
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of rule files, for editors."""
-    from ratekeeper_server.rules.schema import json_schema
+    from ratekeeper_server.rules.files.schema import json_schema
 
     click.echo(json_schema(), nl=False)

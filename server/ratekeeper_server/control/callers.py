@@ -6,9 +6,9 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Limit
-from ratekeeper_server.rules.addresses import UNKNOWN, address
-from ratekeeper_server.rules.charges import Match
 from ratekeeper_server.rules.loader import Domain, Rules
+from ratekeeper_server.rules.matching.charges import Match
+from ratekeeper_server.rules.values.addresses import UNKNOWN, address
 from ratekeeper_server.text import listing, quoted, suggest
 
 

@@ -20,10 +20,10 @@ from ratekeeper_server.model import (
     Outcome,
     join,
 )
-from ratekeeper_server.rules.charges import Denied, Match, taking, without_slots
-from ratekeeper_server.rules.description import settings_of, settings_text
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.rules.masking import caller_label
+from ratekeeper_server.rules.matching.charges import Denied, Match, taking, without_slots
+from ratekeeper_server.rules.wording.description import settings_of, settings_text
+from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.text import printable
 

@@ -9,9 +9,9 @@ from typing import Annotated, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ratekeeper_server.model import MAX_COST, Algorithm, Limit, OnFailure, join
-from ratekeeper_server.rules.limit_settings import LimitSettings
+from ratekeeper_server.rules.files.limit_settings import LimitSettings
+from ratekeeper_server.rules.files.spec import check
 from ratekeeper_server.rules.problems import RulesError
-from ratekeeper_server.rules.spec import check
 
 _LAST_SECOND = 253_402_300_799  # of the year 9999
 

@@ -12,9 +12,9 @@ from ratekeeper_server.control.callers import Caller
 from ratekeeper_server.control.override import Override, Wish, overridden, override_id, scope_of
 from ratekeeper_server.control.override_table import RESET, OverrideTable
 from ratekeeper_server.model import Algorithm, Limit
+from ratekeeper_server.rules.files.quantities import duration_us
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.rules.masking import caller_label
-from ratekeeper_server.rules.quantities import duration_us
+from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.overrides import PAGE
 from ratekeeper_server.text import listing, printable
 

@@ -22,9 +22,9 @@ from ratekeeper_server.control.overrides import (
     Removal,
 )
 from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, Request, in_task
-from ratekeeper_server.rules.charges import TooLarge
-from ratekeeper_server.rules.description import settings_of, settings_text
 from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.rules.matching.charges import TooLarge
+from ratekeeper_server.rules.wording.description import settings_of, settings_text
 from ratekeeper_server.settings import is_loopback
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError

@@ -25,7 +25,9 @@ from ratekeeper_server.model import (
     Outcome,
 )
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Call, Method, Status
-from ratekeeper_server.rules.charges import (
+from ratekeeper_server.rules.inline import inline_limit, inline_subject
+from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.rules.matching.charges import (
     Denied,
     Match,
     TooLarge,
@@ -33,8 +35,6 @@ from ratekeeper_server.rules.charges import (
     taking,
     without_slots,
 )
-from ratekeeper_server.rules.inline import inline_limit, inline_subject
-from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.store.leases import hold_charges, read_lease_id
 from ratekeeper_server.text import printable, quoted
 

@@ -14,10 +14,10 @@ from ratekeeper_server.frontends import envoy_reply, envoy_request
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, REFUSED, RELEASE, Charge, Outcome
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
-from ratekeeper_server.rules.charges import Denied, TooLarge
-from ratekeeper_server.rules.descriptor_tree import NO_RULE, DescriptorTree, Rule
-from ratekeeper_server.rules.limit_list import LimitList
 from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.rules.matching.charges import Denied, TooLarge
+from ratekeeper_server.rules.matching.descriptor_tree import NO_RULE, DescriptorTree, Rule
+from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.store.leases import hold_charges, lease_id
 
 SERVICE: Final = "envoy.service.ratelimit.v3.RateLimitService"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ratekeeper.v1.envoy_pb2 import RateLimitDescriptor, RateLimitRequest, RateLimitResponse, Unit
-from ratekeeper_server.rules.descriptor_tree import Rule
+from ratekeeper_server.rules.matching.descriptor_tree import Rule
 
 
 @dataclass(frozen=True)

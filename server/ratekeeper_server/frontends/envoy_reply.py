@@ -26,7 +26,7 @@ from ratekeeper_server.model import (
     Outcome,
     Response,
 )
-from ratekeeper_server.rules.descriptor_tree import Rule
+from ratekeeper_server.rules.matching.descriptor_tree import Rule
 
 UNIT_LENGTHS_US: Final = {Unit.Value(name.upper()): us for name, us in UNITS_US.items()}
 

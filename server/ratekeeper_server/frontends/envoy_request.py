@@ -5,9 +5,14 @@ from typing import Final, NamedTuple
 from ratekeeper.v1.envoy_pb2 import RateLimitDescriptor
 from ratekeeper_server.frontends.envoy_reply import UNIT_LENGTHS_US
 from ratekeeper_server.model import FORCE, MAX_COST, REFUND, TAKE, UNITS_US, Charge
-from ratekeeper_server.rules.charges import adjusting, taking
-from ratekeeper_server.rules.descriptor_tree import NO_RULE, DescriptorTree, Rule, without_replaced
-from ratekeeper_server.rules.limit_list import LimitList
+from ratekeeper_server.rules.matching.charges import adjusting, taking
+from ratekeeper_server.rules.matching.descriptor_tree import (
+    NO_RULE,
+    DescriptorTree,
+    Rule,
+    without_replaced,
+)
+from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.store.leases import read_lease_id
 
 MARK: Final = b"ratekeeper."

@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 from ratekeeper_server.decision import DENIAL, Decision, decide, too_large
 from ratekeeper_server.engine import Engine, Job
 from ratekeeper_server.model import MAX_ENTRIES, Outcome
-from ratekeeper_server.rules.charges import Denied, TooLarge, taking, without_slots
-from ratekeeper_server.rules.limit_list import LimitList
 from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.rules.matching.charges import Denied, TooLarge, taking, without_slots
+from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.store.leases import lease_id
 from ratekeeper_server.text import printable, quoted
 

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 from ratekeeper.v1.limiter_pb2 import CheckRequest
 from ratekeeper_server.model import DAY_US, OVER, REDEEM, TAKE, Algorithm, Charge, Limit, Outcome
-from ratekeeper_server.rules.charges import Match
+from ratekeeper_server.rules.matching.charges import Match
 
 _RECEIPT: Final = Limit(counter=b"", algorithm=Algorithm.receipt, size=1, period_us=DAY_US)
 _HEAD: Final = struct.Struct("<16sI")  # the random number, the request's length

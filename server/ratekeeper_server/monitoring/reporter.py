@@ -13,7 +13,7 @@ from ratekeeper_server.model import Algorithm, Limit
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
 from ratekeeper_server.monitoring.totals import Totals
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.rules.masking import caller_label
+from ratekeeper_server.rules.wording.masking import caller_label
 
 MOST_LIMITS: Final = 200  # in one report
 MOST_CALLERS: Final = 20

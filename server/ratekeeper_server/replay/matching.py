@@ -6,11 +6,11 @@ from typing import Final, TypeAlias
 
 from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.text_lines import Fields
-from ratekeeper_server.rules.addresses import UNKNOWN, address, address_text
-from ratekeeper_server.rules.attributes import CLIENT_IP, attribute_name
-from ratekeeper_server.rules.charges import Match
-from ratekeeper_server.rules.descriptor_tree import DescriptorTree
-from ratekeeper_server.rules.limit_list import LimitList
+from ratekeeper_server.rules.matching.charges import Match
+from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
+from ratekeeper_server.rules.matching.limit_list import LimitList
+from ratekeeper_server.rules.values.addresses import UNKNOWN, address, address_text
+from ratekeeper_server.rules.values.attributes import CLIENT_IP, attribute_name
 from ratekeeper_server.text import listing, text_of
 
 _Template: TypeAlias = list[tuple[bytes, bytes | None, bytes]]

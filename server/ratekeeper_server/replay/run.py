@@ -20,10 +20,10 @@ from ratekeeper_server.replay.report import LimitReport, Report, Timeline
 from ratekeeper_server.replay.summary import add_callers, add_refused_callers, timelines
 from ratekeeper_server.replay.text_lines import Entry
 from ratekeeper_server.replay.times import time_text
-from ratekeeper_server.rules.charges import Denied, TooLarge
-from ratekeeper_server.rules.description import name_of, settings_of
-from ratekeeper_server.rules.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.loader import Domain
+from ratekeeper_server.rules.matching.charges import Denied, TooLarge
+from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
+from ratekeeper_server.rules.wording.description import name_of, settings_of
 from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.text import listing
 

@@ -10,8 +10,8 @@ from ratekeeper_server.replay.journal import Journal
 from ratekeeper_server.replay.peaks import peak_finder, sparing_peak
 from ratekeeper_server.replay.report import Caller, LimitReport, Timeline
 from ratekeeper_server.replay.times import time_text
-from ratekeeper_server.rules.description import rate_text
-from ratekeeper_server.rules.masking import caller_label
+from ratekeeper_server.rules.wording.description import rate_text
+from ratekeeper_server.rules.wording.masking import caller_label
 
 _STEPS_S: Final = 1, 5, 10, 30, 60, 300, 600, 1800, 3600, 6 * 3600, 86_400, 7 * 86_400, 90 * 86_400
 _MOST_STEPS: Final = 500

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ratekeeper_server.replay.report import LimitReport
-from ratekeeper_server.rules.description import settings_text
+from ratekeeper_server.rules.wording.description import settings_text
 
 
 class Table(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Final
 
 from ratekeeper_server.model import Limit, join
-from ratekeeper_server.rules.attributes import CLIENT_IP, AttributeReader, Pairs
-from ratekeeper_server.rules.limit_spec import LimitSpec
+from ratekeeper_server.rules.files.limit_spec import LimitSpec
+from ratekeeper_server.rules.files.spec import check
 from ratekeeper_server.rules.problems import RulesError
-from ratekeeper_server.rules.spec import check
+from ratekeeper_server.rules.values.attributes import CLIENT_IP, AttributeReader, Pairs
 
 _READER: Final = AttributeReader([])
 

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Final, TypeAlias
 
 from ratekeeper_server.model import Limit
-from ratekeeper_server.rules.addresses import Network
-from ratekeeper_server.rules.descriptor_spec import DescriptorFile
-from ratekeeper_server.rules.descriptor_tree import DescriptorTree
-from ratekeeper_server.rules.limit_list import LimitList
-from ratekeeper_server.rules.limit_spec import LimitFile
-from ratekeeper_server.rules.network_lists import read_networks
+from ratekeeper_server.rules.files.descriptor_spec import DescriptorFile
+from ratekeeper_server.rules.files.limit_spec import LimitFile
+from ratekeeper_server.rules.files.network_lists import read_networks
+from ratekeeper_server.rules.files.spec import check, line_of
+from ratekeeper_server.rules.files.yaml_reader import read_documents
+from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
+from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.problems import Problem, RulesError
-from ratekeeper_server.rules.spec import check, line_of
-from ratekeeper_server.rules.yaml_reader import read_documents
+from ratekeeper_server.rules.values.addresses import Network
 from ratekeeper_server.text import quoted
 
 MAX_FILE_BYTES: Final = 16 << 20

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
-from ratekeeper_server.rules.addresses import Network, network
-from ratekeeper_server.rules.condition_spec import PerText, WhenText
-from ratekeeper_server.rules.limit_settings import LimitSettings
-from ratekeeper_server.rules.spec import BadKey, Count, Spec, Text, one_or_more, texts
+from ratekeeper_server.rules.files.condition_spec import PerText, WhenText
+from ratekeeper_server.rules.files.limit_settings import LimitSettings
+from ratekeeper_server.rules.files.spec import BadKey, Count, Spec, Text, one_or_more, texts
+from ratekeeper_server.rules.values.addresses import Network, network
 
 
 def _sources(value: Any) -> list[Network | str]:

@@ -4,8 +4,8 @@ from ipaddress import ip_network
 from typing import Final
 
 from ratekeeper_server.model import UNITS_US, Algorithm, Limit, Response
-from ratekeeper_server.rules.addresses import EVERYONE, IPV4, Network
-from ratekeeper_server.rules.conditions import Choices
+from ratekeeper_server.rules.values.addresses import EVERYONE, IPV4, Network
+from ratekeeper_server.rules.values.conditions import Choices
 from ratekeeper_server.text import listing, text_of
 
 _LETTERS: Final = {"d": "day", "h": "hour", "m": "minute", "s": "second"}

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Final
 
-from ratekeeper_server.rules.addresses import Network, network
 from ratekeeper_server.rules.problems import Problem, RulesError
+from ratekeeper_server.rules.values.addresses import Network, network
 
 _COMMENT: Final = re.compile(r"[#;]")
 

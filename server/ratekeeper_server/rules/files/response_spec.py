@@ -6,7 +6,7 @@ from typing import Annotated, Any, Final, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ratekeeper_server.model import Response
-from ratekeeper_server.rules.spec import BadKey, Count, Spec, Text
+from ratekeeper_server.rules.files.spec import BadKey, Count, Spec, Text
 from ratekeeper_server.text import quoted
 
 _TOKEN: Final = re.compile(r"[-!#$%&'*+.^_`|~0-9A-Za-z]+")

@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Generic, TypeAlias, TypeVar
 
-from ratekeeper_server.rules import spelling
-from ratekeeper_server.rules.addresses import Network, Networks, network
-from ratekeeper_server.rules.attributes import CLIENT_IP, Attributes
-from ratekeeper_server.rules.patterns import Patterns
+from ratekeeper_server.rules.values import spelling
+from ratekeeper_server.rules.values.addresses import Network, Networks, network
+from ratekeeper_server.rules.values.attributes import CLIENT_IP, Attributes
+from ratekeeper_server.rules.values.patterns import Patterns
 from ratekeeper_server.text import quoted
 
 T = TypeVar("T")

@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Final, Self
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from ratekeeper_server.model import UNITS_US, Algorithm
-from ratekeeper_server.rules.limit_settings import LimitSettings
-from ratekeeper_server.rules.quantities import MAX_PERIOD_US, Rate, whole_number
-from ratekeeper_server.rules.spec import WHOLE, BadKey, Count, Spec, Text, from_text, one_of
+from ratekeeper_server.rules.files.limit_settings import LimitSettings
+from ratekeeper_server.rules.files.quantities import MAX_PERIOD_US, Rate, whole_number
+from ratekeeper_server.rules.files.spec import WHOLE, BadKey, Count, Spec, Text, from_text, one_of
 
 _OTHER_BASE: Final = re.compile(r"0[0-7]+|0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+")
 _CHANGE_COUNTING: Final = LimitSettings.model_fields.keys() - {"on_failure", "show_values"}

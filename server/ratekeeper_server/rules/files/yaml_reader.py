@@ -5,6 +5,8 @@ or on what aliases expand to. So the tree is built here, from libyaml's events.
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
+from math import isfinite
 from typing import Any, Final
 
 import yaml
@@ -47,6 +49,20 @@ def read_documents(file: str, content: bytes, warnings: list[Problem]) -> list[A
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         raise RulesError(Problem(file, line, f"{error.reason}; save the file as UTF-8")) from None
+
+
+def with_types(value: Any) -> Any:
+    """With YAML's numbers and booleans, which only `metadata` keeps."""
+    if isinstance(value, dict):
+        return {key: with_types(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [with_types(each) for each in value]
+    if isinstance(value, Plain) and len(value) < 80 and ":" not in value:
+        with suppress(ValueError, yaml.YAMLError):
+            typed = yaml.load(str(value), yaml.CSafeLoader)
+            if isinstance(typed, int | float) and isfinite(typed):
+                return typed
+    return None if value is None else str(value)
 
 
 def _explain(file: str, content: bytes, error: yaml.MarkedYAMLError) -> Problem:

@@ -4,7 +4,7 @@ from hashlib import blake2b
 from typing import Final
 
 from ratekeeper_server.model import Limit, split
-from ratekeeper_server.rules.addresses import UNKNOWN, address, address_text
+from ratekeeper_server.rules.values.addresses import UNKNOWN, address, address_text
 from ratekeeper_server.text import printable, text_of
 
 _ADDRESSES: Final = b"client_ip", b"remote_address"

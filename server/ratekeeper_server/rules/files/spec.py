@@ -15,9 +15,9 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from ratekeeper_server.rules import quantities
+from ratekeeper_server.rules.files import quantities
+from ratekeeper_server.rules.files.yaml_reader import Map
 from ratekeeper_server.rules.problems import Problem, RulesError
-from ratekeeper_server.rules.yaml_reader import Map
 from ratekeeper_server.text import quoted, suggest
 
 _MAY_BE_BLANK: Final = {

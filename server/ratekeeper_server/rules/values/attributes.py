@@ -6,8 +6,8 @@ from http.cookies import SimpleCookie
 from typing import Final, TypeAlias
 from urllib.parse import unquote_to_bytes
 
-from ratekeeper_server.rules import spelling
-from ratekeeper_server.rules.addresses import IPV4, UNKNOWN, Network, Networks, address
+from ratekeeper_server.rules.values import spelling
+from ratekeeper_server.rules.values.addresses import IPV4, UNKNOWN, Network, Networks, address
 from ratekeeper_server.text import quoted
 
 Pairs: TypeAlias = Iterable[tuple[bytes, bytes]]

@@ -9,13 +9,19 @@ from operator import attrgetter
 from typing import Any, Final
 
 from ratekeeper_server.model import LENGTHS, MAX_CHARGES, Limit, join
-from ratekeeper_server.rules.addresses import UNKNOWN, Network, Networks
-from ratekeeper_server.rules.attributes import CLIENT_IP, AttributeReader, Attributes, Pairs, Value
-from ratekeeper_server.rules.charges import Denied, Match, TooLarge
-from ratekeeper_server.rules.conditions import Index, Privilege, When
-from ratekeeper_server.rules.limit_spec import LimitFile, LimitSpec
+from ratekeeper_server.rules.files.limit_spec import LimitFile, LimitSpec
+from ratekeeper_server.rules.files.spec import line_of
+from ratekeeper_server.rules.matching.charges import Denied, Match, TooLarge
 from ratekeeper_server.rules.problems import Problem, RulesError
-from ratekeeper_server.rules.spec import line_of
+from ratekeeper_server.rules.values.addresses import UNKNOWN, Network, Networks
+from ratekeeper_server.rules.values.attributes import (
+    CLIENT_IP,
+    AttributeReader,
+    Attributes,
+    Pairs,
+    Value,
+)
+from ratekeeper_server.rules.values.conditions import Index, Privilege, When
 from ratekeeper_server.text import quoted
 
 MAX_BUCKETS: Final = 16  # that one request charges in one limit, by repeating attributes

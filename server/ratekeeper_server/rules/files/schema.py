@@ -4,8 +4,8 @@ import json
 
 from pydantic import TypeAdapter
 
-from ratekeeper_server.rules.descriptor_spec import DescriptorFile
-from ratekeeper_server.rules.limit_spec import LimitFile
+from ratekeeper_server.rules.files.descriptor_spec import DescriptorFile
+from ratekeeper_server.rules.files.limit_spec import LimitFile
 
 
 def json_schema() -> str:

@@ -5,9 +5,9 @@ from typing import Annotated, Any, Final
 from pydantic import PlainValidator, WithJsonSchema
 from pydantic_core import PydanticCustomError
 
-from ratekeeper_server.rules.attributes import attribute_name
-from ratekeeper_server.rules.conditions import When, choices
-from ratekeeper_server.rules.spec import SCALAR, BadKey, one_or_more, texts
+from ratekeeper_server.rules.files.spec import SCALAR, BadKey, one_or_more, texts
+from ratekeeper_server.rules.values.attributes import attribute_name
+from ratekeeper_server.rules.values.conditions import When, choices
 
 _MAX_ATTRIBUTES: Final = 32
 

@@ -8,10 +8,10 @@ from typing import Annotated, Any, Final
 from zoneinfo import available_timezones
 
 from ratekeeper_server.model import UNITS_US, Algorithm, Calendar, Limit, OnFailure, Response
-from ratekeeper_server.rules.condition_spec import WhenText
-from ratekeeper_server.rules.quantities import Rate, share
-from ratekeeper_server.rules.response_spec import ResponseText
-from ratekeeper_server.rules.spec import (
+from ratekeeper_server.rules.files.condition_spec import WhenText
+from ratekeeper_server.rules.files.quantities import Rate, share
+from ratekeeper_server.rules.files.response_spec import ResponseText
+from ratekeeper_server.rules.files.spec import (
     BadKey,
     Count,
     DurationUs,

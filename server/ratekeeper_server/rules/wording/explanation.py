@@ -9,14 +9,14 @@ from os.path import commonprefix
 from typing import AnyStr, Literal, TypeAlias
 
 from ratekeeper_server.model import Limit
-from ratekeeper_server.rules.addresses import UNKNOWN, address_text
-from ratekeeper_server.rules.attributes import Attributes
-from ratekeeper_server.rules.charges import Denied, TooLarge
-from ratekeeper_server.rules.conditions import Choices, Index
-from ratekeeper_server.rules.description import choices_text, name_of, settings_of
-from ratekeeper_server.rules.descriptor_tree import Branch, DescriptorTree
-from ratekeeper_server.rules.limit_list import LimitList
-from ratekeeper_server.rules.masking import caller_label
+from ratekeeper_server.rules.matching.charges import Denied, TooLarge
+from ratekeeper_server.rules.matching.descriptor_tree import Branch, DescriptorTree
+from ratekeeper_server.rules.matching.limit_list import LimitList
+from ratekeeper_server.rules.values.addresses import UNKNOWN, address_text
+from ratekeeper_server.rules.values.attributes import Attributes
+from ratekeeper_server.rules.values.conditions import Choices, Index
+from ratekeeper_server.rules.wording.description import choices_text, name_of, settings_of
+from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.text import listing, quoted, text_of
 
 Descriptor: TypeAlias = list[tuple[bytes, bytes]]

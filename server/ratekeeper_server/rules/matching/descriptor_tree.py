@@ -1,24 +1,20 @@
 """Matches Envoy's descriptors against a tree, as envoyproxy/ratelimit does."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from math import isfinite
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
-import yaml
-
 from ratekeeper_server.model import LENGTHS, TAKE, Algorithm, Charge, Limit, Response, join
-from ratekeeper_server.rules.attributes import AttributeReader, Pairs
-from ratekeeper_server.rules.charges import Match
-from ratekeeper_server.rules.conditions import Privilege
-from ratekeeper_server.rules.descriptor_spec import Descriptor as DescriptorSpec
-from ratekeeper_server.rules.descriptor_spec import DescriptorFile
-from ratekeeper_server.rules.patterns import Patterns
+from ratekeeper_server.rules.files.descriptor_spec import Descriptor as DescriptorSpec
+from ratekeeper_server.rules.files.descriptor_spec import DescriptorFile
+from ratekeeper_server.rules.files.spec import line_of
+from ratekeeper_server.rules.files.yaml_reader import with_types
+from ratekeeper_server.rules.matching.charges import Match
 from ratekeeper_server.rules.problems import Problem, RulesError
-from ratekeeper_server.rules.spec import line_of
-from ratekeeper_server.rules.yaml_reader import Plain
+from ratekeeper_server.rules.values.attributes import AttributeReader, Pairs
+from ratekeeper_server.rules.values.conditions import Privilege
+from ratekeeper_server.rules.values.patterns import Patterns
 from ratekeeper_server.text import quoted
 
 
@@ -138,7 +134,7 @@ class DescriptorTree:
         self.is_plain &= (
             limit.response == Response() and limit.algorithm is not Algorithm.leaky_bucket
         )
-        rule = Rule(whole, False, replaces, _typed(spec.metadata))
+        rule = Rule(whole, False, replaces, with_types(spec.metadata))
         if settings.reserve:
             when = settings.reserve.when
             return replace(
@@ -250,17 +246,3 @@ def without_replaced(rules: list[Rule], charges: list[Charge]) -> tuple[list[Rul
         [NO_RULE if rule.limit and rule.limit.name in names else rule for rule in rules],
         [charge for charge in charges if charge[0].name not in names],
     )
-
-
-def _typed(value: Any) -> Any:
-    """Metadata, unlike the rest of a file, keeps YAML's numbers and booleans."""
-    if isinstance(value, dict):
-        return {key: _typed(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_typed(each) for each in value]
-    if isinstance(value, Plain) and len(value) < 80 and ":" not in value:
-        with suppress(ValueError, yaml.YAMLError):
-            typed = yaml.load(str(value), yaml.CSafeLoader)
-            if isinstance(typed, int | float) and isfinite(typed):
-                return typed
-    return None if value is None else str(value)

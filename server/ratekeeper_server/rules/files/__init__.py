@@ -1,0 +1,1 @@
+"""Reads rule files, and checks what they say."""

@@ -1,0 +1,1 @@
+"""Finds the limits that a request meets, and what it is charged."""

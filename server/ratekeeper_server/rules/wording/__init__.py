@@ -1,0 +1,1 @@
+"""Puts limits, callers and matches into words for people."""
