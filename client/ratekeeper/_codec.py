@@ -18,6 +18,7 @@ Pairs: TypeAlias = tuple[tuple[str, str | bytes], ...]
 _REASONS: Final = {number: Reason[name] for name, number in pb.Decision.Reason.items()}
 _ALLOWING: Final = {pb.Decision.WITHIN_LIMITS, pb.Decision.NO_LIMIT}
 _MAX_UINT64: Final = 2**64 - 1
+_NONSENSE: Final = "the reply made no sense"
 
 
 def pairs_of(attributes: Attributes) -> Pairs:
@@ -91,7 +92,7 @@ def parse(kind: type[M], reply: bytes) -> M:
     try:
         return kind.FromString(reply)
     except DecodeError:
-        raise Unavailable("the reply made no sense") from None
+        raise Unavailable(_NONSENSE) from None
 
 
 def parse_one(reply: bytes) -> pb.Decision:
@@ -101,7 +102,7 @@ def parse_one(reply: bytes) -> pb.Decision:
 def parse_many(count: int, reply: bytes) -> Sequence[pb.Decision | Exception]:
     decisions = parse(pb.CheckManyResponse, reply).decisions[:]
     if len(decisions) != count:
-        raise Unavailable("the reply made no sense")
+        raise Unavailable(_NONSENSE)
     answers = [
         problem(each.error.code, each.error.message) if each.HasField("error") else _checked(each)
         for each in decisions
@@ -114,7 +115,7 @@ def parse_many(count: int, reply: bytes) -> Sequence[pb.Decision | Exception]:
 def _checked(answer: pb.Decision) -> pb.Decision:
     # Almost any bytes parse as some message.
     if answer.allowed != (answer.reason in _ALLOWING) and answer.reason != pb.Decision.UNAVAILABLE:
-        raise Unavailable("the reply made no sense")
+        raise Unavailable(_NONSENSE)
     return answer
 
 

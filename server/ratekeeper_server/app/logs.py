@@ -4,6 +4,8 @@ import json
 import logging
 from datetime import UTC, datetime
 
+from ratekeeper_server.control import audit
+
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -25,4 +27,4 @@ def set_up(level: str, form: str) -> None:
     )
     logging.basicConfig(handlers=[handler])
     logging.getLogger("ratekeeper_server").setLevel(level.upper())
-    logging.getLogger("ratekeeper_server.audit").setLevel(logging.INFO)  # every change is logged
+    audit.log.setLevel(logging.INFO)  # every change is logged

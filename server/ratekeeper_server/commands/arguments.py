@@ -9,7 +9,7 @@ import click
 
 from ratekeeper_server.commands.output import print_warning
 from ratekeeper_server.rules.problems import RulesError
-from ratekeeper_server.text import printable, quoted, suggest
+from ratekeeper_server.text import printable, quoted
 
 if TYPE_CHECKING:
     from ratekeeper_server.rules.loader import Domain, Rules
@@ -34,6 +34,7 @@ def rules_argument(required: bool) -> Callable[[F], F]:
     )
 
 
+pairs_argument = click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
 
 
@@ -63,5 +64,4 @@ def load_rules(paths: Sequence[Path]) -> "Rules":
 def find_domain(rules: "Rules", name: str) -> "Domain":
     if domain := rules.domains.get(os.fsencode(name)):
         return domain
-    hint = suggest(name, [each.decode() for each in rules.domains])
-    raise click.ClickException(printable(f"the rules have no domain {quoted(name)}; {hint}"))
+    raise click.ClickException(printable(rules.why_no_domain(name)))

@@ -5,16 +5,22 @@ from typing import Any
 
 import click
 
+from ratekeeper_server.commands.arguments import pairs_argument
 from ratekeeper_server.commands.output import print_json, print_line, print_table
-from ratekeeper_server.commands.remote import EXIT_CODES, Remote, asks_server, attributes_of
+from ratekeeper_server.commands.remote import (
+    EXIT_CODES,
+    USUAL_EXITS,
+    Remote,
+    asks_server,
+    attributes_of,
+)
 
-_pairs = click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
 _limit = click.option("--limit", metavar="NAME", help="Only this limit.")
 
 
 @click.command(epilog=f"Exits with 0 if it is allowed, 1 if it is refused, {EXIT_CODES}.")
 @click.argument("domain")
-@_pairs
+@pairs_argument
 @click.option("--cost", type=click.IntRange(0), default=1, show_default=True, help="0 only looks.")
 @asks_server
 def check(remote: Remote, as_json: bool, domain: str, pairs: tuple[str, ...], cost: int) -> None:
@@ -38,9 +44,9 @@ def check(remote: Remote, as_json: bool, domain: str, pairs: tuple[str, ...], co
     raise SystemExit(0 if answer["allowed"] else 1)
 
 
-@click.command(epilog=f"Exits with 0, or with {EXIT_CODES}.")
+@click.command(epilog=USUAL_EXITS)
 @click.argument("domain")
-@_pairs
+@pairs_argument
 @_limit
 @asks_server
 def inspect(
@@ -57,9 +63,9 @@ def inspect(
     print_json(answer) if as_json else _print_states(answer["limits"])
 
 
-@click.command(epilog=f"Exits with 0, or with {EXIT_CODES}.")
+@click.command(epilog=USUAL_EXITS)
 @click.argument("domain")
-@_pairs
+@pairs_argument
 @_limit
 @click.option("--everyone", is_flag=True, help="Clear every caller of the limit.")
 @asks_server

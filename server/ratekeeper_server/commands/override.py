@@ -7,9 +7,11 @@ from typing import Any, BinaryIO, Final
 
 import click
 
+from ratekeeper_server.commands.arguments import pairs_argument
 from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
 from ratekeeper_server.commands.remote import (
     EXIT_CODES,
+    USUAL_EXITS,
     Mistake,
     Remote,
     asks_server,
@@ -17,7 +19,6 @@ from ratekeeper_server.commands.remote import (
 )
 
 _CHUNK: Final = 250
-_EXITS: Final = f"Exits with 0, or with {EXIT_CODES}."
 
 
 @click.group()
@@ -33,9 +34,9 @@ def _unix_time(text: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-@override.command("set", epilog=_EXITS)
+@override.command("set", epilog=USUAL_EXITS)
 @click.argument("domain")
-@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+@pairs_argument
 @click.option("--limit", metavar="NAME", help="Only this limit. Needed for a rate, if several fit.")
 @click.option("--rate", metavar="RATE", help="Such as 1000/m.")
 @click.option("--burst", type=click.IntRange(0), help="With --rate, as in a rule file.")
@@ -61,7 +62,7 @@ def set_override(remote: Remote, as_json: bool, pairs: tuple[str, ...], **fields
     print_json(answer) if as_json else _print(answer["overrides"])
 
 
-@override.command("list", epilog=_EXITS)
+@override.command("list", epilog=USUAL_EXITS)
 @click.argument("domain", required=False)
 @asks_server
 def list_overrides(remote: Remote, as_json: bool, domain: str | None) -> None:
@@ -75,7 +76,7 @@ def list_overrides(remote: Remote, as_json: bool, domain: str | None) -> None:
 
 @override.command(epilog=f"Exits with 0, 1 if there was none, {EXIT_CODES}.")
 @click.argument("domain", required=False)
-@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+@pairs_argument
 @click.option("--limit", metavar="NAME", help="Only in this limit.")
 @click.option("--id", "ids", multiple=True, metavar="ID", help="As `list` shows it.")
 @asks_server
@@ -98,7 +99,7 @@ def remove(
     raise SystemExit(0 if answer["removed"] else 1)
 
 
-@override.command(epilog=_EXITS)
+@override.command(epilog=USUAL_EXITS)
 @asks_server
 def export(remote: Remote, as_json: bool) -> None:
     """Print every override as a line of JSON, for `import`."""
@@ -113,7 +114,7 @@ def export(remote: Remote, as_json: bool) -> None:
         click.echo(json.dumps(given))
 
 
-@override.command("import", epilog=_EXITS)
+@override.command("import", epilog=USUAL_EXITS)
 @click.argument("file", type=click.File("rb"))
 @asks_server
 def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:

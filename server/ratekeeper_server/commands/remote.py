@@ -14,6 +14,7 @@ from ratekeeper_server.settings import parse_token
 from ratekeeper_server.text import printable
 
 EXIT_CODES: Final = "2 for a mistake in the request, and 3 if the server or Redis gives no answer"
+USUAL_EXITS: Final = f"Exits with 0, or with {EXIT_CODES}."
 
 
 class Mistake(click.ClickException):

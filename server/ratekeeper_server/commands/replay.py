@@ -14,6 +14,7 @@ from ratekeeper_server.commands.arguments import (
     load_rules,
     option,
     parse_pairs,
+    rules_argument,
 )
 from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
 from ratekeeper_server.commands.progress import Progress
@@ -27,9 +28,7 @@ _TOO_MANY_REFUSED: Final = 3
 
 
 @click.command()
-@click.argument(
-    "rules", nargs=-1, required=True, envvar="RATEKEEPER_RULES", type=click.Path(path_type=Path)
-)
+@rules_argument(required=True)
 @option(
     "--log",
     "logs",

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from ratekeeper_server.commands.arguments import rules_argument
+from ratekeeper_server.commands.output import print_warning
 from ratekeeper_server.rules.problems import RulesError
 
 
@@ -20,7 +21,7 @@ def validate(rules: tuple[Path, ...]) -> None:
         click.echo(error, err=True)
         raise SystemExit(1) from None
     for warning in loaded.warnings:
-        click.echo(f"warning: {warning}", err=True)
+        print_warning(warning)
     click.echo(f"OK: {loaded}")
 
 

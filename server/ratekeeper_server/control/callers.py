@@ -34,8 +34,7 @@ class Caller(BaseModel):
     def rules(self, rules: Rules) -> Domain:
         if domain := rules.domains.get(_raw(self.domain)):
             return domain
-        hint = suggest(self.domain, [each.decode() for each in rules.domains])
-        raise NotFound(f"the rules have no domain {quoted(self.domain)}; {hint}")
+        raise NotFound(rules.why_no_domain(self.domain))
 
     def named_limits(self, rules: Rules) -> list[Limit]:
         limits = self.rules(rules).limits

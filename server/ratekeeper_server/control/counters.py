@@ -1,9 +1,9 @@
 """Checks, inspects and resets a caller's counts."""
 
-import logging
 import os
 from typing import Any
 
+from ratekeeper_server.control import audit
 from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.override import Generation
 from ratekeeper_server.control.override_table import RESET, OverrideTable
@@ -25,9 +25,6 @@ from ratekeeper_server.rules.matching.charges import Denied, Match, taking, with
 from ratekeeper_server.rules.wording.description import settings_of, settings_text
 from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
-from ratekeeper_server.text import printable
-
-audit = logging.getLogger("ratekeeper_server.audit")
 
 
 class Check(Caller):
@@ -125,7 +122,7 @@ class Counters:
             for key in self._store.script.keys_of(charge):
                 await self._store.call(self._store.script.tag(charge), "UNLINK", key)
             caller = caller_label(limit, subject, self._secret)
-            audit.info("%s", printable(f"{by} reset {caller} in {limit.domain}/{limit.label}"))
+            audit.record(by, f"reset {caller} in {limit.domain}/{limit.label}")
             done.append({"limit": limit.label, "caller": caller})
         return {"limits": done}
 
@@ -140,7 +137,7 @@ class Counters:
             )
             record_id = RESET + join(limit.domain.encode(), limit.label.encode()).hex().encode()
             await self._table.stored.write([(record_id, b"", record.model_dump_json().encode())])
-            audit.info("%s", printable(f"{by} reset everyone in {limit.domain}/{limit.label}"))
+            audit.record(by, f"reset everyone in {limit.domain}/{limit.label}")
             done.append({"limit": limit.label, "caller": "everyone"})
         await self._table.refresh()
         return {"limits": done}

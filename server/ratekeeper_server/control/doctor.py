@@ -119,7 +119,7 @@ async def _coverage(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
     with suppress(exceptions.ResponseError):  # hosted services remove CONFIG
         if (
             store.topology.is_cluster
-            and await client.execute_command("EVAL", _ALLOWED, 0, "CONFIG", "GET", setting)
+            and await _is_allowed(client, "CONFIG", "GET", setting)
             and (await client.config_get(setting)).get(setting) == "yes"
         ):
             text = "one dead shard would stop all the others"
@@ -132,7 +132,7 @@ async def _acl(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
     names = sorted({*re.findall(r"call\('([A-Z]+)'", sources), *_OURS})
     key = store.script.keys.named("doctor")
     missing = [f"+{name.lower()}" for name in names if not await _may(client, name, key)]
-    if not await client.execute_command("EVAL", _ALLOWED, 0, "SCRIPT", "LOAD", ""):
+    if not await _is_allowed(client, "SCRIPT", "LOAD", ""):
         missing.append("+script|load")
     if store.topology.is_cluster and not await _may(client, "ASKING", key):
         missing.append("+asking")
@@ -144,12 +144,16 @@ async def _acl(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
     return [Finding("ACL", "ok", "the user has the rights that Ratekeeper needs")]
 
 
+async def _is_allowed(client: Redis, *command: object) -> bool:
+    return bool(await client.execute_command("EVAL", _ALLOWED, 0, *command))
+
+
 async def _may(client: Redis, command: str, key: bytes) -> bool:
     """Valkey also checks the number of arguments, so that is found by trying."""
     for count in range(command not in ("TIME", "ASKING"), 6):
         try:
             words = ["", 0] if command == "EVALSHA" else [key] * count
-            return bool(await client.execute_command("EVAL", _ALLOWED, 0, command, *words))
+            return await _is_allowed(client, command, *words)
         except exceptions.ResponseError as error:
             if "number of arg" not in str(error):
                 raise

@@ -10,10 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ratekeeper_server.model import MAX_COST, Algorithm, Limit, OnFailure, join
 from ratekeeper_server.rules.files.limit_settings import LimitSettings
-from ratekeeper_server.rules.files.spec import check
-from ratekeeper_server.rules.problems import RulesError
+from ratekeeper_server.rules.files.spec import check_fields
 
 _LAST_SECOND = 253_402_300_799  # of the year 9999
+
+OverrideId = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
 class Terms(NamedTuple):
@@ -53,11 +54,18 @@ class Wish(BaseModel):
 class Override(Wish):
     """Format 1. The caller's values are not in it, but for those that `caller` may show."""
 
-    id: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    id: OverrideId
     domain: str
     limit: str
     scope: str  # tells whether `per` and the secret are still what the id was made with
     caller: str
+
+
+def read_override(record: bytes) -> Override | None:
+    try:
+        return Override.model_validate_json(record)
+    except ValueError:
+        return None
 
 
 class Generation(BaseModel):
@@ -129,9 +137,6 @@ def overridden(limit: Limit, terms: Terms) -> Limit:
 
 
 def _compiled(settings: dict[str, str]) -> Limit:
-    try:
-        spec = check(LimitSettings, "", settings, [])
-    except RulesError as error:
-        raise ValueError("; ".join(each.message for each in error.problems)) from None
+    spec = check_fields(LimitSettings, settings)
     spec.check_settings()
     return spec.compile(b"", "")[0]

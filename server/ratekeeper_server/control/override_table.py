@@ -12,7 +12,14 @@ from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Final, NamedTuple, NoReturn
 
-from ratekeeper_server.control.override import Generation, Override, Terms, hasher_for, overridden
+from ratekeeper_server.control.override import (
+    Generation,
+    Override,
+    Terms,
+    hasher_for,
+    overridden,
+    read_override,
+)
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.model import RELEASE, TAKE, Charge, Limit, join
 from ratekeeper_server.store.connection import Store, StoreUnfit
@@ -193,6 +200,5 @@ class OverrideTable:
 
 
 def _has_ended(record: bytes) -> bool:
-    with suppress(ValueError):
-        return (Override.model_validate_json(record).until or inf) < time.time()
-    return False
+    override = read_override(record)
+    return override is not None and (override.until or inf) < time.time()

@@ -1,24 +1,30 @@
 """Sets, lists, imports and removes overrides."""
 
 import asyncio
-import logging
 import time
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ratekeeper_server.control import audit
 from ratekeeper_server.control.callers import Caller
-from ratekeeper_server.control.override import Override, Wish, overridden, override_id, scope_of
+from ratekeeper_server.control.override import (
+    Override,
+    OverrideId,
+    Wish,
+    overridden,
+    override_id,
+    read_override,
+    scope_of,
+)
 from ratekeeper_server.control.override_table import RESET, OverrideTable
 from ratekeeper_server.model import Algorithm, Limit
 from ratekeeper_server.rules.files.quantities import duration_us
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.overrides import PAGE
-from ratekeeper_server.text import listing, printable
-
-audit = logging.getLogger("ratekeeper_server.audit")
+from ratekeeper_server.text import listing
 
 UNREADABLE = "it cannot be read"
 
@@ -39,9 +45,7 @@ class Page(BaseModel):
 class Removal(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    ids: Annotated[
-        list[Annotated[str, Field(pattern="^[0-9a-f]{32}$")]], Field(max_length=PAGE)
-    ] = []
+    ids: Annotated[list[OverrideId], Field(max_length=PAGE)] = []
     caller: Caller | None = None
 
 
@@ -63,7 +67,7 @@ class Overrides:
             until = (
                 f" until {datetime.fromtimestamp(each.until, UTC):%F %T} UTC" if each.until else ""
             )
-            audit.info("%s", printable(f"{by} set {_words(each)}{until} for {_place(each)}"))
+            audit.record(by, f"set {_words(each)}{until} for {_place(each)}")
         return {"overrides": self._shown(overrides)}
 
     def _made_from(self, asked: NewOverride) -> list[Override]:
@@ -117,13 +121,17 @@ class Overrides:
         if overrides and not asked.dry_run:
             await self._write(overrides)
             places = listing(dict.fromkeys(f"{each.domain}/{each.limit}" for each in overrides))
-            audit.info("%s", printable(f"{by} imported {len(overrides)} overrides for {places}"))
+            audit.record(by, f"imported {len(overrides)} overrides for {places}")
         idle = sum(each["state"] != "active" for each in self._shown(overrides))
         return {"imported": len(overrides), "without_effect": idle}
 
     async def page(self, asked: Page) -> dict[str, Any]:
         cursor, records = await self._table.stored.page(asked.cursor)
-        found = {key: _read(record) for key, record in records.items() if not key.startswith(RESET)}
+        found = {
+            key: read_override(record)
+            for key, record in records.items()
+            if not key.startswith(RESET)
+        }
         shown = self._shown([each for each in found.values() if each])
         blank = dict.fromkeys(Override.model_fields) | dict.fromkeys(
             ("domain", "limit", "caller", "terms"), ""
@@ -142,9 +150,9 @@ class Overrides:
         ids = [each.encode() for each in dict.fromkeys(asked.ids + own)]
         records = await self._table.stored.read(ids) if ids else []
         removed = await self._table.stored.write([(each, b"", b"") for each in ids])
-        for each in map(_read, filter(None, records)):
+        for each in map(read_override, filter(None, records)):
             what = f"{_words(each)} for {_place(each)}" if each else "an unreadable override"
-            audit.info("%s", printable(f"{by} removed {what}"))
+            audit.record(by, f"removed {what}")
         await self._table.sync()
         return {"removed": removed}
 
@@ -171,13 +179,6 @@ class Overrides:
         except ValueError as error:
             return f"it does not fit: {error}"
         return "active"
-
-
-def _read(record: bytes) -> Override | None:
-    try:
-        return Override.model_validate_json(record)
-    except ValueError:
-        return None
 
 
 def _words(wish: Wish) -> str:

@@ -5,8 +5,7 @@ from typing import Final
 
 from ratekeeper_server.model import Limit, join
 from ratekeeper_server.rules.files.limit_spec import LimitSpec
-from ratekeeper_server.rules.files.spec import check
-from ratekeeper_server.rules.problems import RulesError
+from ratekeeper_server.rules.files.spec import check_fields
 from ratekeeper_server.rules.values.attributes import CLIENT_IP, AttributeReader, Pairs
 
 _READER: Final = AttributeReader([])
@@ -15,10 +14,7 @@ _READER: Final = AttributeReader([])
 def inline_limit(domain: str, settings: Mapping[str, str]) -> Limit:
     """Raises ValueError."""
     unnamed = settings.get("rate") or f"{settings.get('concurrency')} at once"
-    try:
-        spec = check(LimitSpec, "", {"name": unnamed, **settings}, [])
-    except RulesError as error:
-        raise ValueError("; ".join(each.message for each in error.problems)) from None
+    spec = check_fields(LimitSpec, {"name": unnamed, **settings})
     counter = join(b"inline", domain.encode(), spec.name.encode())
     return spec.compile(counter, spec.name, per=None)[0]
 

@@ -19,7 +19,7 @@ from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.rules.values.addresses import Network
-from ratekeeper_server.text import quoted
+from ratekeeper_server.text import quoted, suggest
 
 MAX_FILE_BYTES: Final = 16 << 20
 _SUFFIXES: Final = (".yaml", ".yml", ".json")
@@ -50,6 +50,10 @@ class Rules:
         """By domain and label."""
         domains = self.domains.values()
         return {(each.domain, each.label): each for domain in domains for each in domain.limits}
+
+    def why_no_domain(self, name: str) -> str:
+        hint = suggest(name, [each.decode() for each in self.domains])
+        return f"the rules have no domain {quoted(name)}; {hint}"
 
     def __str__(self) -> str:
         limits = sum(len(domain.limits) for domain in self.domains.values())

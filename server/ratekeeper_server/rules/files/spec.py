@@ -1,6 +1,6 @@
 """Checks a YAML tree against a pydantic model, and words what is wrong for the file's author."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Final, Literal, TypeVar, get_args
 
@@ -125,6 +125,14 @@ def check(model: type[S], file: str, document: Any, warnings: list[Problem]) -> 
     except ValidationError as error:
         problems = [Problem(file, *_explain(model, document, each)) for each in error.errors()]
         raise RulesError(*problems) from None
+
+
+def check_fields(model: type[S], fields: Mapping[str, str]) -> S:
+    """For settings that come from no file. Raises ValueError."""
+    try:
+        return check(model, "", fields, [])
+    except RulesError as error:
+        raise ValueError("; ".join(each.message for each in error.problems)) from None
 
 
 def _explain(model: type[Spec], document: Any, error: ErrorDetails) -> tuple[int, str]:
