@@ -16,6 +16,7 @@ HISTORY_SECONDS: Final = 300
 CALLER_SECONDS: Final = 60
 MAX_BYTES: Final = 8 << 20
 SILENT_AFTER: Final = 3.0
+_OVERHEAD_BYTES: Final = 150  # roughly, of keeping one report
 _FAILURES: Final = "unavailable", "degraded"
 
 
@@ -57,9 +58,9 @@ class Fleet:
     def _keep(self, report: bytes) -> None:
         now, reports = time.time(), self._reports
         reports.append((now, report))
-        self._bytes += len(report) + 150
+        self._bytes += len(report) + _OVERHEAD_BYTES
         while reports and (self._bytes > MAX_BYTES or reports[0][0] < now - HISTORY_SECONDS):
-            self._bytes -= len(reports.popleft()[1]) + 150
+            self._bytes -= len(reports.popleft()[1]) + _OVERHEAD_BYTES
 
     async def _since(self, start: float) -> list[dict[str, Any]]:
         reports = []

@@ -26,16 +26,18 @@ def _counter(name: str, samples: list[tuple[dict[str, str], float]]) -> Metric:
 def families(now: Snapshot) -> Iterator[Metric]:
     hits: dict[str, Counter[tuple[str, ...]]] = defaultdict(Counter)
     limits = now.rules.current.limits
-    for name, (allowed, near, refused, shadow, other, *extra) in now.by_limit().items():
+    for name, row in now.by_limit().items():
         if limit := limits.get(name):
             levels = [_UNSAFE.sub("_", each) for each in limit.levels or [limit.label]]
             place = limit.domain, *levels[:2]
-            within, over = allowed + near + other + extra[0] + extra[1], refused + shadow + extra[2]
+            near = row["near_limit"] + row["extra_near"]
+            within = row["allowed"] + row["refused_by_other"] + row["extra_within"] + near
+            over = row["refused"] + row["shadow_refused"] + row["extra_over"]
             hits["total_hits"][place] += within + over
             hits["within_limit"][place] += within
-            hits["near_limit"][place] += near + extra[1]
+            hits["near_limit"][place] += near
             hits["over_limit"][place] += over
-            hits["shadow_mode"][place] += over * limit.shadow
+            hits["shadow_mode"][place] += over if limit.shadow else 0
     for kind, counts in hits.items():
         labelled = [
             (dict(zip(("domain", "key1", "key2"), place, strict=False)), float(count))

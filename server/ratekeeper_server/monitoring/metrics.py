@@ -17,12 +17,11 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from ratekeeper_server.engine.tally import BATCH_BOUNDS, LATENCY_BOUNDS
-from ratekeeper_server.monitoring.totals import Key
+from ratekeeper_server.monitoring.totals import RESULTS, Key
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
 
-RESULTS: Final = "allowed", "near_limit", "refused", "shadow_refused", "refused_by_other"
 _EVENTS: Final = {
     "requests": "Requests that went to Redis",
     "unmatched": "Requests that met no limit",
@@ -31,6 +30,10 @@ _EVENTS: Final = {
     "redis_errors": "Failed calls to Redis, and failed attempts to connect",
     "shed_connections": "Connections whose unread calls were refused under overload",
 }
+_HISTOGRAMS: Final = {
+    "latency": ("latency_seconds", "From a request's queueing to its verdict", LATENCY_BOUNDS),
+    "batch": ("batch_size", "Requests in one script call", BATCH_BOUNDS),
+}
 
 
 @dataclass
@@ -38,12 +41,13 @@ class Snapshot:
     totals: Counter[Key]
     rules: LiveRules
 
-    def by_limit(self) -> dict[tuple[str, str], list[int]]:
-        """For each limit, a count for each of RESULTS, and then the tally's extra hits."""
-        rows: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0] * 8)
-        for key, count in self.totals.items():
-            if key[0] == "limit":
-                rows[key[1], key[2]][key[3]] = count
+    def by_limit(self) -> dict[tuple[str, str], Counter[str]]:
+        """For each limit, its counts of RESULTS and EXTRA_HITS."""
+        rows: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        for (kind, *rest), count in self.totals.items():
+            if kind == "limit":
+                domain, label, column = rest
+                rows[domain, label][column] = count
         return rows
 
     def buckets(self, kind: str, bounds: tuple[float, ...]) -> list[tuple[str, float]]:
@@ -81,20 +85,12 @@ class Metrics:
             "ratekeeper_decisions", "What each limit said", labels=["domain", "limit", "result"]
         )
         for name, row in now.by_limit().items():
-            for result, count in zip(RESULTS, row, strict=False):
-                decisions.add_metric([*name, result], count)
+            for result in RESULTS:
+                decisions.add_metric([*name, result], row[result])
         yield decisions
         for kind, meaning in _EVENTS.items():
             yield CounterMetricFamily(f"ratekeeper_{kind}", meaning, now.totals["event", kind])
-        for metric, meaning, kind, bounds in (
-            (
-                "latency_seconds",
-                "From a request's queueing to its verdict",
-                "latency",
-                LATENCY_BOUNDS,
-            ),
-            ("batch_size", "Requests in one script call", "batch", BATCH_BOUNDS),
-        ):
+        for kind, (metric, meaning, bounds) in _HISTOGRAMS.items():
             buckets, total = now.buckets(kind, bounds), now.totals[kind, "sum"]
             yield HistogramMetricFamily(f"ratekeeper_{metric}", meaning, buckets, total)
         version = {"version": self.rules.current.version}

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
 from typing import Any, Final, NoReturn
@@ -11,13 +12,25 @@ from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.engine.tally import Tally
 from ratekeeper_server.model import Algorithm, Limit
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
-from ratekeeper_server.monitoring.totals import Totals
+from ratekeeper_server.monitoring.totals import EXTRA_HITS, RESULTS, Totals
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.wording.masking import caller_label
 
 MOST_LIMITS: Final = 200  # in one report
 MOST_CALLERS: Final = 20
 _EVENTS: Final = "unmatched", "unavailable", "degraded"
+
+
+@dataclass(slots=True)
+class _Second:
+    """What one limit has said since the last report."""
+
+    allowed: int = 0
+    refused: int = 0
+    shadow: int = 0
+
+    def rank(self) -> tuple[int, int]:
+        return self.refused, self.allowed
 
 
 def _name(limit: Limit) -> tuple[str, str]:
@@ -43,7 +56,7 @@ class Reporter:
 
     def _start_second(self) -> None:
         self._events: Counter[str] = Counter()
-        self._limits: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
+        self._limits: dict[tuple[str, str], _Second] = defaultdict(_Second)
         self._callers: Counter[tuple[str, str, str]] = Counter()
 
     def gather(self) -> None:
@@ -59,13 +72,13 @@ class Reporter:
             counts = row.allowed, row.near, row.refused, row.shadow, row.other, *row.hits
             if limit.algorithm is not Algorithm.receipt and any(counts):
                 name = _name(limit)
-                for column, count in enumerate(counts):
+                for column, count in zip(RESULTS + EXTRA_HITS, counts, strict=True):
                     if count:
                         own["limit", *name, column] += count
                 second = self._limits[name]
-                second[0] += row.allowed + row.near
-                second[1] += row.refused
-                second[2] += row.shadow
+                second.allowed += row.allowed + row.near
+                second.refused += row.refused
+                second.shadow += row.shadow
         for (limit, subject), count in nlargest(MOST_CALLERS, taken.refused.items(), itemgetter(1)):
             self._callers[*_name(limit), caller_label(limit, subject, self._secret)[:500]] += count
 
@@ -75,8 +88,8 @@ class Reporter:
         events, limits = self._events, self._limits
         callers = [(*caller, count) for caller, count in self._callers.most_common(MOST_CALLERS)]
         self._start_second()
-        self._refusals.second_ended(sum(row[1] for row in limits.values()), callers)
-        busiest = nlargest(MOST_LIMITS, limits.items(), lambda each: (each[1][1], each[1][0]))
+        self._refusals.second_ended(sum(row.refused for row in limits.values()), callers)
+        busiest = nlargest(MOST_LIMITS, limits.items(), lambda each: each[1].rank())
         await self._fleet.publish(
             {
                 **self._identity,
@@ -84,7 +97,7 @@ class Reporter:
                 "uptime": round(time.monotonic() - self._began),
                 "rules": self._rules.current.version,
                 **{kind: events[kind] for kind in _EVENTS},
-                "limits": [(*name, *row) for name, row in busiest],
+                "limits": [(*name, row.allowed, row.refused, row.shadow) for name, row in busiest],
                 "callers": callers,
                 **more,
             }

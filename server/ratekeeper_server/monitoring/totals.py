@@ -8,7 +8,13 @@ from typing import Any, Final, TypeAlias
 from zlib import crc32
 
 Key: TypeAlias = tuple[Any, ...]
+"""("event", kind), ("limit", domain, label, column), or (histogram, a bucket's index or "sum")."""
 Sums: TypeAlias = dict[Key, float]
+
+RESULTS: Final = "allowed", "near_limit", "refused", "shadow_refused", "refused_by_other"
+"""What a limit may say of a request, as the metrics name it."""
+EXTRA_HITS: Final = "extra_within", "extra_near", "extra_over"
+"""Cost beyond 1 for each request, in the order of the tally's `hits`."""
 
 _ROOM: Final = 64 << 20  # for each worker; only what is written takes memory
 _HEAD: Final = struct.Struct("<II")  # length, checksum

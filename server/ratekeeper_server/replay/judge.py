@@ -87,14 +87,15 @@ class Judge:
         for _, group in groupby(rows, itemgetter(1)):
             charges: list[Charge] = []
             for row in group:
-                if not charges and batch.rows and _is_full(batch, row[0]):
+                time_us, _, number, subject, duration_us = row
+                if not charges and batch.rows and _is_full(batch, time_us):
                     yield batch
                     batch = _Batch()
-                limit = self._limits[row[2]]
-                charges.append((limit, row[3], limit.fixed_cost or 1, TAKE))
+                limit = self._limits[number]
+                charges.append((limit, subject, limit.fixed_cost or 1, TAKE))
                 batch.rows.append(row)
-            batch.requests.append(PlainRequest(charges, row[4], self._max_delay_us))
-            batch.times_us.append(row[0])
+            batch.requests.append(PlainRequest(charges, duration_us, self._max_delay_us))
+            batch.times_us.append(time_us)
         if batch.rows:
             yield batch
 

@@ -104,7 +104,9 @@ class _Replay:
         add_refused_callers(self._journal, named or self._rules, self._reports, options.top)
         lacks = self._matcher.lacks(self._seen)
         for limit, each in zip(self._rules, self._reports, strict=True):
-            each.lacks = lacks.get(limit.label, []) + ["duration"] * (limit.label in self._untimed)
+            each.lacks = lacks.get(limit.label, [])
+            if limit.label in self._untimed:
+                each.lacks.append("duration")
         report.warnings = [*self._matcher.warnings(self._seen), *self._warnings()]
         ranked = sorted(enumerate(self._reports), key=lambda e: (-e[1].refused, -e[1].requests))
         report.limits = [each for _, each in ranked]
@@ -137,7 +139,7 @@ class _Replay:
         report.requests += len(entries)
         report.refused += len(turned_away)
         self._charge_count += len(rows)
-        times_us = [entry[0] for entry in entries]
+        times_us = [time_us for time_us, _, _ in entries]
         self._span_us = [min(times_us + self._span_us), max(times_us + self._span_us)]
         self._has_fractions = self._has_fractions or any(each % SECOND_US for each in times_us)
         seconds = Counter(each // SECOND_US for each in times_us)
@@ -166,17 +168,18 @@ class _Replay:
         for row, flags in zip(rows, all_flags, strict=False):
             if not flags & OVER:
                 continue
+            time_us, request, number, _, _ = row
             if flags & REFUSED:
-                refused[row[1]] = row[0] // SECOND_US
-            elif self._limits[row[2]].shadow:
-                shadowed.add(row[1])
+                refused[request] = time_us // SECOND_US
+            elif self._limits[number].shadow:
+                shadowed.add(request)
             else:
                 continue  # a quota, and another had room
             refusals.append(row)
         # A request with repeated values may charge one limit several times.
-        for _, number in {row[1:3] for row in rows}:
+        for _, number in {(request, number) for _, request, number, _, _ in rows}:
             self._reports[number // 2].requests += 1
-        for _, number in {row[1:3] for row in refusals}:
+        for _, number in {(request, number) for _, request, number, _, _ in refusals}:
             self._reports[number // 2].refused += 1
         self._report.refused += len(refused)
         self._report.shadow_refused += len(shadowed)
