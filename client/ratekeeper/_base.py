@@ -36,15 +36,7 @@ class Session:
 class Check:
     """A check that only the service can answer."""
 
-    __slots__ = (
-        "cost",
-        "entry",
-        "estimate",
-        "is_open",
-        "request",
-        "sent_at",
-        "session",
-    )
+    __slots__ = ("cost", "entry", "estimate", "is_open", "request", "sent_at", "session")
 
     session: Session
     entry: Entry
@@ -216,7 +208,8 @@ _inherited: list[Session] = []  # never freed: closing a parent's channel in the
 
 def _after_fork() -> None:
     for client in _clients:
-        _inherited.extend(filter(None, [client._session]))
+        if client._session:
+            _inherited.append(client._session)
         client._session, client._lock = None, threading.Lock()
 
 

@@ -33,11 +33,12 @@ class Batcher:
         batch: _Batch = []
         room = MAX_REQUEST_BYTES
         for waiter in self._waiting.pop(loop):
-            size = len(waiter[0].request) + 4
+            check, future = waiter
+            size = len(check.request) + 4
             if batch and (size > room or len(batch) == MAX_CHECKS):
                 _send(loop, batch)
                 batch, room = [], MAX_REQUEST_BYTES
-            if not waiter[1].cancelled():
+            if not future.cancelled():
                 batch.append(waiter)
                 room -= size
         if batch:

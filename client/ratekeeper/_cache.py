@@ -77,9 +77,19 @@ def _aged(answer: _Answer, now: float) -> Decision:
     old, age = answer.decision, now - answer.received_at
     retry_after = old.retry_after - age if old.reason in _TIMED else old.retry_after
     reset_after = old.reset_after - age if old.reset_after > age else 0.0
+    # By position, which is faster.
     return Decision(
-        *(old.allowed, old.reason, False, old.limit, old.remaining, retry_after, reset_after),
-        *(0.0, old.would_refuse, old.response, old._rate),
+        old.allowed,
+        old.reason,
+        False,  # degraded
+        old.limit,
+        old.remaining,
+        retry_after,
+        reset_after,
+        0.0,  # delay
+        old.would_refuse,
+        old.response,
+        old._rate,
     )
 
 

@@ -91,7 +91,8 @@ class _Fake(BaseClient):
             settled = pb.SettleRequest.FromString(request)
             call = self.calls[int(settled.receipt) - 1]
             is_first = call.settled_cost is None
-            call.settled_cost = settled.cost if is_first else call.settled_cost
+            if is_first:
+                call.settled_cost = settled.cost
             return pb.SettleResponse(settled=is_first)
         if method == "Release":
             self._leases.discard(pb.LeaseRequest.FromString(request).lease)

@@ -81,9 +81,7 @@ class Limit:
     domain: str = ""
     name: str = ""
     label: str = ""  # unique in its domain, for operators; a limit from a caller has none
-    levels: tuple[
-        str, ...
-    ] = ()  # for descriptors: its place, as envoyproxy/ratelimit's metrics say it
+    levels: tuple[str, ...] = ()  # a descriptor's place, as envoyproxy/ratelimit's metrics say it
     per: tuple[bytes, ...] | None = ()  # the subject's attributes; None if it names its own
     show_values: bool = False
     on_failure: OnFailure = OnFailure.error

@@ -151,6 +151,7 @@ class RatelimitMiddleware(MiddlewareMixin):
         if not hasattr(settings, "RATELIMIT_VIEW"):
             raise ImproperlyConfigured("RatelimitMiddleware needs the setting RATELIMIT_VIEW")
         response: HttpResponse = imported(settings.RATELIMIT_VIEW)(request, error)
-        for name, value in error.decision.headers().items() if error.decision is not None else ():
-            response.setdefault(name, value)
+        if error.decision is not None:
+            for name, value in error.decision.headers().items():
+                response.setdefault(name, value)
         return response

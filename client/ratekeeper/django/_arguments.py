@@ -65,9 +65,8 @@ class Rule:
         if rate is None:
             return None
         value = str(_value(self._key, self._group, request))
-        return {"group": self._group, "methods": " ".join(self._methods), "key": value}, _limit(
-            rate
-        )
+        attributes = {"group": self._group, "methods": " ".join(self._methods), "key": value}
+        return attributes, _limit(rate)
 
 
 @lru_cache(maxsize=1024)

@@ -110,14 +110,16 @@ def translate(environment: Mapping[str, str]) -> tuple[dict[str, Any], list[str]
             settings[ours] = env.parsed(_seconds, duration, theirs)
     if env.flag("USE_PROMETHEUS"):
         place = env.text("PROMETHEUS_ADDR", ":9090")
-        place = "0.0.0.0" * place.startswith(":") + place
+        if place.startswith(":"):
+            place = f"0.0.0.0{place}"
         settings["metrics"] = env.parsed(parse_address, place, "PROMETHEUS_ADDR")
         settings["metrics_route"] = (
             env.text("PROMETHEUS_PATH", "/metrics").lstrip("/").split("/")[0]
         )
     if env.flag("GRPC_SERVER_USE_TLS"):
         settings |= _tls(env)
-    return settings, [f"these variables have no effect: {', '.join(ignored)}"] * bool(ignored)
+    warnings = [f"these variables have no effect: {', '.join(ignored)}"] if ignored else []
+    return settings, warnings
 
 
 def _tls(env: _Variables) -> dict[str, Any]:

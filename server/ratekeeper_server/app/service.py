@@ -102,7 +102,7 @@ class _Service:
         settings, rules, engine = self.settings, self.rules, self.engine
         token, age, extras = settings.token.encode(), settings.max_connection_age, None
         if settings.envoy_headers or settings.envoy_metadata:
-            names = settings.envoy_header_names * settings.envoy_headers
+            names = settings.envoy_header_names if settings.envoy_headers else ()
             extras = Extras(names, settings.envoy_metadata)
         for_envoy = envoy.EnvoyService(
             rules, engine, extras, settings.max_delay, settings.envoy_shadow
@@ -159,9 +159,8 @@ class _Service:
         if self._worker == 0 and not is_replacement:
             places = {name: address_of(bound) for name, bound in self._sockets.items()}
             if dashboard := places.pop("admin", None):
-                log.info(
-                    "the dashboard is at http%s://%s/", "s" * ("admin" in shared.tls), dashboard
-                )
+                scheme = "https" if "admin" in shared.tls else "http"
+                log.info("the dashboard is at %s://%s/", scheme, dashboard)
             log.info("ready: %s", ", ".join(f"{name} on {at}" for name, at in places.items()))
 
     async def _stop(self) -> None:

@@ -60,7 +60,10 @@ def inspect(
       ratekeeper inspect shop client_ip=192.0.2.1
     """
     answer = remote.call("inspect", domain=domain, attributes=attributes_of(pairs), limit=limit)
-    print_json(answer) if as_json else _print_states(answer["limits"])
+    if as_json:
+        print_json(answer)
+    else:
+        _print_states(answer["limits"])
 
 
 @click.command(epilog=USUAL_EXITS)
@@ -100,20 +103,25 @@ def _span(seconds: float) -> str:
     return " ".join([f"{count}{unit}" for count, unit in parts if count][:2])
 
 
+def _notes(state: dict[str, Any]) -> str:
+    notes = []
+    if state["banned_for"]:
+        notes.append(f"banned for {_span(state['banned_for'])}")
+    elif state["retry_after"]:
+        notes.append(f"retry in {_span(state['retry_after'])}")
+    if state["slots_held"]:
+        notes.append(f"{state['slots_held']} slots held")
+    if state["override"]:
+        notes.append("overridden")
+    if state["shadow"]:
+        notes.append("in shadow")
+    return ", ".join(notes)
+
+
 def _print_states(states: list[dict[str, Any]]) -> None:
     rows = []
     for each in states:
-        notes = {
-            f"banned for {_span(each['banned_for'] or 0)}": each["banned_for"],
-            f"retry in {_span(each['retry_after'] or 0)}": each["retry_after"]
-            and not each["banned_for"],
-            f"{each['slots_held']} slots held": each["slots_held"],
-            "overridden": each["override"],
-            "in shadow": each["shadow"],
-        }
         left = "" if each["size"] is None else f"{each['remaining']:,} of {each['size']:,}"
-        state = ", ".join(text for text, applies in notes.items() if applies)
-        rows.append(
-            (each["limit"], each["caller"], each["terms"], left, _span(each["reset_after"]), state)
-        )
+        full_in = _span(each["reset_after"])
+        rows.append((each["limit"], each["caller"], each["terms"], left, full_in, _notes(each)))
     print_table(["limit", "caller", "terms", "left", "full in", "state"], rows)

@@ -59,7 +59,10 @@ def set_override(remote: Remote, as_json: bool, pairs: tuple[str, ...], **fields
       ratekeeper override set shop client_ip=192.0.2.1 --block --for 2h
     """
     answer = remote.call("override_set", attributes=attributes_of(pairs), **fields)
-    print_json(answer) if as_json else _print(answer["overrides"])
+    if as_json:
+        print_json(answer)
+    else:
+        _print(answer["overrides"])
 
 
 @override.command("list", epilog=USUAL_EXITS)
@@ -70,8 +73,10 @@ def list_overrides(remote: Remote, as_json: bool, domain: str | None) -> None:
     found = [each for each in _all(remote) if domain in (None, each["domain"])]
     if as_json:
         print_json({"overrides": found})
+    elif found:
+        _print(found)
     else:
-        _print(found) if found else print_line("There are no overrides.")
+        print_line("There are no overrides.")
 
 
 @override.command(epilog=f"Exits with 0, 1 if there was none, {EXIT_CODES}.")
@@ -95,7 +100,10 @@ def remove(
         {"domain": domain, "attributes": attributes_of(pairs), "limit": limit} if domain else None
     )
     answer = remote.call("override_remove", ids=ids, caller=caller)
-    print_json(answer) if as_json else print_line(f"Removed {answer['removed']}.")
+    if as_json:
+        print_json(answer)
+    else:
+        print_line(f"Removed {answer['removed']}.")
     raise SystemExit(0 if answer["removed"] else 1)
 
 
@@ -139,7 +147,10 @@ def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
             except Mistake as error:
                 raise Mistake(f"line {chunk[error.position][0]}: {error.message}") from None
             totals = {key: count + answer[key] for key, count in totals.items()}
-    print_json(totals) if as_json else print_line(f"Imported {totals['imported']:,}.")
+    if as_json:
+        print_json(totals)
+    else:
+        print_line(f"Imported {totals['imported']:,}.")
     if totals["without_effect"]:
         print_warning(f"{totals['without_effect']:,} have no effect here; `override list` says why")
 

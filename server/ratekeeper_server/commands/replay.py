@@ -112,10 +112,8 @@ def replay(
 
     if html and not os.access(html.parent, os.W_OK):
         raise click.UsageError(printable(f"--html: cannot write in the folder {html.parent}"))
-    if html and html.resolve() in (
-        *map(Path.resolve, rules),
-        *(Path(log).resolve() for log in logs),
-    ):
+    inputs = [*rules, *map(Path, logs)]
+    if html and html.resolve() in map(Path.resolve, inputs):
         raise click.UsageError("--html would overwrite the log or the rules")
     loaded = load_rules(rules)
     names = [name.decode() for name in loaded.domains]

@@ -124,9 +124,8 @@ def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
             "say which Redis holds the counts: --redis redis://HOST:6379. All instances must "
             "share it. For a single instance, --redis embedded runs a private one."
         )
-    if any(settings[f"tls_{each}"] for each in ("cert", "key", "client_ca")) and not (
-        settings["tls_cert"] and settings["tls_key"]
-    ):
+    wants_tls = settings["tls_cert"] or settings["tls_key"] or settings["tls_client_ca"]
+    if wants_tls and not (settings["tls_cert"] and settings["tls_key"]):
         raise click.UsageError("TLS needs both --tls-cert and --tls-key")
     if not (is_loopback(settings["admin"].host) or settings["admin_token"]):
         raise click.UsageError("an admin port beyond loopback needs --admin-token")

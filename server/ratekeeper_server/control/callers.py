@@ -27,7 +27,7 @@ class Caller(BaseModel):
     def pairs(self) -> list[tuple[bytes, bytes]]:
         for name, value in self.attributes:
             if name == "client_ip" and value and address(_raw(value).split(b",")[-1]) == UNKNOWN:
-                hint = "; for a network, use the rules' access list" * ("/" in value)
+                hint = "; for a network, use the rules' access list" if "/" in value else ""
                 raise ValueError(f"{quoted(value)} is not one address{hint}")
         return [(_raw(name), _raw(value)) for name, value in self.attributes]
 

@@ -93,14 +93,13 @@ class Counters:
         override = None
         if limit is not written:
             override = "exempt" if limit.size == MAX_COST else "rate" if limit.size else "block"
+        terms = override if override in ("exempt", "block") else settings_text(settings_of(limit))
         is_counted = override != "exempt"
         has_slots = limit.algorithm is Algorithm.semaphore and is_counted
         return {
             "limit": limit.label,
             "caller": caller_label(limit, subject, self._secret),
-            "terms": override
-            if override in ("exempt", "block")
-            else settings_text(settings_of(limit)),
+            "terms": terms,
             "remaining": left if is_counted else None,
             "size": limit.size if is_counted else None,
             "reset_after": reset_us / 1e6 if left < limit.size else 0.0,

@@ -42,7 +42,7 @@ async def _examine_redis(store: Store, fleet: Fleet) -> list[Finding]:
     except StoreError as error:
         return [_unreachable("connection", error)]
     for node in nodes:
-        where = f" of {node[0]}:{node[1]}" * (len(nodes) > 1)
+        where = f" of {node[0]}:{node[1]}" if len(nodes) > 1 else ""
         client = store.topology.client(node)
         for check in _version, _latency, _memory, _coverage, _acl:
             try:
@@ -150,7 +150,8 @@ async def _is_allowed(client: Redis, *command: object) -> bool:
 
 async def _may(client: Redis, command: str, key: bytes) -> bool:
     """Valkey also checks the number of arguments, so that is found by trying."""
-    for count in range(command not in ("TIME", "ASKING"), 6):
+    fewest = 0 if command in ("TIME", "ASKING") else 1
+    for count in range(fewest, 6):
         try:
             words = ["", 0] if command == "EVALSHA" else [key] * count
             return await _is_allowed(client, command, *words)

@@ -44,7 +44,8 @@ class Wish(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.rate is not None) + (self.concurrency is not None) + self.exempt + self.block != 1:
+        kinds = self.rate is not None, self.concurrency is not None, self.exempt, self.block
+        if kinds.count(True) != 1:
             raise ValueError("give exactly one of rate, concurrency, exempt and block")
         if self.burst is not None and self.rate is None:
             raise ValueError("a burst goes with a rate")
@@ -100,7 +101,7 @@ def overridden(limit: Limit, terms: Terms) -> Limit:
         return replace(
             limit,
             counter=b"overridden",
-            size=MAX_COST * terms.exempt,
+            size=MAX_COST if terms.exempt else 0,
             reserved=0,
             shadow=terms.exempt,
             on_failure=OnFailure.deny,

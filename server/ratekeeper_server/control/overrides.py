@@ -133,9 +133,8 @@ class Overrides:
             if not key.startswith(RESET)
         }
         shown = self._shown([each for each in found.values() if each])
-        blank = dict.fromkeys(Override.model_fields) | dict.fromkeys(
-            ("domain", "limit", "caller", "terms"), ""
-        )
+        blank: dict[str, Any] = dict.fromkeys(Override.model_fields)
+        blank.update(domain="", limit="", caller="", terms="")
         shown += [
             blank | {"id": key.decode(errors="replace"), "state": UNREADABLE}
             for key, each in found.items()

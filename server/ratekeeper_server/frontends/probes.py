@@ -13,7 +13,10 @@ PUBLIC: Final = "healthcheck", "livez"  # they need no token
 
 def routes(health: Health, scrape: Callable[[], Awaitable[bytes]]) -> dict[str, Handler]:
     def healthcheck(request: Request) -> None:
-        request.respond_with_text(*(200, "OK") if health.serving else (503, "not ready"))
+        if health.serving:
+            request.respond_with_text(200, "OK")
+        else:
+            request.respond_with_text(503, "not ready")
 
     async def metrics(request: Request) -> None:
         request.respond(200, [("Content-Type", CONTENT_TYPE_LATEST)], await scrape())

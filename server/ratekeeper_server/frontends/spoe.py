@@ -32,7 +32,9 @@ class _Check(GatewayCheck):
         variables: list[tuple[str, bytes | int]]
         if decision.allowed:
             variables = [(_VARIABLES[name], value.encode()) for name, value in headers]
-            variables += [("verdict", b"allow"), *[("lease", lease.encode())] * bool(lease)]
+            variables.append(("verdict", b"allow"))
+            if lease:
+                variables.append(("lease", lease.encode()))
         elif decision.response.drop:
             variables = [("verdict", b"drop")]
         else:

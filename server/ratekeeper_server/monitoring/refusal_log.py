@@ -28,14 +28,7 @@ class RefusalLog:
             others = self._unlogged if position == len(shown) else 0
             self._unlogged -= others
             fields = {"domain": domain, "limit": limit, "caller": caller, "refused": count}
-            log.log(
-                self._level,
-                "%r refused %d of %s%s",
-                *(
-                    f"{domain}/{limit}",
-                    count,
-                    caller,
-                    f" ({others:,} more are not logged)" * bool(others),
-                ),
-                extra={"fields": fields},
-            )
+            name = f"{domain}/{limit}"
+            more = f" ({others:,} more are not logged)" if others else ""
+            message = "%r refused %d of %s%s"
+            log.log(self._level, message, name, count, caller, more, extra={"fields": fields})

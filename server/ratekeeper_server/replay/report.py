@@ -30,10 +30,9 @@ class LimitReport:
     most_refused: list[Caller] = field(default_factory=list)
 
     def sparing_text(self) -> str | None:
-        has_burst = self.sparing_burst is not None
-        return (
-            f"{self.sparing_rate}, burst {self.sparing_burst}" if has_burst else self.sparing_rate
-        )
+        if self.sparing_burst is None:
+            return self.sparing_rate
+        return f"{self.sparing_rate}, burst {self.sparing_burst}"
 
 
 @dataclass

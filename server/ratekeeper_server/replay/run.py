@@ -104,7 +104,7 @@ class _Replay:
         add_refused_callers(self._journal, named or self._rules, self._reports, options.top)
         lacks = self._matcher.lacks(self._seen)
         for limit, each in zip(self._rules, self._reports, strict=True):
-            each.lacks = lacks.get(limit.label, [])
+            each.lacks = list(lacks.get(limit.label, ()))
             if limit.label in self._untimed:
                 each.lacks.append("duration")
         report.warnings = [*self._matcher.warnings(self._seen), *self._warnings()]

@@ -29,8 +29,7 @@ def time_us(text: str) -> int:
             found = (moment - _EPOCH) // _MICROSECOND
         else:
             number = float(text)
-            scale = 1e6 if number < 1e11 else 1e3 if number < 1e14 else 1 if number < 1e17 else 1e-3
-            found = round(number * scale)
+            found = round(number * _unit_us(number))
     except (KeyError, ValueError, OverflowError):
         raise Unreadable(
             "the time is not ISO 8601, a Unix time or like 10/Oct/2025:13:55:36 +0000"
@@ -38,6 +37,14 @@ def time_us(text: str) -> int:
     if not _FIRST_US <= found < _LAST_US:
         raise Unreadable("the time is not between 1980 and 2100")
     return found
+
+
+def _unit_us(unix_time: float) -> float:
+    """Seconds, milliseconds, microseconds or nanoseconds."""
+    for below, unit_us in (1e11, 1e6), (1e14, 1e3), (1e17, 1):
+        if unix_time < below:
+            return unit_us
+    return 1e-3
 
 
 def time_text(moment_us: int) -> str:

@@ -170,11 +170,8 @@ class _Connection(Connection):
         if self._parser is None:
             return
         request = Request()
-        request._connection, request.keep_alive, request.is_too_large = (
-            self,
-            not is_last,
-            is_too_large,
-        )
+        request._connection = self
+        request.keep_alive, request.is_too_large = not is_last, is_too_large
         request.method, request.rest = self._parser.get_method(), self._url
         request.headers, request.body = self._headers, b"".join(self._body)
         self._reset()

@@ -54,8 +54,8 @@ class LiveRules:
 
     def poll(self, is_asked: bool = False) -> None:
         now = self._look()
-        # A file that is still changing may be half written.
-        if is_asked or self._loaded_from != now == self._last_seen:
+        is_settled = now == self._last_seen  # a file that is still changing may be half written
+        if is_asked or (is_settled and now != self._loaded_from):
             self._reload()
         self._last_seen = now
 

@@ -40,7 +40,7 @@ class Store:
         except ValueError as error:
             raise StoreUnfit(error) from None
         self._connections: dict[Node, tuple[AbstractConnection, float]] = {}
-        self._following: asyncio.Task[None] | None = None
+        self._following: asyncio.Task[None] | None = None  # the loop keeps only a weak reference
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
@@ -147,9 +147,8 @@ class Store:
             try:
                 return await self.topology.client(node).execute_command(*command)
             except exceptions.AskError as error:  # or MovedError
-                elsewhere = self.topology.client((error.host or node[0], error.port)).pipeline(
-                    False
-                )
+                node = error.host or node[0], error.port
+                elsewhere = self.topology.client(node).pipeline(transaction=False)
                 elsewhere.execute_command("ASKING")
                 elsewhere.execute_command(*command)
                 return (await elsewhere.execute())[1]

@@ -144,7 +144,8 @@ class Topology:
                     for first, last, *servers in ranges:
                         nodes = [((name or b"").decode() or host, at) for name, at, *_ in servers]
                         self._nodes += [node for node in nodes if node not in self._nodes]
-                        owners += nodes[:1] * (first <= slot <= last)
+                        if first <= slot <= last:
+                            owners += nodes[:1]
                 # A node that is cut off goes on naming itself.
                 if len(owners) == len(TAGS) and b"cluster_state:ok" in state:
                     self._owners = owners

@@ -171,7 +171,7 @@ class LimitSettings(Spec):
             show_values=self.show_values,
             **fields,
         )
+        if not self.reserve:
+            return whole, whole
         size = self._open_to_all(whole.size)
-        return replace(
-            whole, size=size, reserved=whole.size - size
-        ) if self.reserve else whole, whole
+        return replace(whole, size=size, reserved=whole.size - size), whole

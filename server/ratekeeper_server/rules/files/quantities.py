@@ -26,6 +26,7 @@ _SPELLINGS_US: Final = {
     for unit, length_us in {"millisecond": 1000, **UNITS_US}.items()
     for spelling in (unit, f"{unit}s", *_SHORT[unit].split())
 }
+_MONTHS_IN: Final = {UNITS_US["month"]: 1, UNITS_US["year"]: 12}
 _MAX_TEXT: Final = 80
 _GROUPED: Final = re.compile(r"[1-9][0-9]{0,2}([,_'\s])[0-9]{3}(\1[0-9]{3})*(\.[0-9]+)?")
 _DECIMAL: Final = re.compile(r"[0-9]+(\.[0-9]+)?|\.[0-9]+")
@@ -96,10 +97,17 @@ def rate(text: str) -> Rate:
         raise ValueError(f"{quoted(text)} has a count above {MAX_COUNT:,}, or too many digits")
     if period_us * count.denominator > MAX_PERIOD_US:
         raise ValueError(f"{quoted(text)} has too many decimals; use a longer period")
-    span = _SPAN.fullmatch(parts[2])
-    unit_us = _SPELLINGS_US[span[2].lower()] if span else period_us + 1
-    months = {UNITS_US["month"]: 1, UNITS_US["year"]: 12}.get(unit_us, 0)
-    return Rate(count, period_us, 0 if period_us % unit_us else period_us // unit_us * months)
+    return Rate(count, period_us, _months(parts[2], period_us))
+
+
+def _months(period: str, period_us: int) -> int:
+    """0 unless the period is written as whole months or years."""
+    span = _SPAN.fullmatch(period)
+    if not span:
+        return 0
+    unit_us = _SPELLINGS_US[span[2].lower()]
+    units, rest = divmod(period_us, unit_us)
+    return 0 if rest else units * _MONTHS_IN.get(unit_us, 0)
 
 
 def share(text: str) -> Fraction:

@@ -20,11 +20,8 @@ from ratekeeper_server.rules.files.yaml_reader import Map
 from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.text import quoted, suggest
 
-_MAY_BE_BLANK: Final = {
-    "limits",
-    "access",
-    "trusted_proxies",
-}  # as when all items are commented out
+# As when all their items are commented out.
+_MAY_BE_BLANK: Final = {"limits", "access", "trusted_proxies"}
 _EXPECTED: Final = {
     "bool_parsing": "true or false",
     "bool_type": "true or false",

@@ -40,9 +40,8 @@ class Rule:
     unlimited: bool = False
     replaces: tuple[str, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)
-    reserve: "tuple[AttributeReader, Privilege, Rule] | None" = (
-        None  # and the rule that includes it
-    )
+    # Who may use the reserve, and the rule that includes it.
+    reserve: "tuple[AttributeReader, Privilege, Rule] | None" = None
 
 
 NO_RULE: Final = Rule()

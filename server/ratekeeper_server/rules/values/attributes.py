@@ -59,17 +59,18 @@ class AttributeReader:
         kinds = {name.partition(b":")[0] for name in self._names if b":" in name}
         self._wants_query, self._wants_headers = b"query" in kinds, bool(kinds - {b"query"})
         # Unbound, so that a reader is freed without the cycle collector.
-        special = {
-            CLIENT_IP: CLIENT_IP in self._names and AttributeReader._client_ip,
-            b"remote_address": CLIENT_IP in self._names and AttributeReader._client_ip,
-            b"method": b"method" in self._names and AttributeReader._method,
-            b"host": b"host" in self._names and AttributeReader._host,
-            b"path": (b"path" in self._names or self._wants_query) and AttributeReader._path,
-            b"header:cookie": b"cookie" in kinds and AttributeReader._cookies,
-        }
-        self._special: dict[bytes, Callable[[AttributeReader, Attributes, bytes], None]] = {
-            name: read for name, read in special.items() if callable(read)
-        }
+        special: dict[bytes, Callable[[AttributeReader, Attributes, bytes], None]] = {}
+        if CLIENT_IP in self._names:
+            special[CLIENT_IP] = special[b"remote_address"] = AttributeReader._client_ip
+        if b"method" in self._names:
+            special[b"method"] = AttributeReader._method
+        if b"host" in self._names:
+            special[b"host"] = AttributeReader._host
+        if b"path" in self._names or self._wants_query:
+            special[b"path"] = AttributeReader._path
+        if b"cookie" in kinds:
+            special[b"header:cookie"] = AttributeReader._cookies
+        self._special = special
 
     def read(self, pairs: Pairs) -> Attributes:
         found: Attributes = {}

@@ -43,7 +43,9 @@ def _spellings(name: bytes, text: str) -> list[bytes]:
         raise ValueError(f"{quoted(text)} must be one path, starting with / or *")
     if re.search(r"/(\{\w+\}|<[\w:]+>|:\w+)(/|$)", text):
         raise ValueError(f"{quoted(text)} has a route parameter; write * in its place")
-    path = spelling.path_readings(value)[0][value.startswith(b"*") :]
+    path = spelling.path_readings(value)[0]
+    if value.startswith(b"*"):
+        path = path.removeprefix(b"/")  # which the reading has added
     # Most servers take /login/ for /login.
     return [path] if path.endswith(b"*") else [path.rstrip(b"/"), path.rstrip(b"/") + b"/"]
 

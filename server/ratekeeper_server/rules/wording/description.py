@@ -36,12 +36,8 @@ def settings_of(limit: Limit) -> dict[str, object]:
     settings: dict[str, object] = {"concurrency": size}
     if limit.algorithm is not Algorithm.semaphore:
         settings = {"rate": rate_text(limit, limit.count), "algorithm": limit.algorithm.name}
-    bursts = {
-        Algorithm.token_bucket: size != limit.count and size,
-        Algorithm.leaky_bucket: size - 1,
-    }
     others = {
-        "burst": size and bursts.get(limit.algorithm),
+        "burst": _burst(limit, size),
         "timezone": limit.calendar and limit.calendar.zone,
         "lease": limit.lease_us and duration_text(limit.lease_us),
         "cost": limit.fixed_cost,
@@ -51,10 +47,22 @@ def settings_of(limit: Limit) -> dict[str, object]:
         "shadow": limit.shadow,
         "quota_mode": limit.quota,
         "on_failure": limit.on_failure.name != "error" and limit.on_failure.name,
-        "response": limit.response != Response()
-        and ("drop" if limit.response.drop else limit.response.status),
+        "response": _response(limit.response),
     }
     return settings | {key: value for key, value in others.items() if value}
+
+
+def _burst(limit: Limit, size: int) -> int:
+    """0 for the default."""
+    if limit.algorithm is Algorithm.leaky_bucket:
+        return max(size - 1, 0)
+    return size if limit.algorithm is Algorithm.token_bucket and size != limit.count else 0
+
+
+def _response(response: Response) -> str | int | None:
+    if response == Response():
+        return None
+    return "drop" if response.drop else response.status
 
 
 def settings_text(settings: dict[str, object]) -> str:
@@ -66,14 +74,10 @@ def settings_text(settings: dict[str, object]) -> str:
 
 
 def choices_text(name: bytes, choices: Choices) -> str:
-    # A path is kept both with and without its final slash.
-    twins = {
-        each + b"/" for each in choices if name == b"path" and isinstance(each, bytes) and each
-    }
-    texts = [
-        _network_text(each) if isinstance(each, tuple) else text_of(each)
-        for each in choices - twins - ({b""} if name == b"path" else set())
-    ]
+    if name == b"path":  # which is kept both with and without its final slash
+        twins = {each + b"/" for each in choices if isinstance(each, bytes) and each}
+        choices -= {b"", *twins}
+    texts = [_network_text(each) if isinstance(each, tuple) else text_of(each) for each in choices]
     return listing(sorted(texts), " or ")
 
 

@@ -121,14 +121,13 @@ def _explain_list(domain: LimitList, pairs: Descriptor) -> Explanation:
 
 
 def _values(attributes: Attributes, name: bytes) -> list[str]:
-    return [
-        text_of(value)
-        if isinstance(value, bytes)
-        else "not an address"
-        if value == UNKNOWN
-        else address_text(value)
-        for value, _ in attributes[name]
-    ]
+    return [_value_text(value) for value, _ in attributes[name]]
+
+
+def _value_text(value: bytes | int) -> str:
+    if isinstance(value, bytes):
+        return text_of(value)
+    return "not an address" if value == UNKNOWN else address_text(value)
 
 
 def _unmet(attributes: Attributes, name: bytes, choices: Choices) -> str:

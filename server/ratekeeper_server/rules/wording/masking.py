@@ -32,4 +32,4 @@ def _value(limit: Limit, name: bytes, value: bytes, secret: bytes) -> str:
 
 def _text(value: bytes) -> str:
     text = printable(text_of(value[:_LONGEST]))
-    return text + "..." * (len(value) > _LONGEST)
+    return f"{text}..." if len(value) > _LONGEST else text
