@@ -114,6 +114,8 @@ S = TypeVar("S", bound=Spec)
 
 
 def check(model: type[S], file: str, document: Any, warnings: list[Problem]) -> S:
+    """Raises RulesError."""
+
     def warn(line: int, message: str) -> None:
         warnings.append(Problem(file, line, message))
 

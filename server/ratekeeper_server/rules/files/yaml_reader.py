@@ -38,7 +38,7 @@ class Items(list[Any]):
 
 
 def read_documents(file: str, content: bytes, warnings: list[Problem]) -> list[Any]:
-    """The documents of a file, without the empty ones."""
+    """The documents of a file, without the empty ones. Raises RulesError."""
     reader = _Reader(file, yaml.parse(content, yaml.CSafeLoader), warnings)
     try:
         return [document for document in reader.documents() if document is not None]

@@ -186,7 +186,7 @@ class DescriptorTree:
         return (each for each in self.matches(pairs) if name in (None, each[0].label, each[0].name))
 
     def charges(self, descriptors: list[list[tuple[bytes, bytes]]]) -> list[Charge]:
-        """For a request of Envoy's with these descriptors, at the usual cost."""
+        """What Envoy would be charged for these descriptors, for `explain` and `replay`."""
         rules, charges = [], []
         for pairs in descriptors:
             rule, subject = self.match(list(map(_Pair._make, pairs)))
