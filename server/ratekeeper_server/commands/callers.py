@@ -5,16 +5,22 @@ from typing import Any
 
 import click
 
+from ratekeeper_server.commands.arguments import pairs_argument
 from ratekeeper_server.commands.output import print_json, print_line, print_table
-from ratekeeper_server.commands.remote import EXIT_CODES, Remote, asks_server, attributes_of
+from ratekeeper_server.commands.remote import (
+    EXIT_CODES,
+    USUAL_EXITS,
+    Remote,
+    asks_server,
+    attributes_of,
+)
 
-_pairs = click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
 _limit = click.option("--limit", metavar="NAME", help="Only this limit.")
 
 
 @click.command(epilog=f"Exits with 0 if it is allowed, 1 if it is refused, {EXIT_CODES}.")
 @click.argument("domain")
-@_pairs
+@pairs_argument
 @click.option("--cost", type=click.IntRange(0), default=1, show_default=True, help="0 only looks.")
 @asks_server
 def check(remote: Remote, as_json: bool, domain: str, pairs: tuple[str, ...], cost: int) -> None:
@@ -38,9 +44,9 @@ def check(remote: Remote, as_json: bool, domain: str, pairs: tuple[str, ...], co
     raise SystemExit(0 if answer["allowed"] else 1)
 
 
-@click.command(epilog=f"Exits with 0, or with {EXIT_CODES}.")
+@click.command(epilog=USUAL_EXITS)
 @click.argument("domain")
-@_pairs
+@pairs_argument
 @_limit
 @asks_server
 def inspect(
@@ -54,12 +60,15 @@ def inspect(
       ratekeeper inspect shop client_ip=192.0.2.1
     """
     answer = remote.call("inspect", domain=domain, attributes=attributes_of(pairs), limit=limit)
-    print_json(answer) if as_json else _print_states(answer["limits"])
+    if as_json:
+        print_json(answer)
+    else:
+        _print_states(answer["limits"])
 
 
-@click.command(epilog=f"Exits with 0, or with {EXIT_CODES}.")
+@click.command(epilog=USUAL_EXITS)
 @click.argument("domain")
-@_pairs
+@pairs_argument
 @_limit
 @click.option("--everyone", is_flag=True, help="Clear every caller of the limit.")
 @asks_server
@@ -94,20 +103,25 @@ def _span(seconds: float) -> str:
     return " ".join([f"{count}{unit}" for count, unit in parts if count][:2])
 
 
+def _notes(state: dict[str, Any]) -> str:
+    notes = []
+    if state["banned_for"]:
+        notes.append(f"banned for {_span(state['banned_for'])}")
+    elif state["retry_after"]:
+        notes.append(f"retry in {_span(state['retry_after'])}")
+    if state["slots_held"]:
+        notes.append(f"{state['slots_held']} slots held")
+    if state["override"]:
+        notes.append("overridden")
+    if state["shadow"]:
+        notes.append("in shadow")
+    return ", ".join(notes)
+
+
 def _print_states(states: list[dict[str, Any]]) -> None:
     rows = []
     for each in states:
-        notes = {
-            f"banned for {_span(each['banned_for'] or 0)}": each["banned_for"],
-            f"retry in {_span(each['retry_after'] or 0)}": each["retry_after"]
-            and not each["banned_for"],
-            f"{each['slots_held']} slots held": each["slots_held"],
-            "overridden": each["override"],
-            "in shadow": each["shadow"],
-        }
         left = "" if each["size"] is None else f"{each['remaining']:,} of {each['size']:,}"
-        state = ", ".join(text for text, applies in notes.items() if applies)
-        rows.append(
-            (each["limit"], each["caller"], each["terms"], left, _span(each["reset_after"]), state)
-        )
+        full_in = _span(each["reset_after"])
+        rows.append((each["limit"], each["caller"], each["terms"], left, full_in, _notes(each)))
     print_table(["limit", "caller", "terms", "left", "full in", "state"], rows)

@@ -7,9 +7,11 @@ from typing import Any, BinaryIO, Final
 
 import click
 
+from ratekeeper_server.commands.arguments import pairs_argument
 from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
 from ratekeeper_server.commands.remote import (
     EXIT_CODES,
+    USUAL_EXITS,
     Mistake,
     Remote,
     asks_server,
@@ -17,7 +19,6 @@ from ratekeeper_server.commands.remote import (
 )
 
 _CHUNK: Final = 250
-_EXITS: Final = f"Exits with 0, or with {EXIT_CODES}."
 
 
 @click.group()
@@ -33,9 +34,9 @@ def _unix_time(text: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-@override.command("set", epilog=_EXITS)
+@override.command("set", epilog=USUAL_EXITS)
 @click.argument("domain")
-@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+@pairs_argument
 @click.option("--limit", metavar="NAME", help="Only this limit. Needed for a rate, if several fit.")
 @click.option("--rate", metavar="RATE", help="Such as 1000/m.")
 @click.option("--burst", type=click.IntRange(0), help="With --rate, as in a rule file.")
@@ -58,10 +59,13 @@ def set_override(remote: Remote, as_json: bool, pairs: tuple[str, ...], **fields
       ratekeeper override set shop client_ip=192.0.2.1 --block --for 2h
     """
     answer = remote.call("override_set", attributes=attributes_of(pairs), **fields)
-    print_json(answer) if as_json else _print(answer["overrides"])
+    if as_json:
+        print_json(answer)
+    else:
+        _print(answer["overrides"])
 
 
-@override.command("list", epilog=_EXITS)
+@override.command("list", epilog=USUAL_EXITS)
 @click.argument("domain", required=False)
 @asks_server
 def list_overrides(remote: Remote, as_json: bool, domain: str | None) -> None:
@@ -69,13 +73,15 @@ def list_overrides(remote: Remote, as_json: bool, domain: str | None) -> None:
     found = [each for each in _all(remote) if domain in (None, each["domain"])]
     if as_json:
         print_json({"overrides": found})
+    elif found:
+        _print(found)
     else:
-        _print(found) if found else print_line("There are no overrides.")
+        print_line("There are no overrides.")
 
 
 @override.command(epilog=f"Exits with 0, 1 if there was none, {EXIT_CODES}.")
 @click.argument("domain", required=False)
-@click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
+@pairs_argument
 @click.option("--limit", metavar="NAME", help="Only in this limit.")
 @click.option("--id", "ids", multiple=True, metavar="ID", help="As `list` shows it.")
 @asks_server
@@ -94,11 +100,14 @@ def remove(
         {"domain": domain, "attributes": attributes_of(pairs), "limit": limit} if domain else None
     )
     answer = remote.call("override_remove", ids=ids, caller=caller)
-    print_json(answer) if as_json else print_line(f"Removed {answer['removed']}.")
+    if as_json:
+        print_json(answer)
+    else:
+        print_line(f"Removed {answer['removed']}.")
     raise SystemExit(0 if answer["removed"] else 1)
 
 
-@override.command(epilog=_EXITS)
+@override.command(epilog=USUAL_EXITS)
 @asks_server
 def export(remote: Remote, as_json: bool) -> None:
     """Print every override as a line of JSON, for `import`."""
@@ -113,7 +122,7 @@ def export(remote: Remote, as_json: bool) -> None:
         click.echo(json.dumps(given))
 
 
-@override.command("import", epilog=_EXITS)
+@override.command("import", epilog=USUAL_EXITS)
 @click.argument("file", type=click.File("rb"))
 @asks_server
 def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
@@ -138,7 +147,10 @@ def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
             except Mistake as error:
                 raise Mistake(f"line {chunk[error.position][0]}: {error.message}") from None
             totals = {key: count + answer[key] for key, count in totals.items()}
-    print_json(totals) if as_json else print_line(f"Imported {totals['imported']:,}.")
+    if as_json:
+        print_json(totals)
+    else:
+        print_line(f"Imported {totals['imported']:,}.")
     if totals["without_effect"]:
         print_warning(f"{totals['without_effect']:,} have no effect here; `override list` says why")
 

@@ -14,10 +14,11 @@ from ratekeeper_server.commands.arguments import (
     load_rules,
     option,
     parse_pairs,
+    rules_argument,
 )
 from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
 from ratekeeper_server.commands.progress import Progress
-from ratekeeper_server.rules.problems import printable
+from ratekeeper_server.text import listing, printable
 
 if TYPE_CHECKING:
     from ratekeeper_server.replay.report import Report
@@ -27,9 +28,7 @@ _TOO_MANY_REFUSED: Final = 3
 
 
 @click.command()
-@click.argument(
-    "rules", nargs=-1, required=True, envvar="RATEKEEPER_RULES", type=click.Path(path_type=Path)
-)
+@rules_argument(required=True)
 @option(
     "--log",
     "logs",
@@ -110,14 +109,11 @@ def replay(
     Exits with 0 after a replay, 1 if the rules or the log cannot be used, and 2 for bad usage.
     """
     from ratekeeper_server.replay import ReplayError, page, run
-    from ratekeeper_server.rules.description import listing
 
     if html and not os.access(html.parent, os.W_OK):
         raise click.UsageError(printable(f"--html: cannot write in the folder {html.parent}"))
-    if html and html.resolve() in (
-        *map(Path.resolve, rules),
-        *(Path(log).resolve() for log in logs),
-    ):
+    inputs = [*rules, *map(Path, logs)]
+    if html and html.resolve() in map(Path.resolve, inputs):
         raise click.UsageError("--html would overwrite the log or the rules")
     loaded = load_rules(rules)
     names = [name.decode() for name in loaded.domains]

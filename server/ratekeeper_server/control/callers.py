@@ -6,11 +6,10 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Limit
-from ratekeeper_server.rules.addresses import UNKNOWN, address
-from ratekeeper_server.rules.charges import Match
-from ratekeeper_server.rules.description import listing
 from ratekeeper_server.rules.loader import Domain, Rules
-from ratekeeper_server.rules.problems import quoted, suggest
+from ratekeeper_server.rules.matching.charges import Match
+from ratekeeper_server.rules.values.addresses import UNKNOWN, address
+from ratekeeper_server.text import listing, quoted, suggest
 
 
 class NotFound(ValueError):
@@ -28,15 +27,14 @@ class Caller(BaseModel):
     def pairs(self) -> list[tuple[bytes, bytes]]:
         for name, value in self.attributes:
             if name == "client_ip" and value and address(_raw(value).split(b",")[-1]) == UNKNOWN:
-                hint = "; for a network, use the rules' access list" * ("/" in value)
+                hint = "; for a network, use the rules' access list" if "/" in value else ""
                 raise ValueError(f"{quoted(value)} is not one address{hint}")
         return [(_raw(name), _raw(value)) for name, value in self.attributes]
 
     def rules(self, rules: Rules) -> Domain:
         if domain := rules.domains.get(_raw(self.domain)):
             return domain
-        hint = suggest(self.domain, [each.decode() for each in rules.domains])
-        raise NotFound(f"the rules have no domain {quoted(self.domain)}; {hint}")
+        raise NotFound(rules.why_no_domain(self.domain))
 
     def named_limits(self, rules: Rules) -> list[Limit]:
         limits = self.rules(rules).limits

@@ -1,9 +1,9 @@
 """Checks, inspects and resets a caller's counts."""
 
-import logging
 import os
 from typing import Any
 
+from ratekeeper_server.control import audit
 from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.override import Generation
 from ratekeeper_server.control.override_table import RESET, OverrideTable
@@ -20,14 +20,11 @@ from ratekeeper_server.model import (
     Outcome,
     join,
 )
-from ratekeeper_server.rules.charges import Denied, Match, taking, without_slots
-from ratekeeper_server.rules.description import settings_of, settings_text
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.rules.masking import caller_label
-from ratekeeper_server.rules.problems import printable
+from ratekeeper_server.rules.matching.charges import Denied, Match, taking, without_slots
+from ratekeeper_server.rules.wording.description import settings_of, settings_text
+from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
-
-audit = logging.getLogger("ratekeeper_server.audit")
 
 
 class Check(Caller):
@@ -96,14 +93,13 @@ class Counters:
         override = None
         if limit is not written:
             override = "exempt" if limit.size == MAX_COST else "rate" if limit.size else "block"
+        terms = override if override in ("exempt", "block") else settings_text(settings_of(limit))
         is_counted = override != "exempt"
         has_slots = limit.algorithm is Algorithm.semaphore and is_counted
         return {
             "limit": limit.label,
             "caller": caller_label(limit, subject, self._secret),
-            "terms": override
-            if override in ("exempt", "block")
-            else settings_text(settings_of(limit)),
+            "terms": terms,
             "remaining": left if is_counted else None,
             "size": limit.size if is_counted else None,
             "reset_after": reset_us / 1e6 if left < limit.size else 0.0,
@@ -125,7 +121,7 @@ class Counters:
             for key in self._store.script.keys_of(charge):
                 await self._store.call(self._store.script.tag(charge), "UNLINK", key)
             caller = caller_label(limit, subject, self._secret)
-            audit.info("%s", printable(f"{by} reset {caller} in {limit.domain}/{limit.label}"))
+            audit.record(by, f"reset {caller} in {limit.domain}/{limit.label}")
             done.append({"limit": limit.label, "caller": caller})
         return {"limits": done}
 
@@ -140,7 +136,7 @@ class Counters:
             )
             record_id = RESET + join(limit.domain.encode(), limit.label.encode()).hex().encode()
             await self._table.stored.write([(record_id, b"", record.model_dump_json().encode())])
-            audit.info("%s", printable(f"{by} reset everyone in {limit.domain}/{limit.label}"))
+            audit.record(by, f"reset everyone in {limit.domain}/{limit.label}")
             done.append({"limit": limit.label, "caller": "everyone"})
         await self._table.refresh()
         return {"limits": done}

@@ -9,11 +9,12 @@ from typing import Annotated, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from ratekeeper_server.model import MAX_COST, Algorithm, Limit, OnFailure, join
-from ratekeeper_server.rules.limit_settings import LimitSettings
-from ratekeeper_server.rules.problems import RulesError
-from ratekeeper_server.rules.spec import check
+from ratekeeper_server.rules.files.limit_settings import LimitSettings
+from ratekeeper_server.rules.files.spec import check_fields
 
 _LAST_SECOND = 253_402_300_799  # of the year 9999
+
+OverrideId = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
 class Terms(NamedTuple):
@@ -43,7 +44,8 @@ class Wish(BaseModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.rate is not None) + (self.concurrency is not None) + self.exempt + self.block != 1:
+        kinds = self.rate is not None, self.concurrency is not None, self.exempt, self.block
+        if kinds.count(True) != 1:
             raise ValueError("give exactly one of rate, concurrency, exempt and block")
         if self.burst is not None and self.rate is None:
             raise ValueError("a burst goes with a rate")
@@ -53,11 +55,18 @@ class Wish(BaseModel):
 class Override(Wish):
     """Format 1. The caller's values are not in it, but for those that `caller` may show."""
 
-    id: Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
+    id: OverrideId
     domain: str
     limit: str
     scope: str  # tells whether `per` and the secret are still what the id was made with
     caller: str
+
+
+def read_override(record: bytes) -> Override | None:
+    try:
+        return Override.model_validate_json(record)
+    except ValueError:
+        return None
 
 
 class Generation(BaseModel):
@@ -92,7 +101,7 @@ def overridden(limit: Limit, terms: Terms) -> Limit:
         return replace(
             limit,
             counter=b"overridden",
-            size=MAX_COST * terms.exempt,
+            size=MAX_COST if terms.exempt else 0,
             reserved=0,
             shadow=terms.exempt,
             on_failure=OnFailure.deny,
@@ -129,9 +138,6 @@ def overridden(limit: Limit, terms: Terms) -> Limit:
 
 
 def _compiled(settings: dict[str, str]) -> Limit:
-    try:
-        spec = check(LimitSettings, "", settings, [])
-    except RulesError as error:
-        raise ValueError("; ".join(each.message for each in error.problems)) from None
+    spec = check_fields(LimitSettings, settings)
     spec.check_settings()
     return spec.compile(b"", "")[0]

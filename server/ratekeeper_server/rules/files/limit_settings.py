@@ -8,11 +8,10 @@ from typing import Annotated, Any, Final
 from zoneinfo import available_timezones
 
 from ratekeeper_server.model import UNITS_US, Algorithm, Calendar, Limit, OnFailure, Response
-from ratekeeper_server.rules.condition_spec import WhenText
-from ratekeeper_server.rules.problems import quoted
-from ratekeeper_server.rules.quantities import Rate, share
-from ratekeeper_server.rules.response_spec import ResponseText
-from ratekeeper_server.rules.spec import (
+from ratekeeper_server.rules.files.condition_spec import WhenText
+from ratekeeper_server.rules.files.quantities import Rate, share
+from ratekeeper_server.rules.files.response_spec import ResponseText
+from ratekeeper_server.rules.files.spec import (
     BadKey,
     Count,
     DurationUs,
@@ -21,6 +20,7 @@ from ratekeeper_server.rules.spec import (
     from_text,
     one_of,
 )
+from ratekeeper_server.text import quoted
 
 _ALGORITHMS: Final = [each.name for each in Algorithm if each.keeps_a_rate]
 _USUAL_RESPONSES: Final = {status: Response(status) for status in (429, 503)}
@@ -171,7 +171,7 @@ class LimitSettings(Spec):
             show_values=self.show_values,
             **fields,
         )
+        if not self.reserve:
+            return whole, whole
         size = self._open_to_all(whole.size)
-        return replace(
-            whole, size=size, reserved=whole.size - size
-        ) if self.reserve else whole, whole
+        return replace(whole, size=size, reserved=whole.size - size), whole

@@ -9,21 +9,15 @@ from os.path import commonprefix
 from typing import AnyStr, Literal, TypeAlias
 
 from ratekeeper_server.model import Limit
-from ratekeeper_server.rules.addresses import UNKNOWN, address_text
-from ratekeeper_server.rules.attributes import Attributes
-from ratekeeper_server.rules.charges import Denied, TooLarge
-from ratekeeper_server.rules.conditions import Choices, Index
-from ratekeeper_server.rules.description import (
-    choices_text,
-    listing,
-    name_of,
-    settings_of,
-    text_of,
-)
-from ratekeeper_server.rules.descriptor_tree import Branch, DescriptorTree
-from ratekeeper_server.rules.limit_list import LimitList
-from ratekeeper_server.rules.masking import caller_label
-from ratekeeper_server.rules.problems import quoted
+from ratekeeper_server.rules.matching.charges import Denied, TooLarge
+from ratekeeper_server.rules.matching.descriptor_tree import Branch, DescriptorTree
+from ratekeeper_server.rules.matching.limit_list import LimitList
+from ratekeeper_server.rules.values.addresses import UNKNOWN, address_text
+from ratekeeper_server.rules.values.attributes import Attributes
+from ratekeeper_server.rules.values.conditions import Choices, Index
+from ratekeeper_server.rules.wording.description import choices_text, name_of, settings_of
+from ratekeeper_server.rules.wording.masking import caller_label
+from ratekeeper_server.text import listing, quoted, text_of
 
 Descriptor: TypeAlias = list[tuple[bytes, bytes]]
 
@@ -127,14 +121,13 @@ def _explain_list(domain: LimitList, pairs: Descriptor) -> Explanation:
 
 
 def _values(attributes: Attributes, name: bytes) -> list[str]:
-    return [
-        text_of(value)
-        if isinstance(value, bytes)
-        else "not an address"
-        if value == UNKNOWN
-        else address_text(value)
-        for value, _ in attributes[name]
-    ]
+    return [_value_text(value) for value, _ in attributes[name]]
+
+
+def _value_text(value: bytes | int) -> str:
+    if isinstance(value, bytes):
+        return text_of(value)
+    return "not an address" if value == UNKNOWN else address_text(value)
 
 
 def _unmet(attributes: Attributes, name: bytes, choices: Choices) -> str:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import Generic, TypeAlias, TypeVar
 
-from ratekeeper_server.rules import spelling
-from ratekeeper_server.rules.addresses import Network, Networks, network
-from ratekeeper_server.rules.attributes import CLIENT_IP, Attributes
-from ratekeeper_server.rules.patterns import Patterns
-from ratekeeper_server.rules.problems import quoted
+from ratekeeper_server.rules.values import spelling
+from ratekeeper_server.rules.values.addresses import Network, Networks, network
+from ratekeeper_server.rules.values.attributes import CLIENT_IP, Attributes
+from ratekeeper_server.rules.values.patterns import Patterns
+from ratekeeper_server.text import quoted
 
 T = TypeVar("T")
 
@@ -43,7 +43,9 @@ def _spellings(name: bytes, text: str) -> list[bytes]:
         raise ValueError(f"{quoted(text)} must be one path, starting with / or *")
     if re.search(r"/(\{\w+\}|<[\w:]+>|:\w+)(/|$)", text):
         raise ValueError(f"{quoted(text)} has a route parameter; write * in its place")
-    path = spelling.path_readings(value)[0][value.startswith(b"*") :]
+    path = spelling.path_readings(value)[0]
+    if value.startswith(b"*"):
+        path = path.removeprefix(b"/")  # which the reading has added
     # Most servers take /login/ for /login.
     return [path] if path.endswith(b"*") else [path.rstrip(b"/"), path.rstrip(b"/") + b"/"]
 

@@ -1,6 +1,6 @@
 """Checks a YAML tree against a pydantic model, and words what is wrong for the file's author."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Final, Literal, TypeVar, get_args
 
@@ -15,15 +15,13 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails, PydanticCustomError
 
-from ratekeeper_server.rules import quantities
-from ratekeeper_server.rules.problems import Problem, RulesError, quoted, suggest
-from ratekeeper_server.rules.yaml_reader import Map
+from ratekeeper_server.rules.files import quantities
+from ratekeeper_server.rules.files.yaml_reader import Map
+from ratekeeper_server.rules.problems import Problem, RulesError
+from ratekeeper_server.text import quoted, suggest
 
-_MAY_BE_BLANK: Final = {
-    "limits",
-    "access",
-    "trusted_proxies",
-}  # as when all items are commented out
+# As when all their items are commented out.
+_MAY_BE_BLANK: Final = {"limits", "access", "trusted_proxies"}
 _EXPECTED: Final = {
     "bool_parsing": "true or false",
     "bool_type": "true or false",
@@ -116,6 +114,8 @@ S = TypeVar("S", bound=Spec)
 
 
 def check(model: type[S], file: str, document: Any, warnings: list[Problem]) -> S:
+    """Raises RulesError."""
+
     def warn(line: int, message: str) -> None:
         warnings.append(Problem(file, line, message))
 
@@ -124,6 +124,14 @@ def check(model: type[S], file: str, document: Any, warnings: list[Problem]) -> 
     except ValidationError as error:
         problems = [Problem(file, *_explain(model, document, each)) for each in error.errors()]
         raise RulesError(*problems) from None
+
+
+def check_fields(model: type[S], fields: Mapping[str, str]) -> S:
+    """For settings that come from no file. Raises ValueError."""
+    try:
+        return check(model, "", fields, [])
+    except RulesError as error:
+        raise ValueError("; ".join(each.message for each in error.problems)) from None
 
 
 def _explain(model: type[Spec], document: Any, error: ErrorDetails) -> tuple[int, str]:
