@@ -146,3 +146,10 @@ def test_the_peers_names_under_envoy_env(db, redis_url, write, tmp_path, stack):
         "key2": "user",
     }
     assert found["total_requests"].value == found["response_time_seconds_count"].value == 4
+
+
+def test_a_refusal_by_an_inline_limit_names_it_and_the_address(serve):
+    service = serve(RULES)
+    check(service, "client_ip=192.0.2.1", domain="app", limit={"name": "search", "rate": "0/d"})
+
+    wait_until(lambda: "'app/(inline) search' refused 1 of client_ip=192.0.2.1" in service.log)

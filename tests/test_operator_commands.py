@@ -81,6 +81,7 @@ def test_a_whole_limit_is_reset_everywhere_and_stays_so(service, serve):
         ("reset test --everyone", "name the limit"),
         ("reset test user=1 --limit all", "everyone shares the bucket"),
         ("override set test client_ip=203.0.113.0/24 --block", "use the rules' access list"),
+        ("override set test user=#9f2c41d0 --block", "is a masked value"),
         ("check test user", "not key=value"),
     ],
 )
@@ -142,3 +143,15 @@ def test_the_admin_token(serve, write):
     service = serve(RULES, "--admin-token", "s3cret")
     assert "RATEKEEPER_ADMIN_TOKEN" in run(service, "inspect test user=1").stderr
     assert run(service, "inspect test user=1 --admin-token s3cret").returncode == 0
+
+
+def test_the_doctor_hears_of_mistakes_that_only_traffic_shows(serve):
+    service = serve(RULES, "--prefix", "apart")
+    serve(RULES, "--prefix", "apart", "--secret", "other")
+    assert passes(service, "user=kim", domain="tset")
+    assert not all(passes(service, "path=/api") for _ in range(11))
+    wait_until(lambda: "lack user" in service.log)
+
+    shown = run(service, "doctor").stdout
+    for words in "the domain `tset`", "test/api refused requests that lack user", "secrets differ":
+        assert words in shown

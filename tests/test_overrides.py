@@ -54,6 +54,7 @@ def test_a_rate_reaches_every_instance_and_applies_to_what_is_used(service, serv
     assert "set rate 25/d for user=#" in service.log
     assert "secret" not in service.log + repr(db.hgetall("rk1{18}:overrides")) + repr(listed(other))
     assert db.ttl("rk1{18}:overrides") == -1
+    assert "a restart can lose overrides" in run(other, "doctor").stdout
 
 
 def test_exempt_and_block_leave_the_count_alone(service):
@@ -244,3 +245,29 @@ def test_overrides_on_a_cluster_that_is_migrating_and_lacks_a_shard(serve, stack
     wait_until(lambda: not error_of(check, later, "path=/api user=kim"))
     assert not check(later, "path=/api user=kim").allowed
     assert len(listed(later)) == 3
+
+
+def test_an_older_override_returns_after_a_shorter_one(service, db):
+    caller = "override set test user=kim --limit api"
+    run(service, f"{caller} --rate 30/d --note contract", check=True)
+    run(service, f"{caller} --exempt --for 1h", check=True)
+    [made] = result(service, f"{caller} --block --for 1s")["overrides"]
+    assert made["terms"] == "block; then exempt; then rate 30/d"
+
+    wait_until(lambda: b"block" not in db.hget("rk1{18}:overrides", made["id"]))
+    assert admitted(service, "path=/api user=kim") == 60
+    exported = run(service, "override export").stdout
+    db.flushall()
+    run(service, "override import -", input=exported, check=True)
+    assert [(each["terms"], each["then"][0]["note"]) for each in listed(service)] == [
+        ("exempt; then rate 30/d", "contract")
+    ]
+    assert result(service, f"{caller} --rate 5/d")["overrides"][0]["terms"] == "rate 5/d"
+
+
+def test_a_new_rate_lifts_a_ban(serve):
+    service = serve("{domain: test, limits: [{name: a, per: user, rate: 2/d, block_for: 1h}]}")
+    assert admitted(service, "user=kim") == 2
+    run(service, "override set test user=kim --rate 5/d", check=True)
+
+    assert admitted(service, "user=kim") == 3

@@ -1,6 +1,7 @@
-"""What `serve` is told."""
+"""What `serve` is told, and how options are read."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -29,6 +30,15 @@ def is_loopback(host: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def parse_time(text: str) -> float:
+    """As Unix time."""
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError("give a time such as 2030-01-31T18:00Z") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def parse_prefix(text: str) -> str:

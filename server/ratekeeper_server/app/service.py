@@ -92,7 +92,7 @@ class _Service:
             RefusalLog(settings.log_refusals),
             self.fleet,
             self.rules,
-            {"name": name, "worker": worker},
+            {"name": name, "worker": worker, "keys": self.keys.fingerprint},
             self.keys.secret,
         )
         self.health = Health(["ratelimit", envoy.SERVICE, api.SERVICE])
@@ -125,7 +125,7 @@ class _Service:
     def _admin_server(self) -> HttpServer:
         token = self.settings.admin_token.encode()
         counters = Counters(self.rules, self.engine, self.store, self.overrides)
-        overrides = Overrides(self.rules, self.overrides, self.keys.secret)
+        overrides = Overrides(self.rules, self.store, self.overrides)
         site = admin.Admin(self.rules, self.store, self.fleet, counters, overrides, bool(token))
         return HttpServer(site.routes, token, admin.PUBLIC)
 

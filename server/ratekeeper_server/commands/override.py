@@ -1,6 +1,7 @@
 """`ratekeeper override`."""
 
 import json
+import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any, BinaryIO, Final
@@ -17,6 +18,7 @@ from ratekeeper_server.commands.remote import (
     asks_server,
     attributes_of,
 )
+from ratekeeper_server.settings import parse_time
 
 _CHUNK: Final = 250
 
@@ -24,14 +26,6 @@ _CHUNK: Final = 250
 @click.group()
 def override() -> None:
     """Give one caller another rate, exempt it or block it, on every instance."""
-
-
-def _unix_time(text: str) -> float:
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise ValueError("give a time such as 2030-01-31T18:00Z") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 @override.command("set", epilog=USUAL_EXITS)
@@ -45,7 +39,7 @@ def _unix_time(text: str) -> float:
 @click.option("--block", is_flag=True, help="Refuse all its requests that meet the limits.")
 @click.option("--for", "duration", metavar="DURATION", help="End after this long, such as 2h.")
 @click.option(
-    "--until", type=_unix_time, metavar="TIME", help="End then: ISO 8601, by default UTC."
+    "--until", type=parse_time, metavar="TIME", help="End then: ISO 8601, by default UTC."
 )
 @click.option(
     "--note", help="Who it is and why. It is shown as typed; the caller's values are not."
@@ -136,9 +130,11 @@ def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
       {"domain": "shop", "attributes": {"user": "42"}, "limit": "api", "rate": "1000/m"}
     """
     lines = list(_read(file))
+    if not lines:
+        print_warning("the file has no overrides")
     chunks = [lines[at : at + _CHUNK] for at in range(0, len(lines), _CHUNK)]
     for dry_run in True, False:
-        totals = {"imported": 0, "without_effect": 0}
+        totals = {"imported": 0, "without_effect": 0, "ended": 0}
         for chunk in chunks:
             try:
                 answer = remote.call(
@@ -151,6 +147,8 @@ def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
         print_json(totals)
     else:
         print_line(f"Imported {totals['imported']:,}.")
+    if totals["ended"]:
+        print_warning(f"{totals['ended']:,} have ended, and were passed over")
     if totals["without_effect"]:
         print_warning(f"{totals['without_effect']:,} have no effect here; `override list` says why")
 
@@ -160,20 +158,21 @@ def _read(file: BinaryIO) -> Iterator[tuple[int, dict[str, Any]]]:
         text = file.read().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise Mistake("the file is not UTF-8; save it as that") from None
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if not line.strip():
             continue
         try:
             record = json.loads(line, parse_int=str)  # so that a value may be a bare number
         except (ValueError, RecursionError) as error:
+            cause = getattr(error, "msg", "too deep")
             raise Mistake(
-                f"line {number} is not JSON: {getattr(error, 'msg', 'too deep')}"
+                f"line {number} is not JSON ({cause}); write one object on each line"
             ) from None
         if not isinstance(record, dict):
             raise Mistake(f"line {number} must be one JSON object")
         if isinstance(record.get("attributes"), dict):
             record["attributes"] = list(record["attributes"].items())
-        yield number, record
+        yield number, {key: value for key, value in record.items() if value is not None}
 
 
 def _all(remote: Remote) -> list[dict[str, Any]]:

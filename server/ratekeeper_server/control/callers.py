@@ -1,5 +1,6 @@
 """Finds the limits and buckets that an operator means."""
 
+import re
 from itertools import islice
 from typing import Annotated
 
@@ -26,6 +27,8 @@ class Caller(BaseModel):
     @property
     def pairs(self) -> list[tuple[bytes, bytes]]:
         for name, value in self.attributes:
+            if re.fullmatch("#[0-9a-f]{8}", value):
+                raise ValueError(f"{quoted(value)} is a masked value; give the real one")
             if name == "client_ip" and value and address(_raw(value).split(b",")[-1]) == UNKNOWN:
                 hint = "; for a network, use the rules' access list" if "/" in value else ""
                 raise ValueError(f"{quoted(value)} is not one address{hint}")
@@ -34,7 +37,8 @@ class Caller(BaseModel):
     def rules(self, rules: Rules) -> Domain:
         if domain := rules.domains.get(_raw(self.domain)):
             return domain
-        raise NotFound(rules.why_no_domain(self.domain))
+        inline = "limits that callers bring, such as Django's, are beyond these commands"
+        raise NotFound(f"{rules.why_no_domain(self.domain)} ({inline})")
 
     def named_limits(self, rules: Rules) -> list[Limit]:
         limits = self.rules(rules).limits

@@ -17,6 +17,7 @@ from ratekeeper_server.model import (
     TAKE,
     Algorithm,
     Charge,
+    Limit,
     Outcome,
     join,
 )
@@ -48,14 +49,13 @@ class Counters:
         try:
             matches = asked.rules(self._rules.current).matches(asked.pairs)
         except Denied:
-            decision, limits = DENIAL, []
+            decision, limits = DENIAL, list[dict[str, Any]]()
         else:
             await self._table.refresh()
             charges = taking(matches, asked.cost, is_look=not asked.cost)
-            charges = self._table.apply(without_slots(charges, "`ratekeeper check`"))
-            outcomes = await self._engine.ask(charges, is_counted=True) if charges else []
+            charges = without_slots(charges, "")
+            charges, outcomes, limits = await self._ask(charges, is_counted=True)
             decision = decide(charges, outcomes)
-            limits = list(map(self._state, matches, charges, outcomes))
         is_blocked = any(each["override"] == "block" for each in limits)
         return {
             "allowed": decision.allowed,
@@ -69,9 +69,17 @@ class Counters:
     async def inspect(self, asked: Caller) -> dict[str, Any]:
         matches = self._own_and_shared(asked)
         await self._table.refresh()
-        charges = self._table.apply(taking(matches, 0, is_look=True))
-        outcomes = await self._engine.ask(charges, is_counted=False)
-        return {"limits": list(map(self._state, matches, charges, outcomes))}
+        _, _, limits = await self._ask(taking(matches, 0, is_look=True), is_counted=False)
+        return {"limits": limits}
+
+    async def _ask(
+        self, charges: list[Charge], is_counted: bool
+    ) -> tuple[list[Charge], list[Outcome], list[dict[str, Any]]]:
+        """The charges as overrides change them, their outcomes, and both in words."""
+        written = [self._table.since_reset(limit) for limit, _, _, _ in charges]
+        charges = self._table.apply(charges)
+        outcomes = await self._engine.ask(charges, is_counted) if charges else []
+        return charges, outcomes, list(map(self._state, written, charges, outcomes))
 
     def _own_and_shared(self, asked: Caller) -> list[Match]:
         rules = self._rules.current
@@ -87,8 +95,8 @@ class Counters:
             {(limit.label, subject): (limit, subject) for limit, subject in own + met}.values()
         )
 
-    def _state(self, match: Match, charge: Charge, outcome: Outcome) -> dict[str, Any]:
-        written, (limit, subject, _, _) = self._table.since_reset(match[0]), charge
+    def _state(self, written: Limit, charge: Charge, outcome: Outcome) -> dict[str, Any]:
+        limit, subject, _, _ = charge
         flags, left, wait_us, reset_us = outcome
         override = None
         if limit is not written:

@@ -14,6 +14,7 @@ from ratekeeper_server.control.fleet import SILENT_AFTER, Fleet
 from ratekeeper_server.store import overrides, script
 from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.link import StoreError
+from ratekeeper_server.store.overrides import OverrideStore
 
 SLOW_MS: Final = 2.0
 _ALLOWED: Final = "return redis.acl_check_cmd(unpack(ARGV))"
@@ -44,7 +45,7 @@ async def _examine_redis(store: Store, fleet: Fleet) -> list[Finding]:
     for node in nodes:
         where = f" of {node[0]}:{node[1]}" if len(nodes) > 1 else ""
         client = store.topology.client(node)
-        for check in _version, _latency, _memory, _coverage, _acl:
+        for check in _version, _latency, _memory, _coverage, _acl, _persistence:
             try:
                 async with store.attempt():
                     found = await check(client, store, fleet)
@@ -114,6 +115,19 @@ async def _memory(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
     return [memory, eviction]
 
 
+async def _persistence(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
+    is_home = client is await store.client()
+    if (
+        is_home
+        and not (await client.info())["aof_enabled"]
+        and await OverrideStore(store).has_any()
+    ):
+        text = "Redis has no append-only file, so a restart can lose overrides"
+        fix = "turn appendonly on, or keep the output of `ratekeeper override export`"
+        return [Finding("persistence", "warning", text, fix)]
+    return []
+
+
 async def _coverage(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
     setting = "cluster-require-full-coverage"
     with suppress(exceptions.ResponseError):  # hosted services remove CONFIG
@@ -162,7 +176,13 @@ async def _may(client: Redis, command: str, key: bytes) -> bool:
 
 
 def _examine_instances(instances: list[dict[str, Any]]) -> list[Finding]:
-    findings = []
+    findings = [
+        Finding("traffic", "warning", text, "compare the caller's set-up with the rules")
+        for text in sorted({text for each in instances for text in each["notices"]})
+    ]
+    if len({each["keys"] for each in instances if each["silent_for"] <= SILENT_AFTER}) > 1:
+        text = "the instances' secrets differ, so each grants the whole limit"
+        findings.append(Finding("secret", "problem", text, "give all the same --secret"))
     by_version = defaultdict(list)
     for each in instances:
         if each["silent_for"] > SILENT_AFTER:

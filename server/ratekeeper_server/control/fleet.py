@@ -108,6 +108,10 @@ def _instances(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
                     "name": name,
                     "workers": len(workers),
                     "rules_versions": sorted({each["rules"] for each in workers.values()}),
+                    "keys": last["keys"],
+                    "notices": sorted(
+                        {text for each in workers.values() for text in each["notices"]}
+                    ),
                     "uptime": max(each["uptime"] for each in workers.values()),
                     "silent_for": round(time.time() - last["heard_at"], 1),
                     **{kind: sum(each[kind] for each in own) for kind in _FAILURES},

@@ -1,16 +1,19 @@
 """An override as it is stored and exported, and what it makes of a limit."""
 
+import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from hashlib import blake2b
+from math import inf
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from ratekeeper_server.model import MAX_COST, Algorithm, Limit, OnFailure, join
 from ratekeeper_server.rules.files.limit_settings import LimitSettings
 from ratekeeper_server.rules.files.spec import check_fields
+from ratekeeper_server.settings import parse_time
 
 _LAST_SECOND = 253_402_300_799  # of the year 9999
 
@@ -42,6 +45,16 @@ class Wish(BaseModel):
     def terms(self) -> Terms:
         return Terms(self.rate, self.burst, self.concurrency, self.exempt, self.block)
 
+    @property
+    def end(self) -> float:
+        return self.until or inf
+
+    @field_validator("until", mode="before")
+    @classmethod
+    def _read_time(cls, value: object) -> object:
+        is_date = isinstance(value, str) and value[4:5] == "-"
+        return parse_time(str(value)) if is_date else value
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         kinds = self.rate is not None, self.concurrency is not None, self.exempt, self.block
@@ -60,6 +73,22 @@ class Override(Wish):
     limit: str
     scope: str  # tells whether `per` and the secret are still what the id was made with
     caller: str
+    then: Annotated[list[Wish], Field(max_length=100)] = []  # older ones that outlast it
+
+    def with_wishes(self, wishes: list[Wish]) -> "Override | None":
+        """The same caller's, with each wish in turn for as long as it outlasts those before."""
+        lasting: list[Wish] = []
+        for each in wishes:
+            if each.end > (lasting[-1].end if lasting else time.time()):
+                lasting.append(Wish(**each.model_dump(include=set(Wish.model_fields))))
+        return (
+            self.model_copy(update={**dict(lasting[0]), "then": lasting[1:100]})
+            if lasting
+            else None
+        )
+
+    def record(self) -> bytes:
+        return self.model_dump_json(exclude_defaults=True).encode()
 
 
 def read_override(record: bytes) -> Override | None:

@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from hashlib import blake2b
 from heapq import heapify, heappop, heappush
 from math import inf
@@ -22,6 +22,7 @@ from ratekeeper_server.control.override import (
 )
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.model import RELEASE, TAKE, Charge, Limit, join
+from ratekeeper_server.notices import notice
 from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.store.overrides import PAGE, OverrideStore
@@ -36,19 +37,23 @@ _Name = tuple[str, str]  # a domain, and a limit's label
 
 class _Entry(NamedTuple):
     name: _Name
-    terms: Terms
-    until: float
+    periods: tuple[tuple[Terms, float], ...]  # terms and their end; the first ends first
+
+    def terms(self) -> Terms | None:
+        for terms, until in self.periods:
+            if until == inf or until > time.time():
+                return terms
+        return None
+
+    @property
+    def until(self) -> float:
+        return self.periods[0][1]
 
 
 @lru_cache(maxsize=4096)
-def _entry(domain: str, limit: str, terms: Terms, until: float) -> _Entry:
+def _entry(domain: str, limit: str, periods: tuple[tuple[Terms, float], ...]) -> _Entry:
     """Many overrides are alike, and then share one."""
-    return _Entry((domain, limit), terms, until)
-
-
-@cache
-def _warn_of_unreadable() -> None:
-    log.error("an override in Redis cannot be read, and has no effect; `override list` shows it")
+    return _Entry((domain, limit), periods)
 
 
 class _Table:
@@ -66,14 +71,15 @@ class _Table:
                 reset = Generation.model_validate_json(record)
                 self.generations[reset.domain, reset.limit] = reset.generation.encode()
         except ValueError:
-            _warn_of_unreadable()
+            notice("an override cannot be read, and has no effect; `override list` shows it")
 
     def _put_override(self, digest: bytes, record: bytes | None) -> None:
         if old := self.entries.pop(digest, None):
             self.counts[old.name] -= 1
         if record:
             stored = Override.model_validate_json(record)
-            entry = _entry(stored.domain, stored.limit, stored.terms, stored.until or inf)
+            periods = tuple((each.terms, each.end) for each in (stored, *stored.then))
+            entry = _entry(stored.domain, stored.limit, periods)
             self.entries[digest] = entry
             self.counts[entry.name] += 1
             if entry.until < inf:
@@ -114,14 +120,11 @@ class OverrideTable:
                 hasher = hasher.copy()
                 hasher.update(subject)
                 entry = self._table.entries.get(hasher.digest())
-                if (
-                    entry
-                    and entry.until > time.time()
-                    and (action == TAKE or not entry.terms.block)
-                ):
+                terms = entry and entry.terms()
+                if terms and (action == TAKE or not terms.block):
                     with suppress(ValueError):  # the limit has become another kind
-                        limit = overridden(limit, entry.terms)
-                        cost = 0 if entry.terms.exempt else cost
+                        limit = overridden(limit, terms)
+                        cost = 0 if terms.exempt else cost
             adjusted.append((limit, subject, cost, action))
         return adjusted
 
@@ -184,21 +187,20 @@ class OverrideTable:
         self._engine.adjust = self.apply if is_needed else None
 
     async def _purge(self) -> None:
-        """Remove those that have ended, unless someone has just set them again."""
-        endings, ids = self._table.endings, list[bytes]()
-        while endings and endings[0][0] < time.time() and len(ids) < PAGE:
-            ids.append(heappop(endings)[1].hex().encode())
-        if ids:
-            records = zip(ids, await self.stored.read(ids), strict=True)
-            await self.stored.write(
-                [
-                    (record_id, record, b"")
-                    for record_id, record in records
-                    if record and _has_ended(record)
-                ]
-            )
-
-
-def _has_ended(record: bytes) -> bool:
-    override = read_override(record)
-    return override is not None and (override.until or inf) < time.time()
+        """Drop the terms that have ended, unless someone has just changed the record."""
+        endings, due = self._table.endings, list[tuple[float, bytes]]()
+        while endings and endings[0][0] < time.time() and len(due) < PAGE:
+            due.append(heappop(endings))
+        if not due:
+            return
+        ids, changes = [digest.hex().encode() for _, digest in due], []
+        try:
+            for record_id, record in zip(ids, await self.stored.read(ids), strict=True):
+                if record and (old := read_override(record)) and old.end < time.time():
+                    left = old.with_wishes([old, *old.then])
+                    changes.append((record_id, record, left.record() if left else b""))
+            await self.stored.write(changes)
+        except StoreError:
+            for each in due:
+                heappush(endings, each)
+            raise

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Container
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
@@ -19,10 +20,11 @@ from ratekeeper_server.control.override import (
     scope_of,
 )
 from ratekeeper_server.control.override_table import RESET, OverrideTable
-from ratekeeper_server.model import Algorithm, Limit
+from ratekeeper_server.model import TAKE, Algorithm, Limit
 from ratekeeper_server.rules.files.quantities import duration_us
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.wording.masking import caller_label
+from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.overrides import PAGE
 from ratekeeper_server.text import listing
 
@@ -55,20 +57,30 @@ class BadRecord(ValueError):
 
 
 class Overrides:
-    def __init__(self, rules: LiveRules, table: OverrideTable, secret: bytes) -> None:
-        self._rules, self._table, self._secret = rules, table, secret
+    def __init__(self, rules: LiveRules, store: Store, table: OverrideTable) -> None:
+        self._rules, self._store, self._table = rules, store, table
+        self._secret = store.script.keys.secret
 
     async def set(self, asked: NewOverride, by: str) -> dict[str, Any]:
         if asked.until and asked.until <= time.time():
             raise ValueError("that time has passed")
-        overrides = self._made_from(asked)
-        await self._write(overrides)
+        overrides = await self._write(self._made_from(asked))
+        if not (asked.exempt or asked.block):
+            await self._lift_bans(asked, {each.limit for each in overrides})
         for each in overrides:
             until = (
                 f" until {datetime.fromtimestamp(each.until, UTC):%F %T} UTC" if each.until else ""
             )
             audit.record(by, f"set {_words(each)}{until} for {_place(each)}")
         return {"overrides": self._shown(overrides)}
+
+    async def _lift_bans(self, caller: Caller, labels: Container[str]) -> None:
+        """They were earned under the old rate."""
+        script = self._store.script
+        for limit, subject in caller.buckets(self._rules.current):
+            if limit.block_us and limit.label in labels:
+                charge = self._table.since_reset(limit), subject, 0, TAKE
+                await self._store.call(script.tag(charge), "UNLINK", script.keys_of(charge)[1])
 
     def _made_from(self, asked: NewOverride) -> list[Override]:
         wish = asked.model_dump(include=set(Wish.model_fields))
@@ -96,14 +108,18 @@ class Overrides:
             for limit, subject in matches
         ]
 
-    async def _write(self, overrides: list[Override]) -> None:
-        await self._table.stored.write(
-            [
-                (each.id.encode(), b"", each.model_dump_json(exclude_defaults=True).encode())
-                for each in overrides
-            ]
-        )
+    async def _write(self, overrides: list[Override]) -> list[Override]:
+        """Each goes in front of the caller's older ones, which return if they outlast it."""
+        ids = [each.id.encode() for each in overrides]
+        records = zip(overrides, await self._table.stored.read(ids), strict=True)
+        merged = {new.id: record and read_override(record) for new, record in records}
+        for new in overrides:
+            older = [old, *old.then] if (old := merged[new.id]) else []
+            merged[new.id] = new.with_wishes([new, *new.then, *older]) or new
+        written = [each for each in merged.values() if each]
+        await self._table.stored.write([(each.id.encode(), b"", each.record()) for each in written])
         await self._table.sync()
+        return written
 
     async def load(self, asked: Import, by: str) -> dict[str, Any]:
         """Each record is an exported one, or else what `set` takes."""
@@ -117,13 +133,14 @@ class Overrides:
                     overrides += self._made_from(NewOverride.model_validate(record))
             except ValueError as error:
                 raise BadRecord(position, error) from None
-        overrides = [each for each in overrides if not each.until or each.until > time.time()]
+        given = len(overrides)
+        overrides = [left for each in overrides if (left := each.with_wishes([each, *each.then]))]
         if overrides and not asked.dry_run:
             await self._write(overrides)
             places = listing(dict.fromkeys(f"{each.domain}/{each.limit}" for each in overrides))
             audit.record(by, f"imported {len(overrides)} overrides for {places}")
         idle = sum(each["state"] != "active" for each in self._shown(overrides))
-        return {"imported": len(overrides), "without_effect": idle}
+        return {"imported": len(overrides), "without_effect": idle, "ended": given - len(overrides)}
 
     async def page(self, asked: Page) -> dict[str, Any]:
         cursor, records = await self._table.stored.page(asked.cursor)
@@ -160,7 +177,7 @@ class Overrides:
         return [
             each.model_dump()
             | {
-                "terms": _words(each),
+                "terms": "; then ".join(map(_words, (each, *each.then))),
                 "state": self._state(each, limits.get((each.domain, each.limit))),
             }
             for each in overrides

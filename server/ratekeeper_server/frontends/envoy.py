@@ -13,12 +13,14 @@ from ratekeeper_server.engine import PATIENCE, Engine, Job
 from ratekeeper_server.frontends import envoy_reply, envoy_request
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, REFUSED, RELEASE, Charge, Outcome
+from ratekeeper_server.notices import notice
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.charges import Denied, TooLarge
 from ratekeeper_server.rules.matching.descriptor_tree import NO_RULE, DescriptorTree, Rule
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.store.leases import hold_charges, lease_id
+from ratekeeper_server.text import quoted, text_of
 
 SERVICE: Final = "envoy.service.ratelimit.v3.RateLimitService"
 _AT_MOST: Final = slice(MAX_CHARGES + 1)  # a slice is faster to walk than the field itself
@@ -179,6 +181,9 @@ class EnvoyService:
                     check.is_plain, check.rules = True, [NO_RULE] * len(descriptors)
                     only_releases = marks.releases == len(descriptors)
                     charges = hold_charges(marks.holds, RELEASE) if only_releases else []
+                    if not only_releases:
+                        wrong = quoted(text_of(name[:100]))
+                        notice(f"Envoy asks for the domain {wrong}; no rules have it, so all pass")
         except Denied:
             caller.reply(envoy_reply.as_a_whole(DENIAL, len(descriptors)))
             return

@@ -1,7 +1,6 @@
 """`/check` for Traefik and Caddy; `/auth_request`, `/refusal` and `/release` for nginx."""
 
-import logging
-from functools import cache, lru_cache
+from functools import lru_cache
 from hashlib import blake2b
 from typing import Final
 from urllib.parse import unquote_to_bytes
@@ -11,9 +10,8 @@ from ratekeeper_server.decision import Decision, too_large
 from ratekeeper_server.frontends.gateway import GatewayCheck, Gateways, WrongDomain
 from ratekeeper_server.frontends.headers import headers_for
 from ratekeeper_server.model import Response
+from ratekeeper_server.notices import notice
 from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, Request
-
-log = logging.getLogger(__name__)
 
 _FORWARDED: Final = {
     b"x-forwarded-method": b"method",
@@ -79,11 +77,6 @@ def _page_id(response: Response) -> str:
     return blake2b(repr(response).encode(), digest_size=8).hexdigest()
 
 
-@cache
-def _warn_of_missing(header: str) -> None:
-    log.warning("a check came without %s; limits that need it will not work as meant", header)
-
-
 class ForwardAuth:
     def __init__(self, gateways: Gateways) -> None:
         self._gateways = gateways
@@ -111,7 +104,8 @@ class ForwardAuth:
                 pairs.append((b"header:" + name, value))
         pairs.append((b"client_ip", b",".join(hops)))
         if not (hops and has_path):
-            _warn_of_missing("X-Forwarded-Uri" if hops else "X-Forwarded-For")
+            header = "X-Forwarded-Uri" if hops else "X-Forwarded-For"
+            notice(f"a check came without {header}; limits that need it will not work as meant")
         try:
             self._gateways.check(check, unquote_to_bytes(request.rest), pairs)
         except WrongDomain as error:

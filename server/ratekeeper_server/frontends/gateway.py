@@ -1,18 +1,16 @@
 """What the checks of nginx, HAProxy, Traefik and Caddy share: a forwarded HTTP request."""
 
-import logging
-from functools import lru_cache, partial
+from functools import partial
 
 from ratekeeper_server.decision import DENIAL, Decision, decide, too_large
 from ratekeeper_server.engine import Engine, Job
 from ratekeeper_server.model import MAX_ENTRIES, Outcome
+from ratekeeper_server.notices import notice
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.charges import Denied, TooLarge, taking, without_slots
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.store.leases import lease_id
 from ratekeeper_server.text import printable, quoted
-
-log = logging.getLogger(__name__)
 
 
 class WrongDomain(Exception):
@@ -54,7 +52,7 @@ class Gateways:
             message = printable(
                 f"no rule file with `limits` has the domain {quoted(name.decode(errors='replace'))}"
             )
-            _log_once(message)
+            notice(message)
             raise WrongDomain(message)
         return domain
 
@@ -73,8 +71,3 @@ class Gateways:
             if check.cannot_release:
                 charges = without_slots(charges, check.cannot_release)
             self.engine.submit(check, charges)
-
-
-@lru_cache(maxsize=64)
-def _log_once(message: str) -> None:
-    log.error("%s", message)

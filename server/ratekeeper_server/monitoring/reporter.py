@@ -8,13 +8,14 @@ from heapq import nlargest
 from operator import itemgetter
 from typing import Any, Final, NoReturn
 
+from ratekeeper_server import notices
 from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.engine.tally import Tally
 from ratekeeper_server.model import Algorithm, Limit
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
 from ratekeeper_server.monitoring.totals import EXTRA_HITS, RESULTS, Totals
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.rules.wording.masking import caller_label
+from ratekeeper_server.rules.wording.masking import caller_label, lacking
 
 MOST_LIMITS: Final = 200  # in one report
 MOST_CALLERS: Final = 20
@@ -35,7 +36,7 @@ class _Second:
 
 def _name(limit: Limit) -> tuple[str, str]:
     # Callers choose their own limits' names, so those cannot be labels.
-    return limit.domain, limit.label or "(inline)"
+    return (limit.domain, limit.label) if limit.label else ("", "(inline)")
 
 
 class Reporter:
@@ -80,7 +81,15 @@ class Reporter:
                 second.refused += row.refused
                 second.shadow += row.shadow
         for (limit, subject), count in nlargest(MOST_CALLERS, taken.refused.items(), itemgetter(1)):
-            self._callers[*_name(limit), caller_label(limit, subject, self._secret)[:500]] += count
+            caller = caller_label(limit, subject, self._secret)[:500]
+            self._callers[
+                limit.domain, limit.label or f"(inline) {limit.name}".strip(), caller
+            ] += count
+            for attribute in lacking(limit, subject):
+                notices.notice(
+                    f"{limit.domain}/{limit.label} refused requests that lack {attribute}, which "
+                    "share one bucket; if they do have it, have the gateway or the client send it"
+                )
 
     async def report(self, **more: Any) -> None:
         self.gather()
@@ -99,6 +108,7 @@ class Reporter:
                 **{kind: events[kind] for kind in _EVENTS},
                 "limits": [(*name, row.allowed, row.refused, row.shadow) for name, row in busiest],
                 "callers": callers,
+                "notices": notices.recent(),
                 **more,
             }
         )

@@ -16,7 +16,7 @@ def inline_limit(domain: str, settings: Mapping[str, str]) -> Limit:
     unnamed = settings.get("rate") or f"{settings.get('concurrency')} at once"
     spec = check_fields(LimitSpec, {"name": unnamed, **settings})
     counter = join(b"inline", domain.encode(), spec.name.encode())
-    return spec.compile(counter, spec.name, per=None)[0]
+    return spec.compile(counter, spec.name, domain=domain[:200], per=None)[0]
 
 
 def inline_subject(pairs: Pairs) -> bytes:

@@ -21,6 +21,8 @@ TAGS: Final = b"18 Bh dj 1C d2 Sj uh dI 5E St Fn q6 F6 5f Wl FM".split()
 class Keys:
     def __init__(self, prefix: str = "", secret: str = "", tags: Sequence[bytes] = TAGS) -> None:
         self.secret = blake2b(secret.encode()).digest() if secret else b""
+        # Enough to see that two secrets differ, and too short to confirm a guess.
+        self.fingerprint = blake2b(self.secret, digest_size=2).hexdigest()
         self._prefix, self._first_tag = prefix.encode(), tags[0]
         # Indexed by a digest's first byte.
         self.heads = {

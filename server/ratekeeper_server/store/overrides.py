@@ -36,6 +36,9 @@ class OverrideStore:
         cursor, records = await self._call("HSCAN", self._records, cursor, "COUNT", PAGE)
         return cursor, records
 
+    async def has_any(self) -> bool:
+        return await self.page(0) != (0, {})
+
     async def read(self, ids: Sequence[bytes]) -> list[bytes | None]:
         return list(await self._call("HMGET", self._records, *ids))
 

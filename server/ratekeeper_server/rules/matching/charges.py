@@ -1,12 +1,9 @@
 """From the limits that a request meets to what it is charged."""
 
-import logging
-from functools import cache
 from typing import Final, TypeAlias
 
 from ratekeeper_server.model import TAKE, Algorithm, Charge, Limit
-
-log = logging.getLogger(__name__)
+from ratekeeper_server.notices import notice
 
 Match: TypeAlias = tuple[Limit, bytes]
 """A limit, and whose count it is."""
@@ -38,10 +35,8 @@ def without_slots(charges: list[Charge], caller: str) -> list[Charge]:
     for position, (limit, subject, cost, action) in enumerate(charges):
         if limit.algorithm is _SEMAPHORE and cost:
             charges[position] = limit, subject, 0, action
-            _warn_of_looking(caller)
+            if caller:
+                notice(
+                    f"{caller} met a concurrency limit; it looks at the limit, but takes no slot"
+                )
     return charges
-
-
-@cache
-def _warn_of_looking(caller: str) -> None:
-    log.warning("%s met a concurrency limit; it looks at the limit, but takes no slot", caller)

@@ -1,5 +1,6 @@
 """Names a caller for logs, pages and reports. Values are secrets unless they are addresses."""
 
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Final
 
@@ -13,18 +14,33 @@ _LONGEST: Final = 200
 
 def caller_label(limit: Limit, subject: bytes, secret: bytes = b"") -> str:
     """Such as `client_ip=192.0.2.1 user=#9f2c41d0`."""
-    parts = split(subject)
-    if limit.per is None:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-    else:
-        pairs = zip(limit.per, parts, strict=True)
-    shown = [f"{_text(name)}={_value(limit, name, value, secret)}" for name, value in pairs]
+    shown = [
+        f"{_text(name)}={_value(limit, name, value, secret)}"
+        for name, value in _pairs(limit, subject)
+    ]
     return " ".join(shown) or "everyone"
 
 
+def lacking(limit: Limit, subject: bytes) -> list[str]:
+    """The attributes of its `per` that the caller did not send."""
+    return (
+        [_text(name) for name, value in _pairs(limit, subject) if not value and name != b"path"]
+        if limit.per
+        else []
+    )
+
+
+def _pairs(limit: Limit, subject: bytes) -> Iterable[tuple[bytes, bytes]]:
+    parts = split(subject)
+    if limit.per is None:
+        return zip(parts[::2], parts[1::2], strict=True)
+    return zip(limit.per, parts, strict=True)
+
+
 def _value(limit: Limit, name: bytes, value: bytes, secret: bytes) -> str:
-    if name == b"client_ip" and limit.per is not None and value[:1] in (b"\0", b"\1"):
-        return address_text(int.from_bytes(value))
+    # This is how `AttributeReader` names an address's bucket.
+    if name == b"client_ip" and len(value) == 17 and (number := int.from_bytes(value)) < UNKNOWN:
+        return address_text(number)
     if limit.show_values or not value or (name in _ADDRESSES and address(value) != UNKNOWN):
         return _text(value)
     return "#" + blake2b(value, digest_size=4, key=secret).hexdigest()
