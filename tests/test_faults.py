@@ -10,9 +10,11 @@ import pytest
 import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from bench import load
 from harness.processes import free_port, wait_until
 from harness.servers import local_redis
 from tests.calls import (
+    METHOD,
     ask,
     channel,
     descriptor,
@@ -209,3 +211,35 @@ def test_a_json_caller_that_leaves_frees_its_slot(serve, proxy, db):
     proxy.replies_flow.set()
 
     wait_until(lambda: db.dbsize() == 0)
+
+
+def test_the_excess_of_a_flood_is_refused_unread_and_uncounted(serve):
+    service = serve(RULES)
+    callers = [load.Connection(service.grpc_port, METHOD, timeout_ms=99_000) for _ in range(8)]
+    message = request("many=1").SerializeToString()
+    for caller in callers:
+        caller.flush()
+    service.process.send_signal(signal.SIGSTOP)  # so that all the calls are there at once
+    for caller in callers:
+        for index in range(2000):
+            caller.call(index, message, 0)
+        caller.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        caller.flush()
+    service.process.send_signal(signal.SIGCONT)
+
+    accepted = 0
+    for caller in callers:
+        answered, last = set(), 2000
+        caller.socket.settimeout(20)
+        with caller.socket, caller.socket.makefile("rb") as replies:
+            while len(answered) < last:
+                head, _, stream = load.FRAME.unpack(replies.read(9))
+                payload = replies.read(head >> 8)
+                if head & 255 == load.DATA:
+                    answered.add(stream)
+                elif head & 255 == load.GOAWAY:
+                    last = (int.from_bytes(payload[:4]) + 1) // 2
+        accepted += last
+
+    assert 8000 < accepted < 16_000 and metric(service, "shed_connections_total") > 0
+    assert remaining(service, "many=1") == 100_000 - accepted

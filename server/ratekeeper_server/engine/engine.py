@@ -18,7 +18,7 @@ from ratekeeper_server.store.leases import hold_charges, read_lease_id
 BACKLOG_PER_SECOND: Final = 48_000
 LEAST_BACKLOG, MOST_BACKLOG = 640, 8192
 # A burst may fill the backlog once. Under lasting overload that would make every answer late.
-STRICT_FOR, STRICT_SHARE = 0.1, 0.25
+STRICT_FOR, STRICT_BACKLOG = 0.1, 240
 
 
 class Engine:
@@ -60,11 +60,11 @@ class Engine:
             backlog = min(each.backlog for each in self._cluster.owners) * len(self._cluster.shards)
         else:
             backlog = self._lane.backlog
-        if backlog <= LEAST_BACKLOG * STRICT_SHARE:
+        if backlog <= STRICT_BACKLOG:
             return False
         now = monotonic()
         room = min(max(timeout * BACKLOG_PER_SECOND, LEAST_BACKLOG), MOST_BACKLOG)
-        if backlog <= (room * STRICT_SHARE if now < self._strict_until else room):
+        if now > self._strict_until and backlog <= room:
             return False
         self._strict_until = now + STRICT_FOR
         return True
