@@ -45,7 +45,7 @@ def run(rig: Rig, peer: Path | None, calls: int, rounds: int) -> None:
             rows.append(
                 [
                     server.name,
-                    f"{cost.server_us:.1f} + {cost.redis_us:.1f}",
+                    cost.cost_cell,
                     f"{cost.per_cpu_second:,.0f}",
                 ]
             )

@@ -23,7 +23,7 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
                 for results, (server, rig.stores) in zip(runs, layouts, strict=True):
                     results.append(traffic.measure(rig, server, MANY))
             three, one = map(median_of, runs)
-            cells = [f"{each.server_us:.1f} + {each.redis_us:.1f}" for each in (one, three)]
+            cells = [each.cost_cell for each in (one, three)]
             ratio = f"{one.per_cpu_second / three.per_cpu_second:.1f}x"
             rows.append([f"{distinct:,}", str(descriptors), *cells, ratio])
     header = ["keys", "descriptors", "one Redis", "three shards", "ratio"]

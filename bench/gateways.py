@@ -16,6 +16,7 @@ from bench.traffic import Traffic, callers
 from bench.versus import WIDE
 from harness.gateways import gateway
 from harness.processes import find_program
+from harness.wire import spop_frame
 from ratekeeper.v1.limiter_pb2 import CheckRequest, Decision
 from ratekeeper_server.rpc import spop
 
@@ -106,10 +107,8 @@ def _notify(key: bytes) -> bytes:
         b"path": spop.typed(b"/api/items"),
         b"headers": spop.typed(b"".join(spop.text(k) + spop.text(v) for k, v in headers.items())),
     }
-    frame = b"\x03\0\0\0\1\1\1\x05check\x05" + b"".join(
-        spop.text(k) + v for k, v in arguments.items()
-    )
-    return len(frame).to_bytes(4) + frame
+    pairs = b"".join(spop.text(name) + value for name, value in arguments.items())
+    return spop_frame(3, b"\x05check\x05" + pairs, stream=1)
 
 
 def _median_us(url: str, messages: list[bytes]) -> float:

@@ -5,19 +5,26 @@ It writes HTTP/2 frames directly, with Envoy's headers, and keeps every reply to
 
 import select
 import socket
-import struct
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-DATA, HEADERS, RESET, SETTINGS, PING, GOAWAY, WINDOW = 0, 1, 3, 4, 6, 7, 8
-_END_STREAM = _ACK = 1
-_END_HEADERS = 4
-FRAME = struct.Struct(">IBI")  # length and type, flags, stream
-
-
-def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
-    return FRAME.pack(len(payload) << 8 | kind, flags, stream) + payload
+from harness.wire import (
+    ACK,
+    DATA,
+    END_HEADERS,
+    END_STREAM,
+    FRAME,
+    GOAWAY,
+    GREETING,
+    HEADERS,
+    PING,
+    RESET,
+    SETTINGS,
+    WINDOW,
+    frame,
+    grpc_message,
+)
 
 
 @dataclass
@@ -40,11 +47,7 @@ class Connection:
         self.socket = socket.create_connection(("127.0.0.1", port))
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.open: dict[int, tuple[int, float]] = {}  # stream: (call, start)
-        self.unsent = [
-            b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
-            _frame(SETTINGS, 0, 0, b""),
-            _frame(WINDOW, 0, 0, struct.pack(">I", 2**30)),
-        ]
+        self.unsent = [GREETING, frame(WINDOW, 0, 0, (2**30).to_bytes(4))]
         self._stream = -1
         self._unread = b""
         fields = {
@@ -69,14 +72,14 @@ class Connection:
         self._stream = stream = self._stream + 2
         self.open[stream] = index, start
         self.unsent += (
-            _frame(HEADERS, _END_HEADERS, stream, self._headers),
-            _frame(DATA, _END_STREAM, stream, struct.pack(">BI", 0, len(message)) + message),
+            frame(HEADERS, END_HEADERS, stream, self._headers),
+            frame(DATA, END_STREAM, stream, grpc_message(message)),
         )
         self._headers = self._indexed
 
     def acknowledge_settings(self) -> None:
         """Ahead of time, for a caller that will not read them."""
-        self.unsent.append(_frame(SETTINGS, _ACK, 0, b""))
+        self.unsent.append(frame(SETTINGS, ACK, 0))
 
     def flush(self) -> None:
         if self.unsent:
@@ -97,11 +100,11 @@ class Connection:
             if kind == DATA:
                 index = self.open[stream][0]
                 run.replies[index] = (run.replies[index] or b"") + data[at + 9 : end]
-            elif (kind == HEADERS and flags & _END_STREAM) or kind == RESET:
+            elif (kind == HEADERS and flags & END_STREAM) or kind == RESET:
                 if stream in self.open:
                     run.latencies.append(now - self.open.pop(stream)[1])
-            elif kind in (SETTINGS, PING) and not flags & _ACK:
-                self.unsent.append(_frame(kind, _ACK, 0, data[at + 9 : end] * (kind == PING)))
+            elif kind in (SETTINGS, PING) and not flags & ACK:
+                self.unsent.append(frame(kind, ACK, 0, data[at + 9 : end] * (kind == PING)))
             elif kind == GOAWAY:
                 raise ConnectionError(f"the server sent GOAWAY {data[at + 9 : end]!r}")
             at = end

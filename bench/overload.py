@@ -8,10 +8,11 @@ import statistics
 import time
 from bisect import bisect_right
 
-from bench.load import DATA, FRAME, GOAWAY, Connection
+from bench.load import Connection
 from bench.rig import Rig, print_table
 from bench.traffic import PATH, Traffic, callers
 from bench.versus import LIMIT, MANY, RULES
+from harness.wire import DATA, FRAME, GOAWAY
 
 SECONDS = 3
 LOADS = (0.8, 20), (1.5, 20), (3, 20), (3, 1000)  # times the peak, and the deadline in ms

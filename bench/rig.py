@@ -38,6 +38,10 @@ class Figures:
     def per_cpu_second(self) -> float:
         return 1e6 / (self.server_us + self.redis_us)
 
+    @property
+    def cost_cell(self) -> str:
+        return f"{self.server_us:.1f} + {self.redis_us:.1f}"
+
 
 def median_of(runs: list[Figures]) -> Figures:
     columns = zip(*(vars(each).values() for each in runs), strict=True)

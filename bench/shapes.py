@@ -86,7 +86,7 @@ def run(rig: Rig, peer: Path | None, calls: int, rounds: int) -> None:
             measure = _measurer(rig, case, calls // 2)
             runs = [list(map(measure, servers)) for _ in range(rounds)]
         ours, *theirs = (median_of(list(each)) for each in zip(*runs, strict=True))
-        cells = [f"{each.server_us:.1f} + {each.redis_us:.1f}" for each in (ours, *theirs)]
+        cells = [each.cost_cell for each in (ours, *theirs)]
         ratio = [f"{ours.per_cpu_second / each.per_cpu_second:.1f}x" for each in theirs]
         rows.append([case.name, *cells, *ratio, "", ""][:4])
     header = ["traffic", "Ratekeeper", "envoyproxy/ratelimit", "ratio"]

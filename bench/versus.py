@@ -104,7 +104,7 @@ def _throughput(contest: _Contest, calls: int) -> dict[tuple[str, int, int], lis
             traffic = Traffic(callers(calls, distinct), descriptors, LIMIT)
             figures = contest.figures(servers, shape, traffic)
             results[shape.name, distinct, descriptors] = figures
-            cells = [f"{each.server_us:.1f} + {each.redis_us:.1f}" for each in figures]
+            cells = [each.cost_cell for each in figures]
             cells[0] += f" ({figures[0].per_cpu_second:,.0f} a second)"
             for position, each in enumerate(figures[1:], 1):
                 cells[position] += f" ({figures[0].per_cpu_second / each.per_cpu_second:.1f}x)"

@@ -6,19 +6,21 @@ from random import Random
 
 from ratekeeper_server.rpc import spop
 
-DATA, HEADERS, RESET, SETTINGS, PING, WINDOW, CONTINUATION = 0, 1, 3, 4, 6, 8, 9
+DATA, HEADERS, RESET, SETTINGS, PING, GOAWAY, WINDOW, CONTINUATION = 0, 1, 3, 4, 6, 7, 8, 9
+END_STREAM = ACK = 1
 END_HEADERS = 4
 CHECK = "/ratekeeper.v1.Limiter/Check"
 
-_FRAME = struct.Struct(">IBI")  # length and type, flags, stream
+FRAME = struct.Struct(">IBI")  # length and type, flags, stream
 _FRAME_SIZE = 16_384
 
 
 def frame(kind: int, flags: int, stream: int, payload: bytes = b"") -> bytes:
-    return _FRAME.pack(len(payload) << 8 | kind, flags, stream) + payload
+    return FRAME.pack(len(payload) << 8 | kind, flags, stream) + payload
 
 
-PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0) + frame(SETTINGS, 1, 0)
+GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS, 0, 0)
+PREFACE = GREETING + frame(SETTINGS, ACK, 0)
 
 
 def header_block(fields: Mapping[str, str]) -> bytes:

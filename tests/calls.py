@@ -66,10 +66,14 @@ def error_of(call, *arguments, **options):
         return error
 
 
+def samples(url):
+    families = text_string_to_metric_families(httpx.get(url).text)
+    return [sample for family in families for sample in family.samples]
+
+
 def metric(service, name):
-    families = text_string_to_metric_families(httpx.get(f"{service.http}/metrics").text)
-    samples = [sample for family in families for sample in family.samples]
-    return sum(sample.value for sample in samples if sample.name == f"ratekeeper_{name}")
+    found = samples(f"{service.http}/metrics")
+    return sum(sample.value for sample in found if sample.name == f"ratekeeper_{name}")
 
 
 def api(service, name, message, reply):

@@ -11,6 +11,7 @@ import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from bench import load
+from harness import wire
 from harness.processes import free_port, wait_until
 from harness.servers import local_redis
 from tests.calls import (
@@ -233,11 +234,11 @@ def flood(service):
         caller.socket.settimeout(20)
         with caller.socket, caller.socket.makefile("rb") as replies:
             while len(answered) < last:
-                head, _, stream = load.FRAME.unpack(replies.read(9))
+                head, _, stream = wire.FRAME.unpack(replies.read(9))
                 payload = replies.read(head >> 8)
-                if head & 255 == load.DATA:
+                if head & 255 == wire.DATA:
                     answered.add(stream)
-                elif head & 255 == load.GOAWAY:
+                elif head & 255 == wire.GOAWAY:
                     last = (int.from_bytes(payload[:4]) + 1) // 2
         accepted += last
     return accepted

@@ -3,11 +3,10 @@
 import json
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
 from harness.processes import child, free_port, is_listening, wait_until
 from harness.servers import RATEKEEPER, Service
-from tests.calls import ask, at_once, check, check_many, check_request, metric
+from tests.calls import ask, at_once, check, check_many, check_request, metric, samples
 
 RULES = """
 domain: test
@@ -17,11 +16,6 @@ limits:
   - {name: open, when: {team: "*"}, per: team, rate: 0/d, show_values: true}
   - {name: http, when: {path: /}, rate: 1000/d}
 """
-
-
-def samples(url):
-    families = text_string_to_metric_families(httpx.get(url).text)
-    return [sample for family in families for sample in family.samples]
 
 
 def decisions(service):

@@ -31,7 +31,7 @@ class Reason(IntEnum):
     DENIED = 6
     TOO_LARGE = 7
     TOO_LATE = 8
-    UNAVAILABLE = 9
+    UNAVAILABLE = 9  # `on_failure` decided, since Redis could not
 
 
 _WITHIN_LIMITS: Final = Reason.WITHIN_LIMITS
@@ -41,7 +41,6 @@ class Decision:
     """Unless it says otherwise, a request that met no limit."""
 
     allowed = True
-    degraded = False  # `on_failure` decided, since Redis could not
     reason = Reason.NO_LIMIT
     limit: Limit | None = None  # the enforced one that refused for longest, or has the least left
     outcome: Outcome = 0, 0, 0, 0  # of that limit
@@ -65,7 +64,7 @@ def too_large(what: object) -> Decision:
 
 def _degraded(allowed: bool) -> Decision:
     decision = refusal(Reason.UNAVAILABLE, Response(503))
-    decision.allowed, decision.degraded = allowed, True
+    decision.allowed = allowed
     decision.retry_us = 0 if allowed else SECOND_US
     return decision
 

@@ -34,6 +34,12 @@ def rules_argument(required: bool) -> Callable[[F], F]:
     )
 
 
+def max_delay_option(help: str) -> Callable[[F], F]:
+    """One default, so that a replay gives the service's verdicts."""
+    seconds = click.FloatRange(0, 3600)
+    return option("--max-delay", type=seconds, metavar="SECONDS", default=5.0, help=help)
+
+
 pairs_argument = click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON in place of tables.")
 

@@ -12,6 +12,7 @@ from ratekeeper_server.commands.arguments import (
     find_domain,
     json_option,
     load_rules,
+    max_delay_option,
     option,
     parse_pairs,
     rules_argument,
@@ -61,13 +62,7 @@ _TOO_MANY_REFUSED: Final = 3
 )
 @option("--top", type=click.IntRange(0), default=10, help="How many callers to name for a limit.")
 @option("--show-values", is_flag=True, help="Show callers' values. They may be secrets.")
-@option(
-    "--max-delay",
-    type=click.FloatRange(0, 3600),
-    metavar="SECONDS",
-    default=5.0,
-    help="The longest that a leaky bucket holds a request, as for `serve`.",
-)
+@max_delay_option("The longest that a leaky bucket holds a request, as for `serve`.")
 @option(
     "--max-memory",
     type=click.IntRange(4),

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from ratekeeper_server.commands.arguments import ADMIN, option, rules_argument
+from ratekeeper_server.commands.arguments import ADMIN, max_delay_option, option, rules_argument
 from ratekeeper_server.rules.problems import RulesError
 from ratekeeper_server.settings import (
     Settings,
@@ -65,13 +65,7 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     default=1.0,
     help="How long Redis may be silent before it counts as down.",
 )
-@option(
-    "--max-delay",
-    type=click.FloatRange(0, 3600),
-    metavar="SECONDS",
-    default=5.0,
-    help="The longest that a leaky bucket holds a check that has no deadline.",
-)
+@max_delay_option("The longest that a leaky bucket holds a check that has no deadline.")
 @option(
     "--data-dir",
     type=click.Path(file_okay=False, path_type=Path),

@@ -92,13 +92,16 @@ class _Table:
 class OverrideTable:
     def __init__(self, store: Store, engine: Engine) -> None:
         self.stored = OverrideStore(store)
-        self.is_loaded = False
         self._engine = engine
         self._secret = store.script.keys.secret
         self._table = _Table()
         self._last_change: bytes | None = None
         self._syncing = asyncio.Lock()
         self._prepared = lru_cache(maxsize=16_384)(self._prepare)
+
+    @property
+    def is_loaded(self) -> bool:
+        return self._engine.knows_overrides
 
     def __len__(self) -> int:
         return len(self._table.entries)
@@ -178,7 +181,7 @@ class OverrideTable:
         if self._table.entries and last_change is None:
             log.error("Redis has lost its %d overrides; import them again", len(self))
         self._table, self._last_change = table, last_change
-        self.is_loaded = self._engine.knows_overrides = True
+        self._engine.knows_overrides = True
         self._publish()
 
     def _publish(self) -> None:

@@ -20,7 +20,7 @@ from ratekeeper_server.control.override import (
     scope_of,
 )
 from ratekeeper_server.control.override_table import RESET, OverrideTable
-from ratekeeper_server.model import TAKE, Algorithm, Limit
+from ratekeeper_server.model import TAKE, Algorithm
 from ratekeeper_server.rules.files.quantities import duration_us
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.wording.masking import caller_label
@@ -139,7 +139,7 @@ class Overrides:
             await self._write(overrides)
             places = listing(dict.fromkeys(f"{each.domain}/{each.limit}" for each in overrides))
             audit.record(by, f"imported {len(overrides)} overrides for {places}")
-        idle = sum(each["state"] != "active" for each in self._shown(overrides))
+        idle = sum(self._state(each) != "active" for each in overrides)
         return {"imported": len(overrides), "without_effect": idle, "ended": given - len(overrides)}
 
     async def page(self, asked: Page) -> dict[str, Any]:
@@ -173,19 +173,19 @@ class Overrides:
         return {"removed": removed}
 
     def _shown(self, overrides: list[Override]) -> list[dict[str, Any]]:
-        limits = self._rules.current.limits
         return [
             each.model_dump()
             | {
                 "terms": "; then ".join(map(_words, (each, *each.then))),
-                "state": self._state(each, limits.get((each.domain, each.limit))),
+                "state": self._state(each),
             }
             for each in overrides
         ]
 
-    def _state(self, override: Override, limit: Limit | None) -> str:
-        if override.until and override.until <= time.time():
+    def _state(self, override: Override) -> str:
+        if override.end <= time.time():
             return "it has ended"
+        limit = self._rules.current.limits.get((override.domain, override.limit))
         if limit is None:
             return "its limit has gone"
         if override.scope != scope_of(limit, self._secret):

@@ -14,7 +14,7 @@ from typing import Final, NoReturn
 
 from ratekeeper_server.engine.debts import debt_of, is_owed
 from ratekeeper_server.engine.job import PATIENCE, Job
-from ratekeeper_server.engine.lane import BATCH_CHARGES, Lane, in_batches
+from ratekeeper_server.engine.lane import Lane, in_batches
 from ratekeeper_server.engine.spanning import Whole, has_receipt
 from ratekeeper_server.engine.tally import Tally
 from ratekeeper_server.model import TAKE, Charge
@@ -55,7 +55,7 @@ class _Shard(Lane):
             if route & _ALONE:
                 batches += [[job] for job in alike]
             else:
-                batches += [alike] if charges <= BATCH_CHARGES else in_batches(alike)
+                batches += in_batches(alike, charges)
         asking = {index for index, batch in enumerate(batches) if batch[0].route & _ASKING}
         link.send([self._store.script.command(batch) for batch in batches], asking)
         return batches
@@ -78,13 +78,13 @@ class _Shard(Lane):
             elif job.deadline == inf and job.charges[0][3] == TAKE:
                 job.deadline = monotonic() + self._store.timeout  # no caller may wait for ever
             job.route, job.waiting = tag, False
-            if was_alone and kind == "ASK" and not cluster.would_split(job):
+            if not was_alone or cluster.would_split(job):
+                cluster.retry(job)
+            elif kind == "ASK":
                 job.route = tag | _ALONE | _ASKING
                 target.submit(job, job.charges, job.timeout_left())
-            elif was_alone and not cluster.would_split(job):
-                self._loop.call_later(RETRY_PAUSE, cluster.retry, job)
             else:
-                cluster.retry(job)
+                self._loop.call_later(RETRY_PAUSE, cluster.retry, job)
 
 
 class Cluster:

@@ -37,9 +37,9 @@ class Debts:
         """Keep it if it is owed, and there is room."""
         # Half of the room is only for releases, which are small.
         room = MAX_BYTES if job.charges[0][3] == RELEASE else MAX_BYTES // 2
-        if is_owed(job) and self._bytes + _size(job) <= room:
+        if is_owed(job) and (total := self._bytes + _size(job)) <= room:
             self.jobs.append(debt_of(job))
-            self._bytes += _size(job)
+            self._bytes = total
 
     def pop(self) -> Job:
         job = self.jobs.popleft()

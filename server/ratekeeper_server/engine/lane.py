@@ -172,7 +172,7 @@ class Lane:
 
     def _send(self, link: Link, jobs: list[Job], charges: int) -> list[list[Job]]:
         """Returns the jobs of each script call."""
-        batches = [jobs] if charges <= BATCH_CHARGES else in_batches(jobs)
+        batches = in_batches(jobs, charges)
         link.send([self._store.script.command(batch) for batch in batches])
         return batches
 
@@ -249,7 +249,10 @@ class Lane:
             self._set_alarm(soonest)
 
 
-def in_batches(jobs: list[Job]) -> list[list[Job]]:
+def in_batches(jobs: list[Job], charges: int) -> list[list[Job]]:
+    """The jobs have at most `charges` between them."""
+    if charges <= BATCH_CHARGES:
+        return [jobs]
     batches: list[list[Job]] = []
     room = 0
     for job in jobs:

@@ -9,7 +9,8 @@ _DEGRADED = [("Ratekeeper-Degraded", "1"), ("Retry-After", "1")]
 def headers_for(decision: Decision) -> list[tuple[str, str]]:
     limit = decision.limit
     if limit is None:
-        return _DEGRADED[: 1 if decision.allowed else 2] if decision.degraded else []
+        is_degraded = decision.reason is Reason.UNAVAILABLE
+        return _DEGRADED[: 1 if decision.allowed else 2] if is_degraded else []
     _, left, _, reset_us = decision.outcome
     retry_after = None
     if not decision.allowed:

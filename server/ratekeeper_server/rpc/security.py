@@ -2,12 +2,13 @@
 
 import hmac
 import logging
-import os
 import ssl
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Final
+
+from ratekeeper_server.changes import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +43,7 @@ class Certificates:
         connection.context = self.contexts[protocol]
 
     def _fingerprint(self) -> object:
-        paths = filter(None, (self.cert, self.key, self.client_ca))
-        try:
-            return [(stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in map(os.stat, paths)]
-        except OSError:
-            return None
+        return [fingerprint(path) for path in (self.cert, self.key, self.client_ca) if path]
 
     def _load(self, protocol: str) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

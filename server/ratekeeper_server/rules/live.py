@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final, NoReturn
 
-from ratekeeper_server.rules.loader import Loader, Sources, find_files, fingerprint
+from ratekeeper_server.changes import fingerprint
+from ratekeeper_server.rules.loader import Loader, Sources, find_files
 from ratekeeper_server.rules.problems import RulesError
 
 log = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Final, TypeAlias
 
+from ratekeeper_server.changes import fingerprint
 from ratekeeper_server.model import Limit
 from ratekeeper_server.rules.files.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.files.limit_spec import LimitFile
@@ -90,15 +91,6 @@ def find_files(sources: Sources, warnings: list[Problem]) -> list[Path]:
         except OSError as error:
             raise RulesError(Problem(str(error.filename), 0, str(error.strerror))) from None
     return list(found.values())
-
-
-def fingerprint(path: Path) -> object:
-    """Something that changes when the file does."""
-    try:
-        stat = path.stat()
-    except OSError:
-        return None
-    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _read(path: Path) -> bytes:

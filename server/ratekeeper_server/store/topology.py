@@ -139,13 +139,13 @@ class Topology:
                 async with asyncio.timeout(_ASK_TIMEOUT):
                     state = await client.execute_command("CLUSTER", "INFO")
                     ranges = await client.execute_command("CLUSTER", "SLOTS")
-                owners = []
-                for slot in map(key_slot, TAGS):
-                    for first, last, *servers in ranges:
-                        nodes = [((name or b"").decode() or host, at) for name, at, *_ in servers]
-                        self._nodes += [node for node in nodes if node not in self._nodes]
-                        if first <= slot <= last:
-                            owners += nodes[:1]
+                spans = []
+                for first, last, *servers in ranges:
+                    nodes = [((name or b"").decode() or host, at) for name, at, *_ in servers]
+                    self._nodes += [node for node in nodes if node not in self._nodes]
+                    spans += [(range(first, last + 1), primary) for primary in nodes[:1]]
+                slots = map(key_slot, TAGS)
+                owners = [primary for slot in slots for span, primary in spans if slot in span]
                 # A node that is cut off goes on naming itself.
                 if len(owners) == len(TAGS) and b"cluster_state:ok" in state:
                     self._owners = owners

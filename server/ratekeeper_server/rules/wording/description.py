@@ -1,10 +1,9 @@
 """Puts compiled rules back into the words of a rule file."""
 
-from ipaddress import ip_network
 from typing import Final
 
 from ratekeeper_server.model import UNITS_US, Algorithm, Limit, Response
-from ratekeeper_server.rules.values.addresses import EVERYONE, IPV4, Network
+from ratekeeper_server.rules.values.addresses import EVERYONE, IPV4, Network, address_text
 from ratekeeper_server.rules.values.conditions import Choices
 from ratekeeper_server.text import listing, text_of
 
@@ -86,5 +85,4 @@ def _network_text(network: Network) -> str:
         return "all"
     first, end = network
     width = 32 if first >= IPV4 else 128
-    packed = (first % IPV4).to_bytes(width // 8)
-    return str(ip_network((packed, width + 1 - (end - first).bit_length())))
+    return f"{address_text(first)}/{width + 1 - (end - first).bit_length()}"
