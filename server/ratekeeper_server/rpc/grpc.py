@@ -31,6 +31,8 @@ _SLICE: Final = 8 << 10  # of input, between two looks at the load
 _PREFIX: Final = struct.Struct(">BI")  # whether compressed, length
 _HEADERS: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 _OK: Final = ((b"grpc-status", b"0"),)
+# grpcio reports a dead connection as UNAVAILABLE too, so a client needs this to tell the two apart.
+_ANSWERED: Final = b"ratekeeper-answered", b"1"
 _READ: Final = b":path", b"grpc-timeout"
 _TIMEOUT: Final = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS: Final = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -121,7 +123,7 @@ class Call:
 
     def fail(self, status: Status, message: str) -> None:
         text = quote(message[:500], safe=" !\"#$&'()*+,/:;<=>?@[]`", errors="replace").encode()
-        self._end(((b"grpc-status", b"%d" % status), (b"grpc-message", text.strip())))
+        self._end(((b"grpc-status", b"%d" % status), (b"grpc-message", text.strip()), _ANSWERED))
 
     def _end(self, trailers: Headers) -> None:
         connection = self._connection
