@@ -125,6 +125,7 @@ def decision_of(answer: pb.Decision) -> Decision:
         state = answer.limit
         decision.limit, decision.remaining = state.name, state.remaining
         decision.reset_after = state.reset_after_ms / 1000
+        decision._refill_after = state.refill_after_ms / 1000
         decision._rate = state.count, state.period_ms
     if shadow := answer.shadow:
         decision.would_refuse = tuple(each.name for each in shadow if each.over)

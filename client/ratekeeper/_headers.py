@@ -20,13 +20,19 @@ def limit_headers(
     count: int,
     period_ms: int,
     remaining: int,
-    reset_after: float,
+    refill_after: float,
     retry_after: float | None,
 ) -> list[tuple[str, str]]:
-    """`retry_after` is None unless the request was refused, and 0 if no wait would help."""
+    """Build the `RateLimit` and `RateLimit-Policy` headers, and `Retry-After` for a refusal.
+
+    `refill_after` is the seconds until more of the limit is available. A caller that obeys the
+    header spends at most `remaining` in that time, so the time until the limit is whole again
+    would hold it back for too long. `retry_after` is None unless the request was refused, and 0
+    if no wait would help.
+    """
     label, policy = _described(name, count, period_ms)
     if retry_after is None:
-        seconds = ceil(reset_after) if period_ms else 0
+        seconds = ceil(refill_after) if period_ms else 0
     else:
         seconds = max(ceil(retry_after or period_ms / 1000), 1)
     # Revision 12 of the IETF draft renamed r and t to a and w. Each reader ignores the other pair.

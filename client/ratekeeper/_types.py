@@ -71,6 +71,7 @@ class Decision:
     _rate: tuple[int, int] = field(default=(0, 0), repr=False)  # the count, the period in ms
     _lease: tuple[str, float] | None = field(default=None, repr=False)  # its id and length
     _receipt: bytes | None = field(default=None, repr=False)  # None unless the cost was an estimate
+    _refill_after: float = field(default=0.0, repr=False)  # 0 if the service did not say
 
     def __bool__(self) -> bool:
         return self.allowed
@@ -81,7 +82,8 @@ class Decision:
         if self.limit is not None:
             retry_after = None if self.allowed else self.retry_after
             left = self.remaining or 0
-            headers = limit_headers(self.limit, *self._rate, left, self.reset_after, retry_after)
+            refill_after = self._refill_after or self.reset_after
+            headers = limit_headers(self.limit, *self._rate, left, refill_after, retry_after)
         elif self.reason is Reason.UNAVAILABLE and not self.allowed:
             headers = [("Retry-After", "1")]
         return dict(with_own(headers, self.response.headers if self.response else ()))

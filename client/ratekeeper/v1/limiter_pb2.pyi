@@ -264,6 +264,7 @@ class LimitState(google.protobuf.message.Message):
     RESET_AFTER_MS_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     PERIOD_MS_FIELD_NUMBER: builtins.int
+    REFILL_AFTER_MS_FIELD_NUMBER: builtins.int
     name: builtins.str
     over: builtins.bool
     """Whether it had no room. For a shadow limit: whether it would have refused."""
@@ -273,6 +274,8 @@ class LimitState(google.protobuf.message.Message):
     count: builtins.int
     """The rate is `count` for each `period_ms`. For a concurrency limit, the slots and 0."""
     period_ms: builtins.int
+    refill_after_ms: builtins.int
+    """Until more of the limit is available, such as a bucket's next token. 0 if nothing is used."""
     def __init__(
         self,
         *,
@@ -282,8 +285,9 @@ class LimitState(google.protobuf.message.Message):
         reset_after_ms: builtins.int = ...,
         count: builtins.int = ...,
         period_ms: builtins.int = ...,
+        refill_after_ms: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "name", b"name", "over", b"over", "period_ms", b"period_ms", "remaining", b"remaining", "reset_after_ms", b"reset_after_ms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "name", b"name", "over", b"over", "period_ms", b"period_ms", "refill_after_ms", b"refill_after_ms", "remaining", b"remaining", "reset_after_ms", b"reset_after_ms"]) -> None: ...
 
 global___LimitState = LimitState
 
