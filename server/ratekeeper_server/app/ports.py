@@ -3,6 +3,7 @@
 import socket
 from contextlib import ExitStack
 
+from ratekeeper_server.rpc.listener import LISTEN_BACKLOG, widen_datagram_buffer
 from ratekeeper_server.settings import Address
 
 
@@ -27,6 +28,7 @@ def listen(stack: ExitStack, name: str, address: Address, workers: int) -> list[
 
 def listen_by_udp(stack: ExitStack, beside: socket.socket) -> socket.socket:
     bound = stack.enter_context(socket.socket(beside.family, socket.SOCK_DGRAM))
+    widen_datagram_buffer(bound)
     try:
         bound.bind(beside.getsockname())
     except OSError as error:
@@ -46,5 +48,5 @@ def _bound(address: Address, shared: bool) -> socket.socket:
         family=socket.AF_INET6 if ":" in address.host else socket.AF_INET,
         dualstack_ipv6=address.host == "::",
         reuse_port=shared,
-        backlog=1024,
+        backlog=LISTEN_BACKLOG,
     )

@@ -11,7 +11,7 @@ from ratekeeper_server.frontends.gateway import GatewayCheck, Gateways, WrongDom
 from ratekeeper_server.frontends.headers import headers_for
 from ratekeeper_server.model import Response
 from ratekeeper_server.notices import notice
-from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, Request
+from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, OneWay, Request
 
 _FORWARDED: Final = {
     b"x-forwarded-method": b"method",
@@ -84,7 +84,7 @@ class ForwardAuth:
             "check": lambda request: self._check(_Check(), request),
             "auth_request": lambda request: self._check(_AuthRequest(), request),
             "refusal": self._refusal,
-            "release": self._release,
+            "release": OneWay(gateways.engine.release),
         }
 
     def _check(self, check: _HttpCheck, request: Request) -> None:
@@ -123,7 +123,3 @@ class ForwardAuth:
         request.respond(
             *page(response, [h for h in response.headers if h[0].lower() not in _COPIED])
         )
-
-    def _release(self, request: Request) -> None:
-        self._gateways.engine.release(request.rest)
-        request.respond(204)

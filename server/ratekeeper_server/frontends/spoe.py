@@ -10,7 +10,9 @@ from ratekeeper_server.engine import Engine
 from ratekeeper_server.frontends.gateway import GatewayCheck, Gateways, WrongDomain
 from ratekeeper_server.frontends.headers import headers_for
 from ratekeeper_server.model import Response
-from ratekeeper_server.rpc.spop import Notice, read_text
+from ratekeeper_server.notices import notice as report
+from ratekeeper_server.rpc.spop import LogLine, Notice, read_text
+from ratekeeper_server.store.leases import whole_holds
 
 _VARIABLES: Final = {
     "RateLimit": "ratelimit",
@@ -19,7 +21,7 @@ _VARIABLES: Final = {
 }
 _MISCONFIGURED: Final = refusal(Reason.DENIED, Response(500))
 # RFC 5424: six fields, and then structured data. What follows may be an end user's text.
-_LOGGED_LEASE: Final = re.compile(rb'(?:\S+ ){6}\[ratekeeper lease="([\w-]{2,})"')
+_LOGGED_LEASE: Final = re.compile(rb'(?:\S+ ){6}\[ratekeeper lease="([\w-]{2,})("?)')
 
 
 class _Check(GatewayCheck):
@@ -52,7 +54,15 @@ class _Check(GatewayCheck):
         self.notice.answer(())  # no verdict, as if we had not answered
 
 
-def handle(gateways: Gateways, notice: Notice) -> None:
+def handle(gateways: Gateways, message: Notice | LogLine) -> None:
+    """Act on what HAProxy has sent by TCP: a check, or a line of its log."""
+    if isinstance(message, Notice):
+        _check(gateways, message)
+    else:
+        _release_logged(gateways.engine, message)
+
+
+def _check(gateways: Gateways, notice: Notice) -> None:
     """The arguments are `domain`, `client_ip`, `headers` (req.hdrs_bin), and any attributes."""
     check = _Check()
     check.notice = notice
@@ -91,12 +101,21 @@ def _add_headers(block: bytes, pairs: list[tuple[bytes, bytes]], hops: list[byte
             pairs.append((b"host" if name == b"host" else b"header:" + name, value))
 
 
-class LogReader(asyncio.DatagramProtocol):
+def _release_logged(engine: Engine, line: LogLine) -> None:
     """SPOE has no event for the end of a request. The log has, however the request ends."""
+    if found := _LOGGED_LEASE.match(line):
+        lease, closing_quote = found.groups()
+        if not closing_quote:
+            report("HAProxy cut a lease short in its log, so slots stay taken; set `len 16384`")
+            lease = whole_holds(lease)
+        engine.release(lease)
+
+
+class LogReader(asyncio.DatagramProtocol):
+    """Reads HAProxy's log when that comes by UDP."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
     def datagram_received(self, data: bytes, address: object) -> None:
-        if found := _LOGGED_LEASE.match(data):
-            self._engine.release(found[1])
+        _release_logged(self._engine, data)

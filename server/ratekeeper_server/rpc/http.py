@@ -1,16 +1,21 @@
 """HTTP/1.1 over llhttp. Handlers are callbacks: an ASGI stack would cost more than a decision."""
 
 import asyncio
+import hmac
 import logging
+import re
+import socket
+import ssl
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Final
 
 import httptools
 
 from ratekeeper._web import status_phrase
-from ratekeeper_server.rpc.listener import BULKY, Connection, Listener
+from ratekeeper_server.rpc.listener import BULKY, Connection, Listener, widen_datagram_buffer
 from ratekeeper_server.rpc.security import find_token
 
 log = logging.getLogger(__name__)
@@ -18,6 +23,8 @@ log = logging.getLogger(__name__)
 MAX_REQUEST: Final = 1 << 20  # with its headers
 MAX_PIPELINED: Final = 64
 IDLE_AFTER: Final = 0.25
+
+_FOLDED_LINE: Final = re.compile(rb"\n[ \t]")
 
 Headers = Iterable[tuple[str, str]]
 
@@ -67,6 +74,22 @@ class Request:
 
 Handler = Callable[[Request], object]
 
+
+@dataclass(frozen=True)
+class OneWay:
+    """A route whose caller needs no answer, and so may also reach it by logging.
+
+    The port takes syslog datagrams whose message is the route's path, and then the token if the
+    server has one. A port with TLS takes none, since they are not encrypted.
+    """
+
+    act: Callable[[bytes], object]  # It is given the rest of the path.
+
+    def __call__(self, request: Request) -> None:
+        self.act(request.rest)
+        request.respond(204)
+
+
 _running: Final[set[asyncio.Task[None]]] = set()  # the loop keeps only weak references
 
 
@@ -108,12 +131,28 @@ class _Connection(Connection):
         self._headers: list[tuple[bytes, bytes]] = []
         self._body: list[bytes] = []
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._waiting)
+
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
         self._parser = None  # it refers back to us
         self._waiting.clear()
 
     def data_received(self, data: bytes) -> None:
+        if len(data) <= BULKY:
+            self._feed(data)
+        else:
+            for at in range(0, len(data), BULKY):
+                self._feed(data[at : at + BULKY])
+        if self._size or self.held:
+            # Each header costs far more as an object than as text.
+            self.hold(self._size + 150 * len(self._headers) + 50 * len(self._body))
+        if self._size > BULKY:
+            self.wait_for_turn()
+
+    def _feed(self, data: bytes) -> None:
         if self._parser is None:
             return  # the rest of a request that has been refused
         self._size += len(data)
@@ -124,16 +163,17 @@ class _Connection(Connection):
                 self._enqueue(handler, is_last=True, is_too_large=True)
             else:
                 self._parser.feed_data(data)
+                # The parser copies a whole header again for each line that continues it.
+                if self._size > BULKY and not self._body and _FOLDED_LINE.search(data):
+                    self._reject("a long header is folded")
         except httptools.HttpParserUpgrade:
             self._parser = None  # that request gets a plain answer, and is the last
         except httptools.HttpParserError as error:
-            message = f"not HTTP/1.1: {error}\n"
-            self._enqueue(lambda request: request.respond_with_text(400, message), is_last=True)
-        if self._size or self.held:
-            # Each header costs far more as an object than as text.
-            self.hold(self._size + 150 * len(self._headers) + 50 * len(self._body))
-        if self._size > BULKY:
-            self.wait_for_turn()
+            self._reject(str(error))
+
+    def _reject(self, reason: str) -> None:
+        message = f"not HTTP/1.1: {reason}\n"
+        self._enqueue(lambda request: request.respond_with_text(400, message), is_last=True)
 
     def on_url(self, part: bytes) -> None:
         self._url += part
@@ -156,6 +196,10 @@ class _Connection(Connection):
             self._enqueue(self._route(), is_last or len(self._waiting) >= MAX_PIPELINED)
 
     def _route(self) -> Handler:
+        if self._url[:1] != b"/":
+            # Caddy sends the end user's own target in place of the check's if it is an opaque
+            # URI, such as `x:*livez`. That must not choose a route.
+            return _not_a_path
         first, _, self._url = self._url.partition(b"?")[0][1:].partition(b"/")
         server = self._server
         if server.token and first not in server.public:
@@ -216,8 +260,26 @@ def _no_token(request: Request) -> None:
     request.respond_with_text(401, "the token is missing or wrong\n", challenge)
 
 
+def _not_a_path(request: Request) -> None:
+    request.respond_with_text(400, "the request's target must begin with /\n")
+
+
 def _not_found(request: Request) -> None:
     request.respond_with_text(404, "not found\n")
+
+
+class _SyslogReader(asyncio.DatagramProtocol):
+    """Calls a server's `OneWay` routes for messages such as `<190>DATE TAG: /ROUTE/REST TOKEN`."""
+
+    def __init__(self, server: "HttpServer") -> None:
+        self._server = server
+
+    def datagram_received(self, data: bytes, address: object) -> None:
+        path, _, token = data.partition(b": /")[2].partition(b" ")
+        first, _, rest = path.partition(b"/")
+        route, needed = self._server.routes.get(first), self._server.token
+        if isinstance(route, OneWay) and (not needed or hmac.compare_digest(token, needed)):
+            route.act(rest)
 
 
 class HttpServer(Listener[_Connection]):
@@ -233,3 +295,30 @@ class HttpServer(Listener[_Connection]):
         self.token = token
         self.public = {name.encode() for name in public}
         self.routes = {name.encode(): handler for name, handler in routes.items()}
+        self._syslog: asyncio.DatagramTransport | None = None
+
+    async def start(self, bound: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+        if not tls and any(isinstance(each, OneWay) for each in self.routes.values()):
+            await self._listen_for_syslog(bound)
+        await super().start(bound, tls)
+
+    async def _listen_for_syslog(self, beside: socket.socket) -> None:
+        bound = socket.socket(beside.family, socket.SOCK_DGRAM)
+        widen_datagram_buffer(bound)
+        # Workers share the UDP port just as they share the TCP port.
+        sharing = socket.SOL_SOCKET, socket.SO_REUSEPORT
+        bound.setsockopt(*sharing, beside.getsockopt(*sharing))
+        try:
+            bound.bind(beside.getsockname())
+        except OSError as error:
+            bound.close()
+            log.warning("the HTTP port takes no syslog messages by UDP: %s", error.strerror)
+        else:
+            self._syslog, _ = await self.loop.create_datagram_endpoint(
+                lambda: _SyslogReader(self), sock=bound
+            )
+
+    async def stop(self, grace: float) -> None:
+        await super().stop(grace)
+        if self._syslog:
+            self._syslog.close()

@@ -1,4 +1,7 @@
-"""HAProxy's stream processing offload protocol, version 2, as its SPOE.txt describes it."""
+"""HAProxy's stream processing offload protocol, version 2, as its SPOE.txt describes it.
+
+The same port takes HAProxy's log, as syslog lines over TCP.
+"""
 
 import logging
 import socket
@@ -20,6 +23,7 @@ _SET_IN_TRANSACTION: Final = b"\x01\x03\x02"  # set-var, three arguments, its sc
 
 Arguments: TypeAlias = list[tuple[bytes, bytes]]
 """A message's named values, each as text."""
+LogLine: TypeAlias = bytes
 
 
 def varint(number: int) -> bytes:
@@ -113,8 +117,38 @@ class _Connection(Connection):
         self._unread = bytearray()
         self._open = 0
         self._is_draining = False
+        self._is_log: bool | None = None  # The first byte decides.
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._open or self._is_log)
 
     def data_received(self, data: bytes) -> None:
+        if self._is_log is None:
+            # A syslog line begins with its priority in angle brackets. No frame is that long.
+            self._is_log = data.startswith(b"<")
+        if self._is_log:
+            self._read_lines(data)
+        else:
+            self._read_frames(data)
+        if self._unread or self.held:
+            self.hold(len(self._unread))
+        if len(self._unread) > BULKY:
+            self.wait_for_turn()
+
+    def _read_lines(self, data: bytes) -> None:
+        self.has_called = True
+        *lines, unfinished = data.split(b"\n")
+        if lines:
+            lines[0] = bytes(self._unread) + lines[0]
+            self._unread.clear()
+        self._unread += unfinished
+        for line in lines:
+            self._handle(line)
+        if len(self._unread) > MAX_FRAME:
+            self.abort()
+
+    def _read_frames(self, data: bytes) -> None:
         unread = self._unread
         unread += data
         while len(unread) >= 4 and not self.transport.is_closing():
@@ -137,10 +171,6 @@ class _Connection(Connection):
                 except Exception:
                     log.exception("an SPOE handler failed")
                     notice.answer(())
-        if unread or self.held:
-            self.hold(len(unread))
-        if len(unread) > BULKY:
-            self.wait_for_turn()
 
     def _read(self, frame: bytes) -> Notice | None:
         at = read_varint(frame, read_varint(frame, 5)[1])[1]  # past the stream's and frame's ids
@@ -188,11 +218,14 @@ class _Connection(Connection):
 
     def drain(self) -> None:
         self._is_draining = True
-        if not self._open:
+        if self._is_log:
+            # HAProxy closes in turn, and the lines that it has sent by then are still read.
+            self.transport.write_eof()
+        elif not self._open:
             self._disconnect(0, b"normal")
 
 
 class SpopServer(Listener[_Connection]):
-    def __init__(self, handle: Callable[[Notice], object]) -> None:
+    def __init__(self, handle: Callable[[Notice | LogLine], object]) -> None:
         super().__init__(lambda: _Connection(self))
         self.handle = handle

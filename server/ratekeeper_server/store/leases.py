@@ -3,6 +3,7 @@
 import base64
 import os
 import struct
+from math import ceil
 from typing import Final
 
 from ratekeeper_server.model import MAX_CHARGES, Algorithm, Charge, Limit
@@ -38,6 +39,12 @@ def read_lease_id(lease: bytes) -> list[bytes]:
     if len(packed) % _HOLD.size or len(packed) > MAX_CHARGES * _HOLD.size:
         return []
     return [packed[at : at + _HOLD.size] for at in range(0, len(packed), _HOLD.size)]
+
+
+def whole_holds(cut_lease: bytes) -> bytes:
+    """The id of the holds that are complete in a lease id whose end has been cut off."""
+    count = len(cut_lease) * 6 // (8 * _HOLD.size)  # A character of base64 has six bits.
+    return cut_lease[: ceil(count * 8 * _HOLD.size / 6)]
 
 
 def hold_charges(holds: list[bytes], action: int) -> list[Charge]:
