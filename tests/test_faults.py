@@ -3,6 +3,7 @@
 import signal
 import socket
 import threading
+from collections import Counter
 
 import grpc
 import httpx
@@ -11,11 +12,13 @@ import redis
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from bench import load
-from harness import wire
 from harness.processes import free_port, wait_until
 from harness.servers import local_redis
+from ratekeeper.v1.envoy_pb2 import RateLimitResponse
 from tests.calls import (
     METHOD,
+    OK,
+    OVER,
     ask,
     channel,
     descriptor,
@@ -214,42 +217,38 @@ def test_a_json_caller_that_leaves_frees_its_slot(serve, proxy, db):
     wait_until(lambda: db.dbsize() == 0)
 
 
-def flood(service):
-    """Sends 16,000 calls, and returns how many were answered and not refused by GOAWAY."""
-    callers = [load.Connection(service.grpc_port, METHOD, timeout_ms=99_000) for _ in range(8)]
-    message = request("many=1").SerializeToString()
+def flood(service, entry, timeout_ms):
+    """Sends 16,000 calls at once, and counts the replies by their verdict."""
+    callers = [load.Connection(service.grpc_port, METHOD, timeout_ms) for _ in range(8)]
+    run = load.Run([None] * 16_000)
     for caller in callers:
         caller.flush()
     service.process.send_signal(signal.SIGSTOP)  # so that all the calls are there at once
-    for caller in callers:
-        for index in range(2000):
-            caller.call(index, message, 0)
+    for position, caller in enumerate(callers):
+        for index in range(position, 16_000, 8):
+            caller.call(index, request(entry).SerializeToString(), 0)
         caller.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         caller.flush()
     service.process.send_signal(signal.SIGCONT)
-
-    accepted = 0
     for caller in callers:
-        answered, last = set(), 2000
-        caller.socket.settimeout(20)
-        with caller.socket, caller.socket.makefile("rb") as replies:
-            while len(answered) < last:
-                head, _, stream = wire.FRAME.unpack(replies.read(9))
-                payload = replies.read(head >> 8)
-                if head & 255 == wire.DATA:
-                    answered.add(stream)
-                elif head & 255 == wire.GOAWAY:
-                    last = (int.from_bytes(payload[:4]) + 1) // 2
-        accepted += last
-    return accepted
+        with caller.socket:
+            caller.socket.settimeout(20)
+            while caller.open:
+                caller.read(run)  # which fails on GOAWAY
+    return Counter(
+        each and RateLimitResponse.FromString(each[5:]).overall_code for each in run.replies
+    )
 
 
-def test_the_excess_of_a_flood_is_refused_unread_and_uncounted(serve):
+def test_a_flood_is_decided_whole_while_its_deadline_allows(serve):
     service = serve(RULES, "--redis-timeout", "60")
-    accepted = [flood(service)]
-    # On a busy machine Redis can seem stalled, and its silence is not met by shedding.
-    while accepted[-1] == 16_000 and len(accepted) < 6:
-        accepted.append(flood(service))
 
-    assert 8000 < accepted[-1] < 16_000 and metric(service, "shed_connections_total") > 0
-    assert remaining(service, "many=1") == 100_000 - sum(accepted)
+    assert flood(service, "user=1", timeout_ms=30_000) == {OK: 5, OVER: 15_995}
+
+
+def test_on_failure_answers_the_calls_of_a_flood_that_cannot_be_decided_in_time(serve):
+    rules = "{domain: test, descriptors: [{key: user, rate_limit: {rate: 0/d, on_failure: deny}}]}"
+    service = serve(rules, "--redis-timeout", "60")
+
+    assert flood(service, "user=1", timeout_ms=5) == {OVER: 16_000}
+    assert metric(service, "degraded_total") > 0

@@ -116,7 +116,7 @@ class _Service:
         routes = ForwardAuth(gateways).routes | probes.routes(self.health, metrics.scrape)
         routes["json"] = partial(envoy_json.should_rate_limit, for_envoy)
         return {
-            "gRPC": GrpcServer(methods, token, age, engine.is_overloaded, self._count_shed),
+            "gRPC": GrpcServer(methods, engine, token, age),
             "HTTP": HttpServer(routes, token, probes.PUBLIC, age),
             "SPOE": SpopServer(partial(spoe.handle, gateways)),
             "metrics": HttpServer({settings.metrics_route: routes["metrics"]}, token),
@@ -132,9 +132,6 @@ class _Service:
     def _summed(self) -> Counter[Key]:
         self.reporter.gather()
         return self.totals.summed()
-
-    def _count_shed(self) -> None:
-        self.engine.tally.totals["shed_connections"] += 1
 
     async def _start(self) -> None:
         """Listen, and become ready once every worker can decide."""

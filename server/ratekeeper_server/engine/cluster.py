@@ -15,6 +15,7 @@ from typing import Final, NoReturn
 from ratekeeper_server.engine.debts import debt_of, is_owed
 from ratekeeper_server.engine.job import PATIENCE, Job
 from ratekeeper_server.engine.lane import Lane, in_batches
+from ratekeeper_server.engine.overload import Overload
 from ratekeeper_server.engine.spanning import Whole, has_receipt
 from ratekeeper_server.engine.tally import Tally
 from ratekeeper_server.model import TAKE, Charge
@@ -32,7 +33,7 @@ _ASKING: Final = 512
 
 class _Shard(Lane):
     def __init__(self, cluster: "Cluster", node: Node) -> None:
-        super().__init__(cluster.store, cluster.tally, cluster.give_back)
+        super().__init__(cluster.store, cluster.tally, cluster.overload, cluster.give_back)
         self.name = f"the shard at {node[0]}:{node[1]}"
         self.node = node
         self.has_connected = cluster.is_ready  # from then on, no mistake stops the service
@@ -88,8 +89,11 @@ class _Shard(Lane):
 
 
 class Cluster:
-    def __init__(self, store: Store, tally: Tally, give_back: Callable[[Job], None]) -> None:
+    def __init__(
+        self, store: Store, tally: Tally, overload: Overload, give_back: Callable[[Job], None]
+    ) -> None:
         self.store, self.tally, self.give_back = store, tally, give_back
+        self.overload = overload
         self.script = store.script
         self.is_ready = False
         self.shards: dict[Node, _Shard] = {}

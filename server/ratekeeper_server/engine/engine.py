@@ -4,21 +4,15 @@ import asyncio
 from collections.abc import Callable, Sequence
 from math import inf
 from time import monotonic
-from typing import Final
 
 from ratekeeper_server.engine.cluster import Cluster
 from ratekeeper_server.engine.job import Awaited, Chore, Job
 from ratekeeper_server.engine.lane import Lane
+from ratekeeper_server.engine.overload import PAUSE_BACKLOG, Overload
 from ratekeeper_server.engine.tally import Tally
 from ratekeeper_server.model import RELEASE, TAKE, Charge, Outcome
 from ratekeeper_server.store.connection import IsCluster, Store
 from ratekeeper_server.store.leases import hold_charges, read_lease_id
-
-# How many requests may wait, for each second of their timeout: under half of what one core does.
-BACKLOG_PER_SECOND: Final = 48_000
-LEAST_BACKLOG, MOST_BACKLOG = 640, 8192
-# A burst may fill the backlog once. Under lasting overload that would make every answer late.
-STRICT_FOR, STRICT_BACKLOG = 0.1, 240
 
 
 class Engine:
@@ -29,8 +23,8 @@ class Engine:
         )
         self.knows_overrides = False  # until then, a verdict might be wrong
         self._store = store
-        self._strict_until = 0.0
-        self._lane = Lane(store, self.tally, self.give_back)
+        self._overload = Overload()
+        self._lane = Lane(store, self.tally, self._overload, self.give_back)
         self._cluster: Cluster | None = None
         self._enqueue: Callable[[Job, list[Charge], float], None] = self._lane.submit
 
@@ -54,20 +48,22 @@ class Engine:
             lane.is_down for lane in (self._cluster.owners if self._cluster else self._lanes)
         )
 
-    def is_overloaded(self, timeout: float) -> bool:
-        """Whether so much is waiting that a new request would make others late."""
-        if self._cluster:  # one slow shard must not shut out the others' keys
-            backlog = min(each.backlog for each in self._cluster.owners) * len(self._cluster.shards)
-        else:
-            backlog = self._lane.backlog
-        if backlog <= STRICT_BACKLOG:
-            return False
-        now = monotonic()
-        room = min(max(timeout * BACKLOG_PER_SECOND, LEAST_BACKLOG), MOST_BACKLOG)
-        if now > self._strict_until and backlog <= room:
-            return False
-        self._strict_until = now + STRICT_FOR
-        return True
+    @property
+    def _backlog(self) -> int:
+        if self._cluster:  # One slow shard must not shut out the others' keys.
+            return min(each.backlog for each in self._cluster.owners) * len(self._cluster.shards)
+        return self._lane.backlog
+
+    def must_pause(self) -> bool:
+        """Return whether so much is waiting that no more calls should be read for now."""
+        return self._backlog > PAUSE_BACKLOG
+
+    def must_shed(self, timeout: float) -> bool:
+        """Return whether unread calls with this timeout could not be answered in time."""
+        return self._overload.must_shed(self._backlog, timeout)
+
+    def count_shed(self) -> None:
+        self.tally.totals["shed_connections"] += 1
 
     def submit(self, job: Job, charges: list[Charge], timeout: float = inf) -> None:
         if not charges:
@@ -93,7 +89,7 @@ class Engine:
         try:
             await self._lane.run()
         except IsCluster as found:
-            self._cluster = Cluster(self._store, self.tally, self.give_back)
+            self._cluster = Cluster(self._store, self.tally, self._overload, self.give_back)
             self._cluster.assign(found.owners)
         self._enqueue = self._cluster.submit
         self._lane.hand_over(self._enqueue)

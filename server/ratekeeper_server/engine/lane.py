@@ -15,6 +15,7 @@ from typing import Final, NoReturn
 
 from ratekeeper_server.engine.debts import Debts
 from ratekeeper_server.engine.job import PATIENCE, Job
+from ratekeeper_server.engine.overload import Overload
 from ratekeeper_server.engine.tally import Tally
 from ratekeeper_server.model import REFUSED, RELEASE, Charge
 from ratekeeper_server.store.connection import Store, StoreUnfit
@@ -25,18 +26,21 @@ log = logging.getLogger(__name__)
 
 BATCH_CHARGES: Final = 128  # so that one call never holds Redis for long
 ROUND_CHARGES: Final = 1024
-MAX_QUEUED: Final = 16_384
+MAX_QUEUED: Final = 32_768
 RECONNECT_PAUSE: Final = 0.1
-STALLED_AFTER: Final = 0.1
+STALLED_AFTER: Final = 0.25
 
 
 class Lane:
     name = "Redis"
 
-    def __init__(self, store: Store, tally: Tally, give_back: Callable[[Job], None]) -> None:
+    def __init__(
+        self, store: Store, tally: Tally, overload: Overload, give_back: Callable[[Job], None]
+    ) -> None:
         self.has_connected = False
         self.is_down = False  # the breaker: while true, calls fail at once
         self._tally = tally
+        self._overload = overload
         self._give_back = give_back
         self._store = store
         self._loop = asyncio.get_running_loop()
@@ -242,6 +246,9 @@ class Lane:
         soonest = self._round_deadline
         for job in list(chain(*self._in_flight, self._queue)):
             if job.deadline <= now:
+                timeout = (job.deadline - job.submitted) / PATIENCE
+                if job.waiting and now > job.submitted + timeout:
+                    self._overload.note_late_answer(timeout)
                 self._fail(job, "Redis did not answer in time")
             elif job.waiting and job.deadline < soonest:
                 soonest = job.deadline

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from math import inf
 from operator import itemgetter
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, Protocol, TypeAlias
 from urllib.parse import quote
 
 import ngh2
@@ -27,6 +27,7 @@ MAX_STREAMS: Final = 4096  # on one connection
 MAX_BUFFERED: Final = 32 << 20  # unfinished messages, over all connections
 _CALL_BYTES: Final = 1000  # roughly, for an open stream
 _SLICE: Final = 8 << 10  # of input, between two looks at the load
+_FEW_CALLS: Final = 1024  # bytes
 
 _PREFIX: Final = struct.Struct(">BI")  # whether compressed, length
 _HEADERS: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
@@ -54,6 +55,14 @@ class Status(IntEnum):
     INTERNAL = 13
     UNAVAILABLE = 14
     UNAUTHENTICATED = 16
+
+
+class Load(Protocol):
+    """Tells the server whether the service behind it keeps up."""
+
+    def must_pause(self) -> bool: ...
+    def must_shed(self, timeout: float) -> bool: ...
+    def count_shed(self) -> None: ...
 
 
 def _refuse_too_large(call: "Call") -> None:
@@ -161,6 +170,7 @@ class _Connection(Connection):
         self._timeout = inf
         self._closing = False
         self._is_shedding = False
+        self._unread = b""  # This input waits for the service to catch up.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -179,16 +189,30 @@ class _Connection(Connection):
             self._cancel(stream)
 
     def data_received(self, data: bytes) -> None:
-        at = 0
+        if self._unread:
+            self._unread += data
+            self.transport.pause_reading()
+        else:
+            self._read(data)
+
+    def _read(self, data: bytes) -> None:
+        """Read at least one slice, and leave the rest for a later turn if the service is behind."""
+        server, at = self._server, 0
         while at < len(data):
-            if not self._is_shedding and self._server.is_overloaded(self._timeout):
-                self._shed()
+            if len(data) > _FEW_CALLS or self.calls:
+                if at and server.load.must_pause():
+                    return self._pause(data[at:])
+                if not self._is_shedding and server.load.must_shed(self._timeout):
+                    self._shed()
             # A new caller gets a few calls in, so that probes are answered.
-            end = len(data) if self._is_shedding else at + (_SLICE if self.has_called else 1024)
+            size = _SLICE if self.has_called else _FEW_CALLS
+            end = len(data) if self._is_shedding else at + size
             self._feed(data[at:end])
             at = end
         if self.transport.is_closing():
             return
+        if len(self.calls) > 64 and server.load.must_pause():
+            return self._pause(b"")
         if self.buffered > BULKY:
             self.wait_for_turn()
         if self.held or len(self.calls) > 64:
@@ -196,17 +220,32 @@ class _Connection(Connection):
         if not self.flush_due and self.http2.want_write:
             self.flush_soon()
 
+    def _pause(self, unread: bytes) -> None:
+        if not self.transport.is_closing():
+            self._unread = unread
+            self.transport.pause_reading()
+            self._server.resume_later(self)
+            self._weigh()
+            self.flush_soon()
+
+    def resume(self) -> None:
+        unread, self._unread = self._unread, b""
+        if not self.transport.is_closing():
+            if not self.is_deaf:
+                self.transport.resume_reading()
+            self._read(unread)
+
     def _shed(self) -> None:
         """Refuse all the calls that we have not read. One by one, that would take all our time."""
         if self.has_called:
             self._is_shedding = True
-            self._server.on_shed()
+            self._server.load.count_shed()
             with suppress(NGH2Error):
                 self.http2.send_goaway()
             self.flush()
 
     def _weigh(self) -> None:
-        self.hold(self.http2.queued_body_size() + _CALL_BYTES * len(self.calls))
+        self.hold(self.http2.queued_body_size() + _CALL_BYTES * len(self.calls) + len(self._unread))
 
     def _feed(self, data: bytes) -> None:
         if self.transport.is_closing():
@@ -359,18 +398,28 @@ class GrpcServer(Listener[_Connection]):
     def __init__(
         self,
         methods: Mapping[str, Method],
+        load: Load,
         token: bytes = b"",
         max_age: float = 0,
-        is_overloaded: Callable[[float], bool] = lambda timeout: False,
-        on_shed: Callable[[], object] = lambda: None,
     ) -> None:
         super().__init__(lambda: _Connection(self), max_age)
         self.token = token
-        self.is_overloaded = is_overloaded
-        self.on_shed = on_shed
+        self.load = load
+        self._paused: OrderedDict[_Connection, None] = OrderedDict()
+        self._resuming: asyncio.TimerHandle | None = None
         self.methods = {path.encode(): method for path, method in methods.items()}
         self.buffered = 0
         self._unflushed: list[_Connection] = []
+
+    def resume_later(self, connection: _Connection) -> None:
+        self._resuming = self._resuming or self.loop.call_later(0.001, self._resume)
+        self._paused[connection] = None
+
+    def _resume(self) -> None:
+        """Give the paused connections their turns, in order, while the service has room."""
+        while self._paused and not self.load.must_pause():
+            self._paused.popitem(last=False)[0].resume()
+        self._resuming = self.loop.call_later(0.001, self._resume) if self._paused else None
 
     def flush_soon(self, connection: _Connection) -> None:
         """Each connection gets one write for each turn of the loop."""

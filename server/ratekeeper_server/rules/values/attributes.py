@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable
-from http.cookies import SimpleCookie
 from typing import Final, TypeAlias
 from urllib.parse import unquote_to_bytes
 
@@ -20,7 +19,7 @@ _BUILT_IN: Final = {
     **{name: name for name in ("method", "host", "path", "client_ip")},
     "remote_address": "client_ip",
 }
-_COOKIES: Final = SimpleCookie()  # it undoes quotes and their escapes, as servers do
+_COOKIE_ESCAPE: Final = re.compile(rb"\\(?:([0-3][0-7]{2})|(.))")
 _JOIN: Final = re.compile(rb",(?! )")  # with a space, it is the client's own punctuation
 _KINDS: Final = ("header", "query", "cookie")
 
@@ -43,6 +42,13 @@ def attribute_name(text: str) -> bytes:
     if text.lower() in ("client-ip", "clientip"):
         raise ValueError(f"for {quoted(text)}, write client_ip")
     return _BUILT_IN.get(text.lower(), text).encode()
+
+
+def _cookie_value(text: bytes) -> bytes:
+    """Undo quotes and escapes, as servers do. Some versions of `http.cookies` take seconds."""
+    if len(text) > 1 and text[0] == text[-1] == ord('"'):
+        text = _COOKIE_ESCAPE.sub(lambda found: found[2] or bytes([int(found[1], 8)]), text[1:-1])
+    return unquote_to_bytes(text)
 
 
 class AttributeReader:
@@ -121,10 +127,8 @@ class AttributeReader:
         self._add(found, b"header:cookie", value)
         for cookie in value.split(b";"):
             name, _, text = cookie.partition(b"=")
-            unquoted = _COOKIES.value_decode(text.strip().decode("latin-1"))[0].encode(
-                "latin-1", "replace"
-            )
-            self._add(found, b"cookie:" + name.strip(), unquote_to_bytes(unquoted))
+            if (name := b"cookie:" + name.strip()) in self._names:
+                self._add(found, name, _cookie_value(text.strip()))
 
     def _client_ip(self, found: Attributes, value: bytes) -> None:
         found.setdefault(CLIENT_IP, []).append(self.client(value))
