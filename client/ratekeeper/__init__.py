@@ -1,9 +1,9 @@
 """The client of the Ratekeeper service. docs/client.md is its manual."""
 
 from ratekeeper._async import AsyncClient
+from ratekeeper._channels import TLS
 from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._sync import Client
-from ratekeeper._transport import TLS
 from ratekeeper._types import ConfigurationError, Decision, Limit, RateLimited, Reason, Response
 
 __all__ = [

@@ -19,7 +19,7 @@ class AsyncClient(BaseClient):
 
     @cached_property
     def _batcher(self) -> Batcher:
-        return Batcher()
+        return Batcher(self._target.timeout)
 
     async def check(
         self,

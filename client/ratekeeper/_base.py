@@ -13,8 +13,10 @@ from typing import Any, Final
 
 from ratekeeper import _codec
 from ratekeeper._cache import Cache, Entry
+from ratekeeper._channels import TLS, Target
 from ratekeeper._errands import Errands
-from ratekeeper._transport import TLS, Target, Transport, Unavailable
+from ratekeeper._failures import Unavailable, Undecided
+from ratekeeper._transport import Transport
 from ratekeeper._types import Attributes, Decision, Limit, Policy, RateLimited, Reason, Response
 from ratekeeper.v1 import limiter_pb2 as pb
 
@@ -47,12 +49,15 @@ class Check:
     sent_at: float
 
     def conclude(self, answer: pb.Decision | Exception) -> Decision:
+        if isinstance(answer, Undecided):
+            self.entry.forget_denial()
         if isinstance(answer, Unavailable):
             return self.by_policy(monotonic())
         if isinstance(answer, Exception):
             raise answer
         decision = _codec.decision_of(answer)
         if decision.reason is _UNAVAILABLE:  # the limits' own policy
+            self.entry.forget_denial()
             decision = self.entry.standing_refusal(self.cost, monotonic()) or decision
             decision.degraded = True
         else:
@@ -87,7 +92,7 @@ class BaseClient:
         """
         address: HOST:PORT, or several. Calls are spread over all that they resolve to.
         on_failure: whether to allow ("open") or refuse ("closed") when the service gives no answer.
-        timeout: the seconds to wait for one.
+        timeout: the seconds to wait for one, from when the call is sent.
         """
         addresses = address.split(",") if isinstance(address, str) else list(address)
         addresses = [each.strip() for each in addresses]

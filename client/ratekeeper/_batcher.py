@@ -1,69 +1,104 @@
-"""Sends the checks of one turn of an event loop in one call."""
+"""Sends the checks of an event loop together, and no faster than the service answers them."""
 
 import asyncio
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Final, TypeAlias
+from weakref import WeakValueDictionary
 
-from ratekeeper._base import MAX_REQUEST_BYTES, Check
+from ratekeeper._base import MAX_REQUEST_BYTES, Check, Session
 from ratekeeper._codec import encode_many, parse_many
 from ratekeeper.v1 import limiter_pb2 as pb
 
 MAX_CHECKS: Final = 32  # so that the service decides one call while we read the answers to another
+# This many checks may be unanswered for each second of the timeout. The service decides them in a
+# small part of that time, even while it serves other callers.
+WINDOW_PER_SECOND: Final = 2560
+MAX_WINDOW: Final = 4096
+_BYTES_PER_CHECK: Final = 1024  # A large check counts as several.
 
 Answer: TypeAlias = pb.Decision | Exception
-_Batch: TypeAlias = list[tuple[Check, asyncio.Future[Answer]]]
+_Waiter: TypeAlias = tuple[Check, asyncio.Future[Answer]]
 
 
 class Batcher:
-    def __init__(self) -> None:
-        self._waiting: dict[asyncio.AbstractEventLoop, _Batch] = {}
+    """Keeps a queue of checks for each event loop, and starts afresh after a fork or a close."""
+
+    def __init__(self, timeout: float) -> None:
+        self._window = min(max(timeout * WINDOW_PER_SECOND, MAX_CHECKS), MAX_WINDOW)
+        # A queue lives only as long as its loop or one of its calls has work for it.
+        self._queues: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, Session], _Queue] = (
+            WeakValueDictionary()
+        )
 
     def add(self, check: Check) -> asyncio.Future[Answer]:
-        loop = asyncio.get_running_loop()
-        future = loop.create_future()
-        if loop not in self._waiting:
-            self._waiting[loop] = []
-            loop.call_soon(self._flush, loop)
-        self._waiting[loop].append((check, future))
+        key = asyncio.get_running_loop(), check.session
+        queue = self._queues.get(key)
+        if queue is None:
+            queue = self._queues[key] = _Queue(*key, self._window)
+        return queue.add(check)
+
+
+class _Queue:
+    """The checks of one loop. Those beyond the window wait here, where no deadline runs.
+
+    Sent all at once, the end of a large burst would time out behind its own beginning.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, session: Session, window: float) -> None:
+        self._loop, self._transport = loop, session.transport
+        self._room = window
+        self._waiting: deque[_Waiter] = deque()
+
+    def add(self, check: Check) -> asyncio.Future[Answer]:
+        future = self._loop.create_future()
+        if not self._waiting:  # Otherwise a flush is due, or an answer will bring one.
+            self._loop.call_soon(self._flush)
+        self._waiting.append((check, future))
         return future
 
-    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
-        batch: _Batch = []
-        room = MAX_REQUEST_BYTES
-        for waiter in self._waiting.pop(loop):
-            check, future = waiter
-            size = len(check.request) + 4
-            if batch and (size > room or len(batch) == MAX_CHECKS):
-                _send(loop, batch)
-                batch, room = [], MAX_REQUEST_BYTES
+    def _flush(self) -> None:
+        while self._room > 0 and (batch := self._next_batch()):
+            request = encode_many([check.request for check, _ in batch])
+            weight = max(len(batch), len(request) // _BYTES_PER_CHECK)
+            self._room -= weight
+            parse, done = partial(parse_many, len(batch)), partial(self._answered, batch, weight)
+            self._transport.start("CheckMany", request, parse, done)
+
+    def _next_batch(self) -> list[_Waiter]:
+        batch: list[_Waiter] = []
+        waiting, bytes_left = self._waiting, MAX_REQUEST_BYTES
+        while waiting and len(batch) < MAX_CHECKS:
+            check, future = waiting[0]
             if not future.cancelled():
-                batch.append(waiter)
-                room -= size
-        if batch:
-            _send(loop, batch)
+                bytes_left -= len(check.request) + 4
+                if batch and bytes_left < 0:
+                    break
+                batch.append((check, future))
+            waiting.popleft()
+        return batch
 
-
-def _send(loop: asyncio.AbstractEventLoop, batch: _Batch) -> None:
-    def done(result: Sequence[Answer] | Exception) -> None:
+    def _answered(
+        self, batch: list[_Waiter], weight: int, result: Sequence[Answer] | Exception
+    ) -> None:
+        """Pass a call's result from grpcio's thread to the loop."""
         answers = [result] * len(batch) if isinstance(result, Exception) else result
         try:
-            loop.call_soon_threadsafe(_deliver, batch, answers)
-        except RuntimeError:  # the loop is closed
+            self._loop.call_soon_threadsafe(self._deliver, batch, weight, answers)
+        except RuntimeError:  # The loop is closed.
             for (check, _), answer in zip(batch, answers, strict=True):
                 abandon(check, answer)
 
-    request = encode_many([check.request for check, _ in batch])
-    batch[0][0].session.transport.start("CheckMany", request, partial(parse_many, len(batch)), done)
-
-
-def _deliver(batch: _Batch, answers: Sequence[Answer]) -> None:
-    for (check, future), answer in zip(batch, answers, strict=True):
-        if future.cancelled():
-            abandon(check, answer)
-        else:
-            future.set_result(answer)
+    def _deliver(self, batch: list[_Waiter], weight: int, answers: Sequence[Answer]) -> None:
+        for (check, future), answer in zip(batch, answers, strict=True):
+            if future.cancelled():
+                abandon(check, answer)
+            else:
+                future.set_result(answer)
+        self._room += weight
+        self._flush()
 
 
 def abandon(check: Check, answer: Answer) -> None:

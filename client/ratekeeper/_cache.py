@@ -4,13 +4,13 @@ import threading
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import replace
-from math import inf
 from typing import Final, NamedTuple
 
 from ratekeeper._codec import Pairs, encode_attributes
 from ratekeeper._types import Decision, Reason
 
 TRUSTED_FOR: Final = 1.0  # so that a reload, a reset or a refund shows quickly
+DENIED_FOR: Final = 2 * TRUSTED_FOR  # A denial outlasts its repeats, to meet an outage after them.
 MAX_BYTES: Final = 8 << 20
 _ENTRY_BYTES: Final = 700  # roughly, with an answer, besides its text
 
@@ -42,27 +42,36 @@ class Entry:
         return None
 
     def standing_refusal(self, cost: int, now: float) -> Decision | None:
+        """Return the known refusal that still holds, for a check that got no verdict."""
         answer = self.answer
-        if answer and now < answer.true_until and cost >= answer.cost:
-            return _aged(answer, now)
-        return None
+        if not answer or now >= answer.true_until or cost < answer.cost:
+            return None
+        if answer.decision.reason is Reason.DENIED:  # It lasts while its caller keeps trying.
+            self.answer = answer._replace(true_until=now + DENIED_FOR)
+        return _aged(answer, now)
+
+    def forget_denial(self) -> None:
+        """Note an answer without a verdict. The access list needs no Redis, so it has let us by."""
+        answer = self.answer
+        if answer and answer.decision.reason is Reason.DENIED:
+            self.answer = None
 
     def learn(
         self, decision: Decision, cost: int, sent_at: float, now: float, is_counted: bool
     ) -> None:
+        """Note a verdict. If the service counts refusals, each one must still be sent to it."""
         reason = decision.reason
         if reason is _WITHIN_LIMITS or reason is _CONCURRENCY:
             self.answer = None
             return
         known = self.answer
-        is_dearer = known and not decision.allowed and known.cost < cost and now < known.true_until
-        if is_dearer or reason is Reason.TOO_LATE:
-            return  # it says less than what we know, or nothing about other callers
+        if reason is Reason.TOO_LATE or (known and _says_more(known, decision, cost, now)):
+            return  # Whether a turn comes too late says nothing about other callers.
         trusted_until = sent_at + TRUSTED_FOR
         if decision.allowed:
             true_until = 0.0
         else:
-            true_until = sent_at + decision.retry_after if reason in _TIMED else inf
+            true_until = sent_at + _lifetime(decision)
             trusted_until = 0 if is_counted else min(trusted_until, true_until)
         self.answer = _Answer(replace(decision), cost, now, trusted_until, true_until)
 
@@ -71,6 +80,26 @@ class Entry:
 _WITHIN_LIMITS: Final = Reason.WITHIN_LIMITS
 _CONCURRENCY: Final = Reason.CONCURRENCY
 _TIMED: Final = Reason.RATE, Reason.BANNED
+
+
+def _lifetime(refusal: Decision) -> float:
+    """Return how long a refusal may stand in for a verdict.
+
+    One that names no end, such as an operator's block, may end at any moment. If it were kept for
+    long, it would come back in an outage.
+    """
+    if refusal.reason in _TIMED:
+        return refusal.retry_after
+    return DENIED_FOR if refusal.reason is Reason.DENIED else TRUSTED_FOR
+
+
+def _says_more(known: _Answer, decision: Decision, cost: int, now: float) -> bool:
+    """Return whether a known refusal of a smaller cost still stands after this decision."""
+    if decision.allowed or cost <= known.cost:
+        return False
+    # If a larger cost could pass before the known refusal ends, that one has been lifted.
+    is_lifted = decision.reason in _TIMED and now + decision.retry_after < known.true_until
+    return now < known.true_until and not is_lifted
 
 
 def _aged(answer: _Answer, now: float) -> Decision:

@@ -7,7 +7,7 @@ from uuid import UUID
 
 from google.protobuf.message import DecodeError, Message
 
-from ratekeeper._transport import Unavailable, problem
+from ratekeeper._failures import Unavailable, Undecided, answered_error
 from ratekeeper._types import Attributes, Decision, Limit, Reason, Response
 from ratekeeper._wire import field
 from ratekeeper.v1 import limiter_pb2 as pb
@@ -104,11 +104,13 @@ def parse_many(count: int, reply: bytes) -> Sequence[pb.Decision | Exception]:
     if len(decisions) != count:
         raise Unavailable(_NONSENSE)
     answers = [
-        problem(each.error.code, each.error.message) if each.HasField("error") else _checked(each)
+        answered_error(each.error.code, each.error.message)
+        if each.HasField("error")
+        else _checked(each)
         for each in decisions
     ]
-    if all(isinstance(each, Unavailable) for each in answers):
-        raise Unavailable(answers[0])  # so that the breaker hears of it
+    if all(isinstance(each, Undecided) for each in answers):
+        raise Undecided(answers[0])  # The transport then prefers another address.
     return answers
 
 

@@ -11,7 +11,8 @@ from time import monotonic
 from typing import Final
 
 from ratekeeper._codec import parse
-from ratekeeper._transport import Transport, Unavailable
+from ratekeeper._failures import Unavailable
+from ratekeeper._transport import Transport
 from ratekeeper.v1 import limiter_pb2 as pb
 
 log = logging.getLogger("ratekeeper")

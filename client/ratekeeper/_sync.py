@@ -8,7 +8,8 @@ from typing import ParamSpec, Self, TypeVar
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
 from ratekeeper._codec import parse_one
-from ratekeeper._transport import Unavailable
+from ratekeeper._failures import Unavailable
+from ratekeeper._lag import MAX_ALLOWANCE
 from ratekeeper._types import Attributes, Decision, Limit, Policy, RateLimited
 
 P = ParamSpec("P")
@@ -75,7 +76,7 @@ class Client(BaseClient):
                 released: SimpleQueue[object] = SimpleQueue()
                 lease.release(released.put)
                 with suppress(Empty):
-                    released.get(timeout=self._target.timeout + 1)
+                    released.get(timeout=self._target.timeout + MAX_ALLOWANCE + 1)
 
     def wait(
         self,

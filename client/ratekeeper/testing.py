@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from ratekeeper._async import AsyncClient
 from ratekeeper._base import BaseClient
+from ratekeeper._failures import Unavailable
 from ratekeeper._sync import Client
-from ratekeeper._transport import Transport, Unavailable
+from ratekeeper._transport import Transport
 from ratekeeper._types import Policy
 from ratekeeper.v1 import limiter_pb2 as pb
 

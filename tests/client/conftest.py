@@ -1,5 +1,6 @@
 import asyncio
 import inspect
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -50,15 +51,23 @@ def connect(request, stack):
 
 
 @pytest.fixture
+def clock(monkeypatch):
+    """The cache's clock, which stands still until a test moves it."""
+    now = [time.monotonic()]
+    monkeypatch.setattr("ratekeeper._base.monotonic", lambda: now[0])
+    return now
+
+
+@pytest.fixture
 def impostor(stack):
     """Starts a gRPC server that answers every call with `answer(request, context)`."""
 
-    def impostor(answer, credentials=None):
+    def impostor(answer, credentials=None, threads=8):
         class Handler(grpc.GenericRpcHandler):
             def service(self, _):
                 return grpc.unary_unary_rpc_method_handler(answer)
 
-        server = grpc.server(ThreadPoolExecutor(8), handlers=[Handler()])
+        server = grpc.server(ThreadPoolExecutor(threads), handlers=[Handler()])
         here = "127.0.0.1:0"
         port = (
             server.add_secure_port(here, credentials)

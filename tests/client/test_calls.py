@@ -56,14 +56,6 @@ def sent(monkeypatch):
     return methods
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    """The cache's clock, which stands still until a test moves it."""
-    now = [time.monotonic()]
-    monkeypatch.setattr("ratekeeper._base.monotonic", lambda: now[0])
-    return now
-
-
 def test_a_decision(limiter):
     allowed, refused = limiter.check(KIM, cost=9), limiter.check(KIM, cost=2)
 
