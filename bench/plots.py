@@ -1,6 +1,7 @@
 """Draws what each algorithm admits, from the real scripts: `python -m bench.plots`."""
 
 import tempfile
+import time
 from pathlib import Path
 from random import Random
 
@@ -10,10 +11,11 @@ from redis import Redis
 from bench.rig import print_table
 from harness.processes import ROOT
 from harness.servers import local_redis
-from ratekeeper_server.model import REFUSED, SECOND_US, TAKE
+from ratekeeper_server.charges import REFUSED, TAKE, by_column
+from ratekeeper_server.model import SECOND_US
 from ratekeeper_server.rules.inline import inline_limit
 from ratekeeper_server.store.keys import Keys
-from ratekeeper_server.store.script import SOURCE, PlainRequest, Script, outcomes
+from ratekeeper_server.store.script import REPLAY_SOURCE, PlainRequest, Script, outcomes
 
 START_US = 20_000 * 86_400 * SECOND_US
 
@@ -24,12 +26,13 @@ def served(redis: Redis, settings: dict[str, str], arrivals: list[float]) -> lis
     script, limit = Script(Keys()), inline_limit("plot", settings)
     pipeline = redis.pipeline(transaction=False)
     for at in arrivals:
-        request = PlainRequest([(limit, b"", 1, TAKE)])
-        pipeline.execute_command(*script.command([request], START_US + round(at * SECOND_US)))
+        request = PlainRequest(by_column([(limit, b"", 1, TAKE)]))
+        runs = {START_US + round(at * SECOND_US): [request]}
+        pipeline.execute_command(*script.replay_command(runs, time.time_ns() // 1000))
     results = [outcomes(reply)[0] for reply in pipeline.execute()]
     return [
         at + delay_us / SECOND_US
-        for at, (flags, _, delay_us, _) in zip(arrivals, results, strict=True)
+        for at, (flags, _, _, _, delay_us) in zip(arrivals, results, strict=True)
         if not flags & REFUSED
     ]
 
@@ -95,6 +98,6 @@ def window_error(redis: Redis) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder, local_redis(Path(folder)) as url:
         client = Redis.from_url(url)
-        client.script_load(SOURCE)
+        client.script_load(REPLAY_SOURCE)
         draw(client)
         window_error(client)

@@ -8,7 +8,8 @@ from redis.crc import key_slot
 
 from bench.rig import Rig, cpu_seconds, print_table
 from harness.topologies import local_cluster
-from ratekeeper_server.model import TAKE, UNITS_US, Algorithm, Limit
+from ratekeeper_server.charges import TAKE, by_column
+from ratekeeper_server.model import UNITS_US, Algorithm, Limit
 from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.script import SOURCE, PlainRequest, Script
 
@@ -33,7 +34,7 @@ def _redis_us(nodes: list[Redis], tags: list[bytes], waiting: int) -> float:
     for start in range(0, DECISIONS, waiting):
         by_slot = defaultdict(list)
         for caller in range(start, start + waiting):
-            request = PlainRequest([(LIMIT, b"%d" % caller, 1, TAKE)])
+            request = PlainRequest(by_column([(LIMIT, b"%d" % caller, 1, TAKE)]))
             by_slot[key_slot(script.command([request])[3])].append(request)
         pipelines = [node.pipeline(transaction=False) for node in nodes]
         for slot, batch in by_slot.items():

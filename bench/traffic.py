@@ -6,7 +6,7 @@ from random import Random
 
 from bench.load import Run, Shape, drive
 from bench.rig import Figures, Rig, Server
-from ratekeeper._wire import field
+from ratekeeper.shared.wire import field
 from ratekeeper.v1.envoy_pb2 import RateLimitRequest, RateLimitResponse
 
 PATH = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"

@@ -1,26 +1,97 @@
--- A ban, which the driver places on a key that goes over a limit with `block_for`.
--- `used` is 1 while it lasts.
+-- A ban, which is placed on a key that goes over a limit with `block_for`.
 --
--- Stored: a string of its end.
--- Expires: at its end.
+-- On a cluster, a cross-slot request takes its cost before its verdict is known, and may give it
+-- back. Such a cost is pending, and must not get anyone banned. So a request that finds the limit
+-- full only by pending costs leaves a suspicion, which is judged as those costs become final.
+-- A cost whose request got no verdict at all starts a grace time, in which nobody is banned.
+--
+-- Stored: a string of the ban's end. While there is no ban, that is 0, and the rest follows: the
+-- pending cost, its end, the cost under suspicion, and the end of the grace time.
+-- Expires: at the last of those ends. `used` is 1 until then.
 
 local shared = ...
+local BAN, UNDECIDED = '<I7', '<I7I6I7I6I7'
+local PENDING_US = 10e6 -- An instance that has said no more by then has died.
+
+local function last_end_us(state)
+  return math.max(state.end_us, state.pending > 0 and state.pending_end_us or 0, state.grace_end_us)
+end
+
+local function changed(state, now_us)
+  state.used, state.dirty = last_end_us(state) > now_us and 1 or 0, true
+end
 
 local function load(state, limit, stored, now_us)
-  local end_us = stored and struct.unpack('<I7', stored) or 0
+  state.end_us, state.pending, state.pending_end_us, state.suspected, state.grace_end_us = 0, 0, 0, 0, 0
+  if not stored then
+    return
+  end
+  local end_us = struct.unpack(BAN, stored)
   if end_us > now_us then
     -- It gets shorter if `block_for` did, or if the clock stepped back.
     state.used, state.end_us = 1, math.min(end_us, now_us + limit.period_us)
     state.dirty = state.end_us < end_us
+  elseif end_us == 0 then
+    local _, pending, pending_end_us, suspected, grace_end_us = struct.unpack(UNDECIDED, stored)
+    state.grace_end_us = grace_end_us
+    if pending_end_us > now_us then
+      state.pending, state.pending_end_us, state.suspected = pending, pending_end_us, suspected
+    end
   end
 end
 
 local function place(state, now_us)
-  state.used, state.end_us, state.dirty = 1, now_us + state.limit.period_us, true
+  if state.end_us <= now_us and state.grace_end_us <= now_us then
+    state.end_us = now_us + state.limit.period_us
+    changed(state, now_us)
+  end
+end
+
+-- A request has asked for `asked`, which is `excess` more than the limit had left.
+local function strike(state, asked, excess, now_us)
+  if excess > state.pending then
+    place(state, now_us)
+  elseif state.suspected == 0 or asked < state.suspected then
+    state.suspected = asked
+    changed(state, now_us)
+  end
+end
+
+local function add_pending(state, cost, now_us)
+  state.pending, state.pending_end_us = state.pending + cost, now_us + PENDING_US
+  changed(state, now_us)
+end
+
+local function remove_pending(state, cost, now_us)
+  state.pending = math.max(state.pending - cost, 0)
+  if state.pending == 0 then
+    state.suspected = 0
+  end
+  changed(state, now_us)
+end
+
+-- A pending cost has been kept or given back, which leaves the limit with `room`.
+local function confirm(state, cost, room, now_us)
+  local suspected = state.suspected
+  remove_pending(state, cost, now_us)
+  if suspected > 0 and suspected > room + state.pending then
+    place(state, now_us)
+  end
+end
+
+-- A pending cost stays counted, for `lasts_us` at most, although its request got no verdict.
+local function abandon(state, cost, lasts_us, now_us)
+  state.grace_end_us = math.max(state.grace_end_us, now_us + lasts_us)
+  remove_pending(state, cost, now_us)
 end
 
 local function save(state, now_us)
-  redis.call('SET', state.key, struct.pack('<I7', state.end_us), 'PXAT', shared.expiry(state.end_us - now_us))
+  local stored, end_us = struct.pack(BAN, state.end_us), state.end_us
+  if end_us <= now_us then
+    stored = struct.pack(UNDECIDED, 0, state.pending, state.pending_end_us, state.suspected, state.grace_end_us)
+    end_us = last_end_us(state)
+  end
+  redis.call('SET', state.key, stored, 'PXAT', shared.expiry(end_us - now_us))
 end
 
-return { load = load, place = place, save = save }
+return { load = load, save = save, strike = strike, add_pending = add_pending, confirm = confirm, abandon = abandon }

@@ -1,15 +1,12 @@
 -- Decides a batch of requests, in order and at one instant. Each key is loaded once and saved once.
 --
--- KEYS     one for each charge, and after it one for its ban if it takes from a limit that bans
--- ARGV[1]  the time in microseconds, or empty for Redis's own. For a replay, `@` and then doubles:
---          the time from which to count expiries, and each request's time, none before the last
--- ARGV[2]  doubles: for each request its number of charges, then (limit, cost, action) for each
--- ARGV[3]  the number of limits. They follow, and then one note for each charge that needs one
--- Reply    64-bit integers: (flags, remaining, wait_us, reset_us) for each charge. The wait is
---          until a retry would pass or, if the request passes, until its turn. A last four
---          have the time
---
--- A negative action is a refund of what was taken at that time, negated.
+-- keys       for each request: one for each charge, and then those that extras.lua lists
+-- requests   doubles. For each request: the place of its plan in ARGV, a cost for each charge,
+--            and then the places of the notes that extras.lua lists
+-- A plan     for each charge: its action, its limit, and how many limits lie beneath that one.
+--            Those follow at once (see layers.lua)
+-- Reply      64-bit integers: (flags, remaining, wait_us, reset_us, delay_us) for each charge.
+--            charges.py says what they mean
 --
 -- Every algorithm comes down to a level, `state.used`, that must stay within `limit.size`.
 -- The driver raises and lowers it. An algorithm says how time lowers it, and how it is stored:
@@ -21,53 +18,88 @@
 --   keep(state, cost, note)             optional: `used` has just risen by this charge
 --   refund(state, amount, taken_us, now_us)
 --                                       for rates: `used` is about to fall; return by how much
+--   inherit(state, view, lower)         optional: see layers.lua
 --   delay(state, ahead, note)           optional: the wait for a turn, and its excess
 --   release(state, note), renew(...)    for leases: return whether the lease was still held
 
-local load_shared, algorithms = ...
-local call, unpack_fields, keys, arguments = redis.call, struct.unpack, KEYS, ARGV
+local module, keys, requests, now_us = ...
+local call, unpack_fields = redis.call, struct.unpack
 
-local TAKE, REFUND, FORCE, REDEEM, RELEASE = 0, 1, 2, 3, 4 -- and RENEW, 5
-local OVER, REFUSED, NEVER, BANNED = 1, 2, 4, 8
+local TAKE = 0
+local OVER, REFUSED, NEVER = 1, 2, 4
 local MAX_USED = 2 ^ 47
 
-local time, given_us = call('TIME'), tonumber(arguments[1])
-local clock_us = time[1] * 1000000 + time[2]
-local now_us = given_us or clock_us
--- Redis expires keys by its own clock, which may run faster than a given one.
-local times = not given_us and arguments[1] ~= '' and arguments[1]
-local shared = load_shared(times and unpack_fields('<d', times, 2) or given_us and clock_us + 60000000 or clock_us)
+local numbers = { unpack_fields('<' .. string.rep('d', #requests / 8), requests) }
+local limits, plans = {}, {}
+local states, state_of_key = {}, {}
+local reply, replied = { 0, 0, 0, 0, 0 }, 0
+local needs_of, is_over = { 0 }, { false } -- `judge` leaves these for `apply`, by charge.
 
-local loaded = {}
-local function algorithm_named(letter)
-  loaded[letter] = loaded[letter] or algorithms[letter](shared, algorithm_named)
-  return loaded[letter]
-end
-
-local limits = {}
-local last_note = 3 + arguments[3]
-for i = 4, last_note do
-  local size, block_us, flags, letter, count, period_us, rest = unpack_fields('<ddBc1dd', arguments[i])
-  local algorithm = algorithm_named(letter)
+local function read_limit(packed)
+  local size, block_us, flags, letter, follows, count, period_us, rest = unpack_fields('<ddBc1Bdd', packed)
+  local algorithm = module(letter)
   local limit = {
+    packed = packed,
+    rest = rest, -- An algorithm's own settings start at this place in `packed`.
     algorithm = algorithm,
     size = size,
     count = count,
     period_us = period_us,
-    rest = string.sub(arguments[i], rest),
-    shape = string.sub(arguments[i], 18), -- all that `load` may depend on
-    ban = block_us > 0 and { algorithm = algorithm_named('b'), period_us = block_us, shape = block_us },
+    block_us = block_us,
     count_denied = flags % 2 >= 1,
     shadow = flags % 4 >= 2,
     quota = flags % 8 >= 4,
     look_needs = flags % 16 >= 8 and 0 or 1,
     denied_cap = MAX_USED,
-    has_extras = block_us > 0 or algorithm.has_note,
   }
+  if flags >= 16 or follows > 0 then
+    limit.provisional, limit.inherits, limit.follows = flags % 32 >= 16, flags >= 32, follows > 0
+  end
   if algorithm.prepare then
     algorithm.prepare(limit, now_us)
   end
-  limits[i - 3] = limit
+  limits[packed] = limit
+  return limit
+end
+
+-- A plan is a list of limits. `details` has more on those whose charges are not plain takes.
+local function read_plan(place)
+  local text, plan, at = ARGV[place], { details = false }, 1
+  while at <= #text do
+    local action, packed, depth
+    action, packed, depth, at = unpack_fields('<BBc0B', text, at)
+    local limit = limits[packed] or read_limit(packed)
+    plan[#plan + 1] = limit
+    if action ~= TAKE or depth > 0 or limit.block_us > 0 or limit.algorithm.has_note then
+      local beneath = {}
+      for i = 1, depth do
+        packed, at = unpack_fields('Bc0', text, at)
+        beneath[i] = limits[packed] or read_limit(packed)
+      end
+      plan.details = plan.details or {}
+      plan.details[#plan] = { action = action, beneath = beneath }
+    end
+  end
+  plans[place] = plan
+  return plan
+end
+
+local function fetch_states()
+  local by_key, distinct, count = {}, {}, 0
+  for i = 1, #keys do
+    local key = keys[i]
+    local state = by_key[key]
+    if not state then
+      state = { key = key, stored = false, limit = false, used = 0, asked = 0, dirty = false }
+      count = count + 1
+      by_key[key], distinct[count], states[count] = state, key, state
+    end
+    state_of_key[i] = state
+  end
+  local values = call('MGET', unpack(distinct))
+  for i = 1, count do
+    states[i].stored = values[i]
+  end
 end
 
 local function save(state)
@@ -78,175 +110,88 @@ local function save(state)
   end
 end
 
-local states, distinct, key_count = {}, {}, 0
-for i = 1, #keys do
-  local key = keys[i]
-  if not states[key] then
-    key_count = key_count + 1
-    distinct[key_count] = key
-    states[key] = { key = key, place = key_count, limit = false, used = 0, asked = 0, dirty = false }
+-- Leaves a key as a new call would find it.
+local function close(state)
+  if state.dirty then
+    save(state)
   end
+  state.limit, state.used, state.dirty, state.stored = false, 0, false, call('MGET', state.key)[1]
 end
-local values = key_count > 0 and call('MGET', unpack(distinct))
 
 local function open(state, limit)
-  if not state.limit then
-    state.limit = limit
-    limit.algorithm.load(state, limit, values[state.place], now_us)
-  elseif state.limit.shape ~= limit.shape then
-    -- The rule changed within this batch: act as if a new call began here.
-    if state.dirty then
-      save(state)
+  if state.limit then
+    -- The settings that `load` may depend on start at the 18th byte.
+    if string.sub(state.limit.packed, 18) == string.sub(limit.packed, 18) then
+      return
     end
-    state.limit, state.used, state.dirty = limit, 0, false
-    limit.algorithm.load(state, limit, call('MGET', state.key)[1], now_us)
+    close(state) -- The rule has changed within this batch.
   end
-  return state
+  state.limit = limit
+  limit.algorithm.load(state, limit, state.stored, now_us)
 end
 
--- Notes, delays and bans, which most limits have none of. Returns whether they refuse.
-local function judge_extras(extras, limit, state, cost, action)
-  if action ~= TAKE then
-    return false
+-- Raises the level by a cost, but past the limit's size only as far as `cap`.
+local function raise(state, limit, cost, cap, note)
+  local used = state.used
+  local raised = used + cost
+  if raised > limit.size then
+    cost = math.min(cost, MAX_USED - used)
+    raised = math.max(used, math.min(used + cost, cap))
   end
-  extras.strikes = cost > 0 and state.asked <= limit.size and state.used + state.asked > limit.size
-  if limit.algorithm.delay and cost > 0 then
-    extras.ahead = state.asked - cost
-    extras.delay_us, extras.late_us = limit.algorithm.delay(state, extras.ahead, extras.note)
-  end
-  return (extras.ban and extras.ban.used > 0) or extras.late_us > 0
-end
-
--- Returns the charge's wait, and how long its ban lasts.
-local function apply_extras(extras, limit, state, denied, wait_us)
-  if extras.ahead and denied then
-    wait_us = math.max(wait_us, (select(2, limit.algorithm.delay(state, extras.ahead, extras.note))))
-  elseif extras.ahead then
-    wait_us = extras.delay_us
-  end
-  local ban = extras.ban
-  if ban and ban.used == 0 and extras.strikes then
-    ban.limit.algorithm.place(ban, now_us)
-  end
-  local banned_us = ban and ban.used > 0 and ban.end_us - now_us or 0
-  return math.max(wait_us, banned_us), banned_us
-end
-
-local numbers = { unpack_fields('<' .. string.rep('d', #arguments[2] / 8), arguments[2]) }
-local at, last_key, reply, replied = 1, 0, { 0, 0, 0, 0 }, 0
--- From the first pass over a request, for the second.
-local state_of, needs_of, is_over, extras_of = { false }, { 0 }, { false }, { false }
-
--- In a replay, act as if a new call began whenever the time changes.
-local advance
-if times then
-  local next_time, first_open = 10, 1
-  setmetatable(values or {}, { __index = function(_, place) return call('MGET', distinct[place])[1] end })
-  function advance(field, count, used_keys)
-    local time_us
-    time_us, next_time = unpack_fields('<d', times, next_time)
-    if time_us ~= now_us then
-      for i = first_open, used_keys do
-        local state = states[keys[i]]
-        if state.dirty then
-          save(state)
-        end
-        values[state.place] = nil
-        states[state.key] = { key = state.key, place = state.place, limit = false, used = 0, asked = 0, dirty = false }
-      end
-      now_us, first_open = time_us, used_keys + 1
-    end
-    for i = 1, count do
-      local limit = limits[numbers[field + 3 * i - 2]]
-      if limit.algorithm.prepare then
-        limit.algorithm.prepare(limit, now_us)
-      end
-    end
+  state.used, state.dirty = raised, true
+  local keep = limit.algorithm.keep
+  if keep then
+    keep(state, cost, note)
   end
 end
 
-while last_key < #keys do
-  local count = numbers[at]
-  if advance then
-    advance(at, count, last_key)
-  end
-
-  -- Judge every charge before any is made. `asked` adds up the request's charges to one key.
-  local refused, quota_over, quota_has_room, receipt = false, false, false, nil
-  for i = 1, count do
-    last_key = last_key + 1
-    local field, state = at + 3 * i, states[keys[last_key]]
-    local limit, cost, action = limits[numbers[field - 2]], numbers[field - 1], numbers[field]
-    action = action < 0 and REFUND or action
+-- Judges every charge before any is made, and returns whether the request is refused.
+local function judge(plan, at, last_key, extras)
+  local refused, quota_over, quota_has_room = false, false, false
+  for i = 1, #plan do
+    local limit, state, cost = plan[i], state_of_key[last_key + i], numbers[at + i]
     if state.limit ~= limit then
       open(state, limit)
     end
-
-    local asked = action == REFUND and math.max(state.asked - cost, -state.used) or state.asked + cost
+    local asked = state.asked + cost -- It adds up the request's charges to one key.
     local needs = cost > 0 and asked or asked + limit.look_needs
-    local over, extras = action == TAKE and state.used + needs > limit.size, false
+    local over = state.used + needs > limit.size
     state.asked = asked
-    if action == REDEEM then
-      receipt, over = state, state.used == 0
-    elseif limit.has_extras then
-      extras = { late_us = 0, note = false, ban = false, strikes = false }
-      if limit.algorithm.has_note then
-        last_note = last_note + 1
-        extras.note = arguments[last_note]
-      end
-      if limit.ban and action == TAKE then
-        last_key = last_key + 1
-        extras.ban = open(states[keys[last_key]], limit.ban)
-      end
-      over = judge_extras(extras, limit, state, cost, action) or over
+    if extras and extras[i] then
+      over = extras.judge(extras[i], over)
     end
-    state_of[i], needs_of[i], is_over[i], extras_of[i] = state, needs, over, extras
+    needs_of[i], is_over[i] = needs, over
     if over and not limit.shadow then
       quota_over, refused = quota_over or limit.quota, refused or not limit.quota
     elseif limit.quota then
       quota_has_room = true
     end
   end
-  refused = refused or (quota_over and not quota_has_room)
+  return refused or (quota_over and not quota_has_room)
+end
 
-  for i = 1, count do
-    local field, state, over, extras = at + 3 * i, state_of[i], is_over[i], extras_of[i]
-    local limit, cost, action = limits[numbers[field - 2]], numbers[field - 1], numbers[field]
-    local algorithm, size, used = limit.algorithm, limit.size, state.used
+-- Makes the charges, and adds their outcomes to the reply.
+local function apply(plan, at, last_key, extras, refused)
+  local last = replied
+  for i = 1, #plan do
+    local limit, state, cost, over = plan[i], state_of_key[last_key + i], numbers[at + i], is_over[i]
+    local extra, denied = extras and extras[i], over or refused
     state.asked = 0
-
-    local denied = action == TAKE and (over or refused)
-    if receipt and refused then
-      cost = 0 -- it has been settled before
-    end
-    if action == TAKE or action == FORCE then
-      if cost > 0 and (not denied or limit.count_denied) then
-        local raised = used + cost
-        if raised > size then
-          cost = math.min(cost, MAX_USED - used)
-          raised = math.max(used, math.min(used + cost, denied and limit.denied_cap or MAX_USED))
-        end
-        state.used, state.dirty = raised, true
-        if algorithm.keep then
-          algorithm.keep(state, cost, extras and extras.note)
-        end
+    if extra and extra.action ~= TAKE then
+      over, denied = extras.adjust(extra, over, refused), false
+    elseif cost > 0 and (not denied or limit.count_denied) then
+      raise(state, limit, cost, denied and limit.denied_cap or MAX_USED, extra and extra.note)
+      if extra then
+        extra.taken = cost
       end
-    elseif action == REFUND or action < 0 then
-      local taken_us = action < 0 and -action or (receipt and receipt.taken_us)
-      local amount = math.min(cost, used)
-      if amount > 0 then
-        amount = algorithm.refund(state, amount, taken_us, now_us)
-        state.used, state.dirty = used - amount, true
-      end
-    elseif action == REDEEM then
-      state.used, state.dirty = 0, true
-    else
-      over = not algorithm[action == RELEASE and 'release' or 'renew'](state, extras.note)
     end
 
-    used = state.used
-    local flags, left = refused and REFUSED or 0, used < size and size - used or 0
-    local wait_us, reset_us = 0, algorithm.wait(state, 0, now_us)
+    local wait, size, used = limit.algorithm.wait, limit.size, state.used
+    local flags, left, reset_us = refused and REFUSED or 0, size - used, wait(state, 0, now_us)
+    local wait_us, delay_us = 0, 0
+    if left < 0 then
+      left = 0
+    end
     if over then
       flags = flags + OVER
       -- If the limit was made stricter, its key must not expire on the old schedule.
@@ -257,31 +202,41 @@ while last_key < #keys do
       if needs > size then
         flags = flags + NEVER
       elseif used + needs > size then
-        wait_us = algorithm.wait(state, size - needs, now_us)
+        wait_us = wait(state, size - needs, now_us)
       end
+    elseif used > 0 and limit.period_us > 0 then
+      local level = size - left - 1
+      wait_us = level > 0 and wait(state, level, now_us) or reset_us
     end
-    if extras then
-      local banned_us
-      wait_us, banned_us = apply_extras(extras, limit, state, denied, wait_us)
-      if banned_us > 0 then
-        flags, left, reset_us = flags + BANNED, 0, math.max(reset_us, banned_us)
-      end
+    if extra and extra.action == TAKE then
+      flags, left, wait_us, reset_us, delay_us = extras.finish(extra, denied, flags, left, wait_us, reset_us)
     end
-    reply[replied + 1] = flags
-    reply[replied + 2] = left
-    reply[replied + 3] = wait_us
-    replied = replied + 4
-    reply[replied] = reset_us
+    reply[last + 1] = flags
+    reply[last + 2] = left
+    reply[last + 3] = wait_us
+    reply[last + 4] = reset_us
+    last = last + 5
+    reply[last] = delay_us
   end
-
-  at = at + 1 + 3 * count
+  replied = last
 end
 
-for i = 1, key_count do
-  local state = states[distinct[i]]
-  if state.dirty then
-    save(state)
+fetch_states()
+local at, last_key, read_extras = 1, 0, nil
+while last_key < #keys do
+  local plan = plans[numbers[at]] or read_plan(numbers[at])
+  local extras, next_at, next_key = false, at + #plan, last_key + #plan
+  if plan.details then
+    read_extras = read_extras
+      or module('extras')(numbers, state_of_key, { open = open, close = close, raise = raise }, now_us)
+    extras, next_at, next_key = read_extras(plan, at, last_key)
+  end
+  apply(plan, at, last_key, extras, judge(plan, at, last_key, extras))
+  at, last_key = next_at + 1, next_key
+end
+for i = 1, #states do
+  if states[i].dirty then
+    save(states[i])
   end
 end
-reply[replied + 1], reply[replied + 2], reply[replied + 3], reply[replied + 4] = now_us, 0, 0, 0
-return struct.pack('<' .. string.rep('i8', replied + 4), unpack(reply))
+return struct.pack('<' .. string.rep('i8', replied), unpack(reply))

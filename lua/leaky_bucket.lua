@@ -1,10 +1,10 @@
 -- Leaky bucket: a token bucket whose requests wait until those ahead of them have drained.
 -- Its size is the number that may wait, plus the one that goes at once.
 --
--- Note (from the driver): the longest delay that the caller can take.
+-- Note: the longest delay that the caller can take.
 
-local _, algorithm = ...
-local bucket = algorithm('t')
+local _, module = ...
+local bucket = module('t')
 
 -- The delay behind `ahead` more units, and by how much that is too long.
 local function delay(state, ahead, note)

@@ -2,7 +2,7 @@
 --
 -- Stored: a sorted set of leases, scored by their end. A lease's name starts with the number of
 -- slots that it holds. A summary, scored 0, has the time, the clock skew and the sum.
--- Note (from the driver): the lease's length, then its name.
+-- Note: the lease's length, then its name.
 -- Expires: with the last lease.
 
 local shared = ...

@@ -1,4 +1,4 @@
--- Helpers that the driver hands to every algorithm. Times are whole microseconds.
+-- Helpers that every other file is given. Times are whole microseconds.
 -- Lua's numbers are doubles, so whole numbers are exact only below 2^53.
 
 local format, ceil = string.format, math.ceil

@@ -1,9 +1,10 @@
 -- Token bucket: what was used drains away at `count` per `period_us`.
--- `limit.rest` has its whole size, with any reserve.
+-- Its size with any reserve comes at `limit.rest`.
 --
 -- Stored: a string of the tokens in use, rounded up, and the time at which the first of them
 -- began to drain, with what is left over from rounding that time. Storing the use, and not what
 -- is left, makes a changed limit apply to it. A bit says whether it is a debt from a late charge.
+-- One more byte marks a level that was kept beneath an override.
 -- Expires: when the bucket is full again.
 
 local shared = ...
@@ -11,6 +12,7 @@ local multiply_divide, expiry = shared.multiply_divide, shared.expiry
 local call, pack, unpack = redis.call, struct.pack, struct.unpack
 -- A value of up to 12 bytes takes 16 bytes less of Redis's memory.
 local SHORT, LONG = '<I7I3I2', '<I7I6I6'
+local FOLLOWS, FOLLOWING_SIZE = 'f', 20
 local IN_DEBT = 2 ^ 52 -- added to the time, which stays below this until the year 2112
 local MAX_WAIT_US = 100 * 365 * 86400 * 1e6
 
@@ -24,7 +26,8 @@ local function prepare(limit)
   end
   limit.tokens, limit.interval_us = count / a, limit.period_us / a
   -- Neither refused attempts nor a lowered limit may shut a caller out for months.
-  limit.denied_cap = math.min(2 * math.max(unpack('<d', limit.rest), 1), limit.denied_cap)
+  limit.full_size = unpack('<d', limit.packed, limit.rest)
+  limit.denied_cap = math.min(2 * math.max(limit.full_size, 1), limit.denied_cap)
 end
 
 -- `drained` is the part of the first token that has gone, in units of 1 / interval_us.
@@ -35,7 +38,7 @@ local function load(state, limit, stored, now_us)
   end
   local began_us, used, left_over = unpack(#stored == 12 and SHORT or LONG, stored)
   if began_us >= IN_DEBT then
-    began_us = began_us - IN_DEBT
+    began_us, state.was_in_debt = began_us - IN_DEBT, true
   elseif used > limit.denied_cap then
     used = limit.denied_cap
   end
@@ -55,12 +58,19 @@ local function load(state, limit, stored, now_us)
   end
 end
 
+-- A level that was last saved on its own has all the use so far. After that, the layer has.
+local function inherit(state, view, lower)
+  if lower.stored and #lower.stored ~= FOLLOWING_SIZE then
+    state.used, state.drained, state.dirty, lower.dirty = view.used, view.drained, true, true
+  end
+end
+
 local function refund(state, amount, taken_us, now_us)
   if taken_us and taken_us < now_us then
     -- What must have drained since cannot be given back, or old receipts would add up to a burst.
     local limit = state.limit
     local drained = multiply_divide(now_us - taken_us, limit.tokens, limit.interval_us)
-    amount = math.max(math.min(amount, unpack('<d', limit.rest) - drained), 0)
+    amount = math.max(math.min(amount, limit.full_size - drained), 0)
   end
   if amount == state.used then
     state.drained = 0
@@ -81,12 +91,18 @@ local function wait(state, level)
 end
 
 local function save(state, now_us)
-  local used, drained, tokens = state.used, state.drained, state.limit.tokens
-  local left_over = drained % tokens
-  local layout = used < 2 ^ 24 and left_over < 2 ^ 16 and SHORT or LONG
-  local began_us = now_us - (drained - left_over) / tokens
-  local stored = pack(layout, used > state.limit.denied_cap and began_us + IN_DEBT or began_us, used, left_over)
+  local used, drained, limit = state.used, state.drained, state.limit
+  local left_over = drained % limit.tokens
+  local began_us, stored = now_us - (drained - left_over) / limit.tokens, nil
+  if used > limit.denied_cap or (limit.follows and state.was_in_debt) then
+    began_us = began_us + IN_DEBT
+  end
+  if limit.follows then
+    stored = pack(LONG, began_us, used, left_over) .. FOLLOWS
+  else
+    stored = pack(used < 2 ^ 24 and left_over < 2 ^ 16 and SHORT or LONG, began_us, used, left_over)
+  end
   call('SET', state.key, stored, 'PXAT', expiry(wait(state, 0)))
 end
 
-return { prepare = prepare, load = load, refund = refund, wait = wait, save = save }
+return { prepare = prepare, load = load, inherit = inherit, refund = refund, wait = wait, save = save }

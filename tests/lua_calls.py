@@ -1,12 +1,16 @@
 """Runs the real script on a real Redis, at times that the test chooses."""
 
+import time
+from dataclasses import dataclass
+from math import inf
 from typing import NamedTuple
 
-from ratekeeper_server.model import NEVER, OVER, REFUSED, SECOND_US, TAKE, Algorithm, Limit
+from ratekeeper_server.charges import NEVER, OVER, REFUSED, TAKE, by_column, one_by_one
+from ratekeeper_server.model import SECOND_US, Algorithm, Limit
 from ratekeeper_server.rules.files.quantities import rate as parse_rate
 from ratekeeper_server.store.keys import Keys
-from ratekeeper_server.store.leases import hold_charges
-from ratekeeper_server.store.script import SOURCE, PlainRequest, Script, outcomes
+from ratekeeper_server.store.leases import claim_charges
+from ratekeeper_server.store.script import REPLAY_SOURCE, SOURCE, PlainRequest, Script, outcomes
 
 RATED = ["token_bucket", "fixed_window", "sliding_log", "sliding_window", "leaky_bucket"]
 ALGORITHMS = [*RATED, "semaphore"]
@@ -17,8 +21,9 @@ RECEIPT = Limit(counter=b"", algorithm=Algorithm.receipt, size=1, period_us=3600
 class Result(NamedTuple):
     flags: int
     remaining: int
-    retry_us: int
+    wait_us: int
     reset_us: int
+    delay_us: int
 
     @property
     def allowed(self):
@@ -33,7 +38,12 @@ class Result(NamedTuple):
         return bool(self.flags & NEVER)
 
 
-Request = PlainRequest
+@dataclass
+class Request:
+    charges: list
+    max_delay_us: float = inf
+    taken_us: int = 0
+    claims: list | None = None
 
 
 def limit(algorithm, rate="10/m", size=None, counter=b"test", **fields):
@@ -53,11 +63,30 @@ class Lua:
         self.db = db
         self.script = Script(Keys(prefix))
         db.script_load(SOURCE)
+        db.script_load(REPLAY_SOURCE)
+
+    def command(self, requests, now_us):
+        """Without a time, Redis's own is used."""
+        plain = [
+            PlainRequest(
+                by_column(each.charges), max_delay_us=each.max_delay_us, taken_us=each.taken_us
+            )
+            for each in requests
+        ]
+        # Redis expires keys by its own clock, which may run faster than the test's.
+        expiry_base_us = time.time_ns() // 1000 + 60 * SECOND_US
+        command = (
+            self.script.command(plain)
+            if now_us is None
+            else self.script.replay_command({now_us: plain}, expiry_base_us)
+        )
+        for request, sent in zip(requests, plain, strict=True):
+            request.claims = sent.claims
+        return command
 
     def batch(self, requests, now_us):
         """The results of each request's charges."""
-        reply = self.db.execute_command(*self.script.command(requests, now_us))
-        results = iter(outcomes(reply))
+        results = iter(outcomes(self.db.execute_command(*self.command(requests, now_us))))
         return [[Result(*next(results)) for _ in request.charges] for request in requests]
 
     def request(self, charges, at=0, **fields):
@@ -71,6 +100,8 @@ class Lua:
     def passed(self, limit, times):
         return sum(self.take(limit, at=at).allowed for at in times)
 
-    def on_lease(self, holds, action, at=0):
+    def on_lease(self, claims, action, at=0):
         """Whether the lease was still held."""
-        return not any(result.over for result in self.request(hold_charges(holds, action), at))
+        return not any(
+            result.over for result in self.request(one_by_one(claim_charges(claims, action)), at)
+        )

@@ -4,7 +4,7 @@ from collections import defaultdict
 from fractions import Fraction
 from math import ceil
 
-from ratekeeper_server.model import BANNED, NEVER, OVER, REFUND, REFUSED, TAKE
+from ratekeeper_server.charges import BANNED, NEVER, OVER, REFUND, REFUSED, TAKE
 
 LONGEST_WAIT_US = 100 * 365 * 86_400 * 10**6
 
@@ -148,10 +148,12 @@ class Step:
             counter.add(self.cost, now, denied)
 
         never = denied and self.need > limit.size
-        pause = self.turn
+        pause, in_use = 0, counter.used(now)
         if denied:
             pause = 0 if never else wait(counter, limit.size - self.need, now)
             pause = max(pause, self.delay() - self.max_delay)
+        elif in_use and limit.period_us:
+            pause = wait(counter, max(min(in_use, limit.size) - 1, 0), now)
         reset = wait(counter, 0, now)
         if isinstance(counter, FixedWindow):
             reset = counter.period - now % counter.period
@@ -163,4 +165,4 @@ class Step:
             ban = max(self.bans[self.key] - now, 0)
         flags = OVER * self.over | REFUSED * refused | NEVER * never | BANNED * bool(ban)
         left = 0 if ban else max(limit.size - counter.used(now), 0)
-        return flags, left, max(pause, ban), max(reset, ban)
+        return flags, left, max(pause, ban), max(reset, ban), 0 if denied else self.turn

@@ -5,7 +5,8 @@ from datetime import datetime
 
 import pytest
 
-from ratekeeper_server.model import FORCE, MAX_COST, REDEEM, REFUND, RELEASE, RENEW, TAKE, Calendar
+from ratekeeper_server.charges import FORCE, REDEEM, REFUND, RELEASE, RENEW, TAKE
+from ratekeeper_server.model import MAX_COST, Calendar
 from tests.lua_calls import ALGORITHMS, RATED, RECEIPT, START_US, Lua, Request, limit
 
 S = 1_000_000
@@ -124,14 +125,14 @@ def test_one_a_year_is_exact_to_the_microsecond(lua):
     made = limit("token_bucket", "1/y")
     lua.take(made)
 
-    assert lua.take(made, at=1).retry_us == (365 * 86_400 - 1) * S
+    assert lua.take(made, at=1).wait_us == (365 * 86_400 - 1) * S
 
 
 def test_refused_attempts_shut_a_bucket_for_a_bounded_time(lua):
     made = limit("token_bucket", "5/m", count_denied=True)
 
     assert lua.passed(made, [0] * 200) == 5
-    assert lua.take(made).retry_us == 72 * S
+    assert lua.take(made).wait_us == 72 * S
 
 
 def test_every_window_admits_its_count_under_steady_traffic(lua):
@@ -159,7 +160,7 @@ def test_a_long_log_takes_few_steps_even_when_most_of_it_expires(lua, db):
     with db.pipeline(transaction=False) as pipeline:
         for index in range(100_000):
             request = Request([(made, b"", 1, TAKE)])
-            pipeline.execute_command(*lua.script.command([request], START_US + index * 1000))
+            pipeline.execute_command(*lua.command([request], START_US + index * 1000))
         pipeline.execute()
 
     for at, cost, left in (200, 70_000, 0), (86_499, 1, 99_000), (86_600, 1, 99_998):
@@ -177,9 +178,9 @@ def test_dead_holders_free_their_slots_under_constant_traffic(lua):
 
 def test_a_double_release_frees_one_slot(lua):
     made = limit("semaphore", "2/10s")
-    leases = [lua.take(made).allowed and lua.last.holds for _ in range(2)]
+    leases = [lua.take(made).allowed and lua.last.claims for _ in range(2)]
     for at in 8, 16:
-        assert [lua.on_lease(holds, RENEW, at) for holds in leases] == [True, True]
+        assert [lua.on_lease(claims, RENEW, at) for claims in leases] == [True, True]
     assert lua.passed(made, [20] * 10) == 0
 
     assert [lua.on_lease(leases[0], RELEASE, 20) for _ in range(2)] == [True, False]
@@ -189,14 +190,14 @@ def test_a_double_release_frees_one_slot(lua):
 def test_a_lease_that_ran_out_cannot_be_renewed(lua):
     lua.take(limit("semaphore", "1/10s"))
 
-    assert not lua.on_lease(lua.last.holds, RENEW, at=10)
+    assert not lua.on_lease(lua.last.claims, RENEW, at=10)
 
 
 def test_a_lease_returns_as_many_slots_as_it_took(lua):
     made = limit("semaphore", "10/m")
     lua.take(made, 1)
     lua.take(made, 7)
-    lua.on_lease(lua.last.holds, RELEASE)
+    lua.on_lease(lua.last.claims, RELEASE)
 
     assert lua.take(made, 0).remaining == 9
 
@@ -220,20 +221,20 @@ def test_a_batch_reads_a_key_once_and_writes_it_once(lua, db):
 def test_a_much_lower_rate_shuts_nobody_out_for_weeks(lua):
     lua.take(limit("token_bucket", "10000/h"), 5000)
 
-    assert lua.take(limit("token_bucket", "10/h")).retry_us == 66 * 60 * S
+    assert lua.take(limit("token_bucket", "10/h")).wait_us == 66 * 60 * S
 
 
 def test_a_debt_is_paid_in_full(lua):
     made = limit("token_bucket", "10/h")
     lua.take(made, 109, action=FORCE)
 
-    assert [lua.take(made, at=at).retry_us for at in (0, 3600)] == [36_000 * S, 32_400 * S]
+    assert [lua.take(made, at=at).wait_us for at in (0, 3600)] == [36_000 * S, 32_400 * S]
 
 
 def test_a_leaky_bucket_gives_nginxs_results(lua):
     def five_at_once(made):
         results = [lua.take(made) for _ in range(5)]
-        return [each.retry_us / S if each.allowed else None for each in results]
+        return [each.delay_us / S if each.allowed else None for each in results]
 
     assert five_at_once(limit("leaky_bucket", "1/s", counter=b"a")) == [0, None, None, None, None]
     assert five_at_once(limit("leaky_bucket", "1/s", size=4)) == [0, 1, 2, 3, None]
@@ -244,9 +245,9 @@ def test_a_delay_that_the_caller_cannot_take_is_refused_and_costs_nothing(lua):
     made = limit("leaky_bucket", "1/s", size=9)
     results = [lua.take(made, max_delay_us=1.5 * S) for _ in range(4)]
 
-    assert [(each.allowed, each.retry_us / S) for each in results] == [
-        *((True, 0), (True, 1), (False, 0.5), (False, 0.5))
-    ]
+    assert [
+        (each.allowed, (each.delay_us if each.allowed else each.wait_us) / S) for each in results
+    ] == [*((True, 0), (True, 1), (False, 0.5), (False, 0.5))]
 
 
 def test_a_sliding_window_keeps_a_hammering_client_out(lua):
@@ -261,7 +262,7 @@ def test_a_sliding_window_says_when_a_request_would_fit(lua):
     assert lua.passed(made, range(60)) == 60
     lua.passed(made, range(60, 73))
 
-    assert 0 < lua.take(made, 2, at=72).retry_us <= (1 + 60 / 32) * S
+    assert 0 < lua.take(made, 2, at=72).wait_us <= (1 + 60 / 32) * S
 
 
 def test_a_sliding_window_has_constant_memory(lua, db):
@@ -299,9 +300,9 @@ def test_a_fixed_window_follows_the_calendar(lua, rate, calendar, boundary, next
 def test_a_ban_outlasts_the_limit_and_is_not_prolonged(lua, algorithm):
     made = limit(algorithm, "2/m", block_us=900 * S)
     lua.take(made, 2)
-    assert lua.take(made, 0).retry_us <= 60 * S  # a look earns none
+    assert lua.take(made, 0).wait_us <= 60 * S  # a look earns none
 
-    assert [lua.take(made, at=at).retry_us / S for at in (1, 500, 900)] == [900, 401, 1]
+    assert [lua.take(made, at=at).wait_us / S for at in (1, 500, 900)] == [900, 401, 1]
     assert lua.take(made, at=600, subject=b"other").allowed
     assert lua.take(made, at=901).allowed
 

@@ -8,7 +8,7 @@ import pytest
 from harness.processes import wait_until
 from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper.v1.limiter_pb2 import Decision
-from ratekeeper_server.decision import Reason
+from ratekeeper_server.limiter import Reason
 from tests.calls import (
     OVER,
     api,
@@ -57,7 +57,7 @@ def test_the_reasons_are_the_protos():
 
 def test_a_decision_has_the_whole_answer(service):
     first, *_, refused = at_once(service, 5, "user=kim")
-    state = {"name": "users", "count": 10, "period_ms": 86_400_000}
+    state = {"name": "users", "count": 10, "period_ms": 86_400_000, "refill_after_ms": 8_640_000}
 
     assert first == Decision(
         allowed=True, limit={**state, "remaining": 3, "reset_after_ms": 8_640_000}

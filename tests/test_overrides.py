@@ -271,3 +271,31 @@ def test_a_new_rate_lifts_a_ban(serve):
     run(service, "override set test user=kim --rate 5/d", check=True)
 
     assert admitted(service, "user=kim") == 3
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["token_bucket", "fixed_window", "sliding_log", "sliding_window"]
+)
+def test_an_override_forgives_nothing_and_a_reset_clears_all(serve, db, algorithm):
+    limit = f"{{name: a, per: user, rate: 20/month, algorithm: {algorithm}}}"
+    service = serve(f"{{domain: test, limits: [{limit}]}}")
+    assert admitted(service, "user=kim") == 20
+    run(service, "override set test user=kim --rate 100/s --for 1s", check=True)
+    assert check(service, "user=kim").allowed
+    wait_until(lambda: not db.hlen("rk1{18}:overrides"))
+    assert admitted(service, "user=kim") == 0
+
+    run(service, "override set test user=kim --rate 3/d", check=True)
+    admitted(service, "user=kim")
+    run(service, "reset test user=kim", check=True)
+    assert admitted(service, "user=kim") == 3
+
+
+def test_a_block_says_when_it_ends(service):
+    run(service, "override set test user=kim --limit api --block --for 100s", check=True)
+    decision = check(service, "path=/api user=kim")
+    status = ask(service, "path=/api user=kim").statuses[0]
+
+    assert decision.reason == decision.BANNED and 50_000 < decision.retry_after_ms <= 100_000
+    assert 50 < status.duration_until_reset.seconds <= 100
+    assert 50 < result(service, "check test path=/api user=kim")["retry_after"] <= 100

@@ -6,7 +6,8 @@ from random import Random
 
 import pytest
 
-from ratekeeper_server.model import FORCE, REDEEM, REFUND, TAKE, Algorithm
+from ratekeeper_server.charges import FORCE, REDEEM, REFUND, TAKE
+from ratekeeper_server.model import Algorithm
 from tests.lua_calls import ALGORITHMS, RECEIPT, START_US, Lua, Request, limit
 from tests.reference import Reference
 
@@ -104,8 +105,8 @@ def test_waiting_retry_after_passes_and_waiting_less_does_not(db, algorithm):
                 continue
             # The early try must not itself be counted.
             probe = Request([(replace(made, count_denied=False), b"", cost, TAKE)])
-            assert not lua.batch([probe], now + result.retry_us - 1)[0][0].allowed
-            now += result.retry_us
+            assert not lua.batch([probe], now + result.wait_us - 1)[0][0].allowed
+            now += result.wait_us
             assert lua.batch([probe], now)[0][0].allowed
             checked += 1
     assert checked > 50

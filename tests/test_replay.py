@@ -6,13 +6,13 @@ from random import Random
 
 import pytest
 
-from ratekeeper_server.model import SECOND_US, TAKE, Calendar
+from ratekeeper_server.charges import TAKE
+from ratekeeper_server.model import SECOND_US, Calendar
 from ratekeeper_server.replay.judge import Judge
 from ratekeeper_server.replay.log import LogReader
 from ratekeeper_server.replay.times import Unreadable, time_us
-from ratekeeper_server.store.script import PlainRequest
 from tests.command_line import run, run_json
-from tests.lua_calls import ALGORITHMS, START_US, Lua, limit
+from tests.lua_calls import ALGORITHMS, START_US, Lua, Request, limit
 
 START = START_US // SECOND_US
 PER_CLIENT = "{name: client, per: client_ip, rate: 2/m, algorithm: sliding_log}"
@@ -186,7 +186,7 @@ def test_batches_decide_as_one_call_for_each_request_does(db, algorithm):
         met = [(number, random.choice([b"a", b"b"])) for number in range(random.randint(1, 2))]
         rows += [(now_us, request, number, subject, 0) for number, subject in met]
         charges = [(limits[number], subject, 1, TAKE) for number, subject in met]
-        expected += lua.batch([PlainRequest(charges, max_delay_us=500_000)], now_us)[0]
+        expected += lua.batch([Request(charges, max_delay_us=500_000)], now_us)[0]
     db.flushall()
 
     decided = Judge(db, limits, 500_000, 1 << 30).decide(rows)

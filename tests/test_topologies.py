@@ -11,9 +11,11 @@ from redis.crc import key_slot
 
 from harness.processes import free_port, wait_until
 from harness.topologies import local_cluster, local_sentinel
+from ratekeeper.v1.limiter_pb2 import Decision
 from ratekeeper_server.store.keys import TAGS
 from tests.calls import (
     ask,
+    at_once,
     check,
     check_many,
     check_request,
@@ -198,3 +200,49 @@ def test_sentinel_and_its_failover(serve, stack, tmp_path):
     wait_until(is_served_by_the_replica)
     assert check(service, "a=1").limit.remaining == 14
     assert primary.ping()
+
+
+BANS = """
+domain: test
+limits:
+  - {name: user, when: {user: "*"}, per: user, rate: 5/d, block_for: 1d}
+  - {name: address, when: {ip: "*"}, per: ip, rate: 5/d, block_for: 1d}
+"""
+
+
+def test_requests_from_a_banned_address_get_no_user_banned(serve, shards, nodes):
+    instances = [serve(BANS, redis=url) for url in shards[:2]]
+    assert at_once(instances[0], 6, "ip=bad")[-1].reason == Decision.BANNED
+    floods = [[check_request(f"user={n} ip=bad")] * 30 for n in range(20)]
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(
+            d.allowed for each in pool.map(check_many, instances * 10, floods) for d in each
+        )
+
+    looks = [check_request(f"user={n}", cost=0) for n in range(20)]
+    wait_until(lambda: {d.limit.remaining for d in check_many(instances[0], looks)} == {5})
+
+
+def test_a_burst_across_shards_still_earns_its_ban(serve, shards, nodes):
+    service = serve(BANS, redis=shards[0])
+    burst = [check_request(f"user=kim ip={n}") for n in range(20)]
+
+    assert sum(each.allowed for each in check_many(service, burst)) == 5
+    wait_until(lambda: check(service, "user=kim", cost=0).reason == Decision.BANNED)
+
+
+def test_retries_during_a_shards_outage_earn_no_ban(serve, shards, nodes):
+    service = serve(BANS, "--redis-timeout", "0.3", redis=shards[0])
+    pid = nodes[0].info()["process_id"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        looks = [check_request(f"{name}={n}", cost=0) for name in ("user", "ip") for n in range(30)]
+        failed = [bool(each.error.code) for each in check_many(service, looks)]
+        user, address = failed.index(False), failed[30:].index(True)
+        retries = [at_once(service, 1, f"user={user} ip={address}")[0] for _ in range(9)]
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+    # They may have been let in, so they count.
+    assert [each.reason for each in retries if not each.error.code] == [Decision.RATE] * 4
+    assert check(service, f"user={user}").reason == Decision.RATE

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError, Message
 
 from ratekeeper._failures import Unavailable, Undecided, answered_error
 from ratekeeper._types import Attributes, Decision, Limit, Reason, Response
-from ratekeeper._wire import field
+from ratekeeper.shared.wire import field
 from ratekeeper.v1 import limiter_pb2 as pb
 
 M = TypeVar("M", bound=Message)

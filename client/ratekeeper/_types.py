@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Literal, TypeAlias
 from uuid import UUID
 
-from ratekeeper._headers import limit_headers, with_own
+from ratekeeper.shared.headers import limit_headers, with_own
 
 Value: TypeAlias = str | bytes | int | UUID
 Attributes: TypeAlias = Mapping[str, Value | Sequence[Value] | None]

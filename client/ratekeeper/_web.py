@@ -1,11 +1,11 @@
 """What the framework adapters share."""
 
 from collections.abc import Callable, Collection, Iterable
-from http import HTTPStatus
-from typing import Final, Generic, Protocol, TypeVar
+from typing import Final, Generic, TypeVar
 
 from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._types import Attributes, Decision, Reason, Response, Value
+from ratekeeper.shared.pages import page
 
 C = TypeVar("C")
 R = TypeVar("R")
@@ -33,32 +33,6 @@ def request_attributes(
     # The service reads this from the right, so the header counts only if the peer is trusted.
     hops.append((peer or "127.0.0.1").encode())  # no address means a Unix socket
     return {"client_ip": b",".join(hops), "method": method, "path": target, **sent}
-
-
-def status_phrase(status: int) -> str:
-    try:
-        return HTTPStatus(status).phrase
-    except ValueError:
-        return "Refused"
-
-
-class _Wanted(Protocol):
-    @property
-    def status(self) -> int: ...
-    @property
-    def body(self) -> str: ...
-    @property
-    def drop(self) -> bool: ...
-
-
-def page(
-    wanted: _Wanted, headers: list[tuple[str, str]]
-) -> tuple[int, list[tuple[str, str]], bytes]:
-    """A refusal's status, headers and body. The server sends the same."""
-    body = "" if wanted.drop else wanted.body or f"{status_phrase(wanted.status)}\n"
-    if not any(name.lower() == "content-type" for name, _ in headers):
-        headers = [*headers, ("Content-Type", "text/plain; charset=utf-8")]
-    return wanted.status, headers, body.encode()
 
 
 def refusal_page(decision: Decision) -> tuple[int, list[tuple[str, str]], bytes]:

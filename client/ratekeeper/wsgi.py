@@ -9,7 +9,8 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._sync import Client
 from ratekeeper._types import Attributes, Decision, RateLimited
-from ratekeeper._web import Options, refusal_page, request_attributes, status_phrase
+from ratekeeper._web import Options, refusal_page, request_attributes
+from ratekeeper.shared.pages import status_phrase
 
 
 def _raw(text: str) -> bytes:

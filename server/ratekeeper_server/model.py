@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, IntEnum
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple
 
 SECOND_US: Final = 1_000_000
 DAY_US: Final = 86_400 * SECOND_US
@@ -67,6 +67,8 @@ class OnFailure(IntEnum):
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
 class Limit:
+    """One limit as the script needs it, whichever rule form or override it came from."""
+
     counter: bytes  # limits with the same counter and algorithm share their counts
     algorithm: Algorithm
     size: int  # the most that can be in use
@@ -90,37 +92,18 @@ class Limit:
     shadow: bool = False
     quota: bool = False  # refuses only when all the request's quotas are over
     peer: bool = False  # envoyproxy/ratelimit's own kind: a look passes when exactly full
+    provisional: bool = False  # What it takes is pending, and can earn nobody a ban.
+    override: str = ""  # If an override has changed the limit, this is rate, exempt or block.
+    blocked_until: float = 0  # If an override blocks the caller, it ends at this Unix time.
+    # An override's rate counts in a layer, over the limits that it replaces (see lua/layers.lua).
+    layer: bytes = b""  # It ends the key's name.
+    beneath: "tuple[Limit, ...]" = ()
+    follows: bool = False  # It lies beneath another.
 
     @property
     def follows_cost(self) -> bool:
         """Whether refunds and late charges apply. A slot goes back only by its lease."""
         return self.algorithm is not Algorithm.semaphore and not self.fixed_cost
-
-
-# What a charge does.
-TAKE: Final = 0  # spend the cost if the request passes; a cost of 0 only looks
-REFUND: Final = 1
-FORCE: Final = 2  # spend even past the limit
-REDEEM: Final = 3  # use up a receipt; if it is gone, the request's other charges are void
-RELEASE: Final = 4
-RENEW: Final = 5
-# A negative action is a refund of what was taken at that time of Redis's, negated.
-
-# These two are plain tuples because the hot path makes one of each for every limit it meets.
-Charge: TypeAlias = tuple[Limit, bytes, int, int]
-"""(limit, subject, cost, action). The subject says whose count it is."""
-
-Outcome: TypeAlias = tuple[int, int, int, int]
-"""(flags, remaining, wait_us, reset_us) of one charge.
-
-The wait is until a retry would pass or, if the request passes, until its turn.
-"""
-
-# An outcome's flags.
-OVER: Final = 1  # this limit has no room; for a lease, it was no longer held
-REFUSED: Final = 2  # the request as a whole is refused
-NEVER: Final = 4  # the cost is above the limit's size, so no wait will help
-BANNED: Final = 8
 
 
 class _Lengths(dict[int, bytes]):

@@ -166,7 +166,7 @@ def test_a_block_that_has_ended_stays_ended_in_an_outage(connect, serve, proxy, 
     limiter = connect(service)
     block = "override", "set", "test", "user=kim", "--block", "--for", "3s"
     subprocess.run([RATEKEEPER, *block, "--admin", service.admin], check=True, capture_output=True)
-    assert limiter.check(KIM).reason == Reason.NEVER_FITS
+    assert limiter.check(KIM).reason == Reason.BANNED
     wait_until(lambda: check(service, "user=kim").allowed)
     time.sleep(1)
     if lost == "Redis":

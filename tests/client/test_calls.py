@@ -66,7 +66,7 @@ def test_a_decision(limiter):
         77_760,
     )
     assert allowed.headers() == {
-        "RateLimit": '"users";r=1;t=77760;a=1;w=77760',
+        "RateLimit": '"users";r=1;t=8640;a=1;w=8640',
         "RateLimit-Policy": '"users";q=10;w=86400',
     }
     assert (bool(refused), refused.reason, refused.limit, refused.degraded) == (

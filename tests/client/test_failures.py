@@ -13,7 +13,7 @@ import trustme
 
 from harness.processes import free_port, wait_until
 from ratekeeper import TLS, ConfigurationError, RateLimited
-from ratekeeper._wire import field
+from ratekeeper.shared.wire import field
 from ratekeeper.v1.limiter_pb2 import Decision
 
 RULES = """

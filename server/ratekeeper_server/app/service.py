@@ -20,15 +20,16 @@ from grpc_health.v1 import health_pb2
 
 from ratekeeper.v1 import limiter_pb2
 from ratekeeper_server.app.ports import address_of
+from ratekeeper_server.control import doctor
 from ratekeeper_server.control.counters import Counters
 from ratekeeper_server.control.fleet import Fleet
-from ratekeeper_server.control.override_table import OverrideTable
 from ratekeeper_server.control.overrides import Overrides
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.frontends import admin, api, envoy, envoy_json, envoy_schema, probes, spoe
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.frontends.forward_auth import ForwardAuth
-from ratekeeper_server.frontends.gateway import Gateways
+from ratekeeper_server.limiter import Limiter
+from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.monitoring import envoy_metrics
 from ratekeeper_server.monitoring.metrics import Metrics
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
@@ -83,11 +84,13 @@ class _Service:
         self.store = Store(shared.redis_url, Script(self.keys), settings.redis_timeout)
         self.engine = Engine(self.store)
         self.overrides = OverrideTable(self.store, self.engine)
+        self.limiter = Limiter(self.rules, self.overrides, self.engine, settings.max_delay)
         self.fleet = Fleet(self.store)
         self.totals = Totals(shared.totals, worker)
         name = settings.name or f"{socket.gethostname()}:{address_of(self._sockets['gRPC']).port}"
         self.reporter = Reporter(
-            self.engine.tally,
+            self.limiter.tally,
+            self.engine.stats,
             self.totals,
             RefusalLog(settings.log_refusals),
             self.fleet,
@@ -99,34 +102,32 @@ class _Service:
         self.servers = self._decision_servers() | {"admin": self._admin_server()}
 
     def _decision_servers(self) -> dict[str, Listener[Any]]:
-        settings, rules, engine = self.settings, self.rules, self.engine
+        settings, rules, engine, limiter = self.settings, self.rules, self.engine, self.limiter
         token, age, extras = settings.token.encode(), settings.max_connection_age, None
-        if settings.envoy_headers or settings.envoy_metadata:
+        if settings.envoy_headers or settings.envoy_metadata or settings.envoy_shadow:
             names = settings.envoy_header_names if settings.envoy_headers else ()
-            extras = Extras(names, settings.envoy_metadata)
-        for_envoy = envoy.EnvoyService(
-            rules, engine, extras, settings.max_delay, settings.envoy_shadow
-        )
-        gateways = Gateways(rules, engine, settings.max_delay)
+            extras = Extras(names, settings.envoy_metadata, settings.envoy_shadow)
+        for_envoy = envoy.EnvoyService(limiter, extras)
         described = [envoy_schema.public_file(), limiter_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
-        methods = for_envoy.methods | api.ApiService(rules, engine).methods
+        methods = for_envoy.methods | api.ApiService(limiter).methods
         methods |= self.health.methods | reflection(described)
         more = envoy_metrics.families if settings.envoy_metrics else None
         metrics = Metrics(self._summed, rules, self.store, lambda: not engine.is_down, more)
-        routes = ForwardAuth(gateways).routes | probes.routes(self.health, metrics.scrape)
+        routes = ForwardAuth(limiter).routes | probes.routes(self.health, metrics.scrape)
         routes["json"] = partial(envoy_json.should_rate_limit, for_envoy)
         return {
             "gRPC": GrpcServer(methods, engine, token, age),
             "HTTP": HttpServer(routes, token, probes.PUBLIC, age),
-            "SPOE": SpopServer(partial(spoe.handle, gateways)),
+            "SPOE": SpopServer(partial(spoe.handle, limiter)),
             "metrics": HttpServer({settings.metrics_route: routes["metrics"]}, token),
         }
 
     def _admin_server(self) -> HttpServer:
         token = self.settings.admin_token.encode()
-        counters = Counters(self.rules, self.engine, self.store, self.overrides)
+        counters = Counters(self.rules, self.limiter, self.store, self.overrides)
         overrides = Overrides(self.rules, self.store, self.overrides)
-        site = admin.Admin(self.rules, self.store, self.fleet, counters, overrides, bool(token))
+        examine = partial(doctor.examine, self.store, self.fleet)
+        site = admin.Admin(self.rules, examine, self.fleet, counters, overrides, bool(token))
         return HttpServer(site.routes, token, admin.PUBLIC)
 
     def _summed(self) -> Counter[Key]:
@@ -140,17 +141,17 @@ class _Service:
         # Callers had better wait a moment in the socket's queue than get no verdict.
         give_up_at = time.monotonic() + START_SECONDS
         while not (
-            self.overrides.is_loaded or self.engine.is_down or time.monotonic() > give_up_at
+            self.overrides.are_known or self.engine.is_down or time.monotonic() > give_up_at
         ):
             await asyncio.sleep(0.005)
         for name, bound in self._sockets.items():
             await self.servers[name].start(bound, shared.tls.get(name))
         if shared.haproxy_log:
             await asyncio.get_running_loop().create_datagram_endpoint(
-                partial(spoe.LogReader, self.engine), sock=shared.haproxy_log
+                partial(spoe.LogReader, self.limiter), sock=shared.haproxy_log
             )
         while not all(shared.ready):
-            shared.ready[self._worker] = self.overrides.is_loaded and self.engine.is_ready
+            shared.ready[self._worker] = self.overrides.are_known and self.engine.is_ready
             await asyncio.sleep(0.005)
         self.health.set_serving(True)
         if self._worker == 0 and not is_replacement:

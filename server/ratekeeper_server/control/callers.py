@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Limit
 from ratekeeper_server.rules.loader import Domain, Rules
-from ratekeeper_server.rules.matching.charges import Match
+from ratekeeper_server.rules.matching.matcher import Bucket
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address
 from ratekeeper_server.text import listing, quoted, suggest
 
@@ -47,7 +47,7 @@ class Caller(BaseModel):
         hint = suggest(self.limit or "", [each.label for each in limits[:50]])
         raise NotFound(f"{quoted(self.domain)} has no limit {quoted(self.limit)}; {hint}")
 
-    def buckets(self, rules: Rules) -> list[Match]:
+    def buckets(self, rules: Rules) -> list[Bucket]:
         """Its own. One that everyone shares is meant only if it is named, with no attributes."""
         domain = self.rules(rules)
         if self.attributes:

@@ -1,31 +1,44 @@
 """Checks, inspects and resets a caller's counts."""
 
+import asyncio
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Final
 
+from ratekeeper_server.charges import BANNED, NEVER, OVER, Outcome
 from ratekeeper_server.control import audit
 from ratekeeper_server.control.callers import Caller, NotFound
-from ratekeeper_server.control.override import Generation
-from ratekeeper_server.control.override_table import RESET, OverrideTable
-from ratekeeper_server.decision import DENIAL, decide
-from ratekeeper_server.engine import Engine
-from ratekeeper_server.model import (
-    BANNED,
-    MAX_COST,
-    NEVER,
-    OVER,
-    TAKE,
-    Algorithm,
-    Charge,
-    Limit,
-    Outcome,
-    join,
-)
+from ratekeeper_server.limiter import Abilities, Limiter, Request, Verdict
+from ratekeeper_server.limiter.override_record import Generation
+from ratekeeper_server.limiter.override_table import RESET, OverrideTable
+from ratekeeper_server.model import MAX_COST, Algorithm, Limit, join
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.rules.matching.charges import Denied, Match, taking, without_slots
+from ratekeeper_server.rules.matching.matcher import Bucket
 from ratekeeper_server.rules.wording.description import settings_of, settings_text
 from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.link import StoreError
+
+_OPERATOR: Final = Abilities(can_release=False, can_wait=True)
+
+
+class _Awaited:
+    """A replier whose verdict can be awaited. If there is none, that raises StoreError."""
+
+    def __init__(self) -> None:
+        self.verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
+
+    def reply(self, verdict: Verdict) -> bool:
+        if not self.verdict.done():
+            self.verdict.set_result(verdict)
+        return True
+
+    def fail(self, reason: str) -> None:
+        if not self.verdict.done():
+            self.verdict.set_exception(StoreError(reason))
+
+    def if_unheard(self, undo: Callable[[], object]) -> None:
+        """An operator's request takes no slots, so there is nothing to undo."""
 
 
 class Check(Caller):
@@ -37,53 +50,45 @@ class Reset(Caller):
 
 
 class Counters:
+    """The operations on counts that the admin port offers."""
+
     def __init__(
-        self, rules: LiveRules, engine: Engine, store: Store, table: OverrideTable
+        self, rules: LiveRules, limiter: Limiter, store: Store, table: OverrideTable
     ) -> None:
-        self._rules, self._engine, self._store, self._table = rules, engine, store, table
+        self._rules, self._limiter, self._store, self._table = rules, limiter, store, table
         self._secret = store.script.keys.secret
 
     async def check(self, asked: Check) -> dict[str, Any]:
         if not 0 <= asked.cost <= MAX_COST:
             raise ValueError(f"a cost is from 0 to {MAX_COST}")
-        try:
-            matches = asked.rules(self._rules.current).matches(asked.pairs)
-        except Denied:
-            decision, limits = DENIAL, list[dict[str, Any]]()
-        else:
-            await self._table.refresh()
-            charges = taking(matches, asked.cost, is_look=not asked.cost)
-            charges = without_slots(charges, "")
-            charges, outcomes, limits = await self._ask(charges, is_counted=True)
-            decision = decide(charges, outcomes)
+        await self._table.refresh()
+        asked.rules(self._rules.current)  # It words the error for an unknown domain.
+        awaited = _Awaited()
+        request = Request(_OPERATOR, awaited, asked.domain.encode(), asked.pairs, cost=asked.cost)
+        request.is_look = not asked.cost
+        self._limiter.check(request)
+        verdict = await awaited.verdict
+        limits = self._states(verdict)
         is_blocked = any(each["override"] == "block" for each in limits)
         return {
-            "allowed": decision.allowed,
-            "reason": "blocked" if is_blocked else decision.reason.name.lower(),
-            "limit": decision.limit and decision.limit.label,
-            "retry_after": decision.retry_us / 1e6,
-            "delay": decision.delay_us / 1e6,
+            "allowed": verdict.allowed,
+            "reason": "blocked" if is_blocked else verdict.reason.name.lower(),
+            "limit": verdict.limit and verdict.limit.label,
+            "retry_after": verdict.retry_us / 1e6,
+            "delay": verdict.delay_us / 1e6,
             "limits": limits,
         }
 
     async def inspect(self, asked: Caller) -> dict[str, Any]:
-        matches = self._own_and_shared(asked)
+        buckets, awaited = self._own_and_shared(asked), _Awaited()
         await self._table.refresh()
-        _, _, limits = await self._ask(taking(matches, 0, is_look=True), is_counted=False)
-        return {"limits": limits}
+        self._limiter.inspect(buckets, awaited)
+        return {"limits": self._states(await awaited.verdict)}
 
-    async def _ask(
-        self, charges: list[Charge], is_counted: bool
-    ) -> tuple[list[Charge], list[Outcome], list[dict[str, Any]]]:
-        """The charges as overrides change them, their outcomes, and both in words."""
-        written = [self._table.since_reset(limit) for limit, _, _, _ in charges]
-        charges = self._table.apply(charges)
-        outcomes = await self._engine.ask(charges, is_counted) if charges else []
-        return charges, outcomes, list(map(self._state, written, charges, outcomes))
-
-    def _own_and_shared(self, asked: Caller) -> list[Match]:
+    def _own_and_shared(self, asked: Caller) -> list[Bucket]:
         rules = self._rules.current
-        met = asked.rules(rules).matches(asked.pairs, may_deny=False)
+        (plan, subjects, _), _ = asked.rules(rules).match(asked.pairs, None, 1, may_deny=False)
+        met = list(zip(plan.limits, subjects, strict=True))
         met = [each for each in met if asked.limit in (None, each[0].label, each[0].name)]
         try:
             own = asked.buckets(rules)
@@ -95,12 +100,15 @@ class Counters:
             {(limit.label, subject): (limit, subject) for limit, subject in own + met}.values()
         )
 
-    def _state(self, written: Limit, charge: Charge, outcome: Outcome) -> dict[str, Any]:
-        limit, subject, _, _ = charge
-        flags, left, wait_us, reset_us = outcome
-        override = None
-        if limit is not written:
-            override = "exempt" if limit.size == MAX_COST else "rate" if limit.size else "block"
+    def _states(self, verdict: Verdict) -> list[dict[str, Any]]:
+        plan, subjects, _ = verdict.charges
+        return list(map(self._state, plan.limits, subjects, verdict.outcomes))
+
+    def _state(self, limit: Limit, subject: bytes, outcome: Outcome) -> dict[str, Any]:
+        flags, left, wait_us, reset_us, _ = outcome
+        written = self._rules.current.limits.get((limit.domain, limit.label), limit)
+        override = limit.override or None
+        is_banned = flags & BANNED and override != "block"
         terms = override if override in ("exempt", "block") else settings_text(settings_of(limit))
         is_counted = override != "exempt"
         has_slots = limit.algorithm is Algorithm.semaphore and is_counted
@@ -112,7 +120,7 @@ class Counters:
             "size": limit.size if is_counted else None,
             "reset_after": reset_us / 1e6 if left < limit.size else 0.0,
             "retry_after": wait_us / 1e6 if flags & OVER and not flags & NEVER else None,
-            "banned_for": wait_us / 1e6 if flags & BANNED else None,
+            "banned_for": wait_us / 1e6 if is_banned else None,
             "slots_held": limit.size - left if has_slots and not flags & BANNED else None,
             "override": override,
             "shadow": written.shadow,
@@ -125,9 +133,11 @@ class Counters:
         await self._table.refresh()
         done = []
         for limit, subject in matches:
-            charge = self._table.since_reset(limit), subject, 0, TAKE
-            for key in self._store.script.keys_of(charge):
-                await self._store.call(self._store.script.tag(charge), "UNLINK", key)
+            keys = self._store.script.keys
+            key = keys.of(self._table.since_reset(limit))[subject]
+            layers = [key + ending for ending in sorted(self._table.layers(limit, subject))]
+            for each in *layers, keys.ban(limit, key):
+                await self._store.call(keys.tag(key), "UNLINK", each)
             caller = caller_label(limit, subject, self._secret)
             audit.record(by, f"reset {caller} in {limit.domain}/{limit.label}")
             done.append({"limit": limit.label, "caller": caller})

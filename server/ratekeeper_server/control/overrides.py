@@ -10,17 +10,17 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.control import audit
 from ratekeeper_server.control.callers import Caller
-from ratekeeper_server.control.override import (
+from ratekeeper_server.limiter.override_record import (
     Override,
     OverrideId,
-    Wish,
-    overridden,
+    Ruling,
     override_id,
     read_override,
     scope_of,
 )
-from ratekeeper_server.control.override_table import RESET, OverrideTable
-from ratekeeper_server.model import TAKE, Algorithm
+from ratekeeper_server.limiter.override_table import RESET, OverrideTable
+from ratekeeper_server.limiter.override_terms import with_terms
+from ratekeeper_server.model import Algorithm
 from ratekeeper_server.rules.files.quantities import duration_us
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.wording.masking import caller_label
@@ -31,7 +31,7 @@ from ratekeeper_server.text import listing
 UNREADABLE = "it cannot be read"
 
 
-class NewOverride(Caller, Wish):
+class NewOverride(Caller, Ruling):
     duration: str | None = None
 
 
@@ -57,6 +57,8 @@ class BadRecord(ValueError):
 
 
 class Overrides:
+    """The operations on overrides that the admin port offers."""
+
     def __init__(self, rules: LiveRules, store: Store, table: OverrideTable) -> None:
         self._rules, self._store, self._table = rules, store, table
         self._secret = store.script.keys.secret
@@ -76,18 +78,18 @@ class Overrides:
 
     async def _lift_bans(self, caller: Caller, labels: Container[str]) -> None:
         """They were earned under the old rate."""
-        script = self._store.script
+        keys = self._store.script.keys
         for limit, subject in caller.buckets(self._rules.current):
             if limit.block_us and limit.label in labels:
-                charge = self._table.since_reset(limit), subject, 0, TAKE
-                await self._store.call(script.tag(charge), "UNLINK", script.keys_of(charge)[1])
+                key = keys.of(self._table.since_reset(limit))[subject]
+                await self._store.call(keys.tag(key), "UNLINK", keys.ban(limit, key))
 
     def _made_from(self, asked: NewOverride) -> list[Override]:
-        wish = asked.model_dump(include=set(Wish.model_fields))
+        ruling = asked.model_dump(include=set(Ruling.model_fields))
         if asked.duration is not None:
             if asked.until:
                 raise ValueError("give a duration or a time, not both")
-            wish["until"] = time.time() + duration_us(asked.duration) / 1e6
+            ruling["until"] = time.time() + duration_us(asked.duration) / 1e6
         matches = asked.buckets(self._rules.current)
         if not (asked.exempt or asked.block):
             wants_slots = asked.concurrency is not None
@@ -95,7 +97,7 @@ class Overrides:
             matches = alike or matches[:1]
             if len(labels := dict.fromkeys(limit.label for limit, _ in matches)) > 1:
                 raise ValueError(f"say which limit to change: {listing(labels, ' or ')}")
-            overridden(matches[0][0], asked.terms)
+            with_terms(matches[0][0], asked.terms)
         return [
             Override(
                 id=override_id(limit, subject, self._secret),
@@ -103,7 +105,7 @@ class Overrides:
                 limit=limit.label,
                 scope=scope_of(limit, self._secret),
                 caller=caller_label(limit, subject, self._secret),
-                **wish,
+                **ruling,
             )
             for limit, subject in matches
         ]
@@ -115,7 +117,7 @@ class Overrides:
         merged = {new.id: record and read_override(record) for new, record in records}
         for new in overrides:
             older = [old, *old.then] if (old := merged[new.id]) else []
-            merged[new.id] = new.with_wishes([new, *new.then, *older]) or new
+            merged[new.id] = new.with_rulings([new, *new.then, *older]) or new
         written = [each for each in merged.values() if each]
         await self._table.stored.write([(each.id.encode(), b"", each.record()) for each in written])
         await self._table.sync()
@@ -134,7 +136,7 @@ class Overrides:
             except ValueError as error:
                 raise BadRecord(position, error) from None
         given = len(overrides)
-        overrides = [left for each in overrides if (left := each.with_wishes([each, *each.then]))]
+        overrides = [left for each in overrides if (left := each.with_rulings([each, *each.then]))]
         if overrides and not asked.dry_run:
             await self._write(overrides)
             places = listing(dict.fromkeys(f"{each.domain}/{each.limit}" for each in overrides))
@@ -191,14 +193,15 @@ class Overrides:
         if override.scope != scope_of(limit, self._secret):
             return "it was made for another `per`, or with another secret"
         try:
-            overridden(limit, override.terms)
+            if not (override.exempt or override.block):
+                with_terms(limit, override.terms)
         except ValueError as error:
             return f"it does not fit: {error}"
         return "active"
 
 
-def _words(wish: Wish) -> str:
-    terms = wish.terms._asdict().items()
+def _words(ruling: Ruling) -> str:
+    terms = ruling.terms._asdict().items()
     given = [(key, value) for key, value in terms if value is not None and value is not False]
     return ", ".join(key if value is True else f"{key} {value}" for key, value in given)
 

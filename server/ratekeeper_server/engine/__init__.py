@@ -1,6 +1,6 @@
-"""Gathers waiting requests into script calls, and keeps their deadlines."""
+"""Gathers waiting jobs into script calls, and keeps their deadlines."""
 
 from ratekeeper_server.engine.engine import Engine
-from ratekeeper_server.engine.job import PATIENCE, Job
+from ratekeeper_server.engine.job import PATIENCE, Backend, Job, Listener
 
-__all__ = ["PATIENCE", "Engine", "Job"]
+__all__ = ["PATIENCE", "Backend", "Engine", "Job", "Listener"]

@@ -1,4 +1,4 @@
-"""Redis Cluster: a lane for each primary, and in each round one script call for each hash tag.
+"""Redis Cluster: a queue for each primary, and in each round one script call for each hash tag.
 
 While a slot migrates, Redis runs a call only if its keys are all on the old node, or if it has a
 single key. So that tag's requests are then split by key, and each part is asked where it lives.
@@ -6,19 +6,18 @@ single key. So that tag's requests are then split by key, and each part is asked
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
-from ratekeeper_server.engine.debts import debt_of, is_owed
-from ratekeeper_server.engine.job import PATIENCE, Job
-from ratekeeper_server.engine.lane import Lane, in_batches
+from ratekeeper_server.charges import Kind
+from ratekeeper_server.engine.cross_slot import CrossSlotRequest, Home, has_receipt
+from ratekeeper_server.engine.job import UNROUTED, Job
 from ratekeeper_server.engine.overload import Overload
-from ratekeeper_server.engine.spanning import Whole, has_receipt
-from ratekeeper_server.engine.tally import Tally
-from ratekeeper_server.model import TAKE, Charge
+from ratekeeper_server.engine.retry_queue import is_owed
+from ratekeeper_server.engine.shard_queue import ShardQueue, in_batches
+from ratekeeper_server.engine.stats import Stats
 from ratekeeper_server.store.connection import MOVE_CHECK_PAUSE, Store
 from ratekeeper_server.store.link import Link, Redirection, StoreError
 from ratekeeper_server.store.topology import Node
@@ -31,9 +30,9 @@ _ALONE: Final = 256
 _ASKING: Final = 512
 
 
-class _Shard(Lane):
+class _Shard(ShardQueue):
     def __init__(self, cluster: "Cluster", node: Node) -> None:
-        super().__init__(cluster.store, cluster.tally, cluster.overload, cluster.give_back)
+        super().__init__(cluster.store, cluster.stats, cluster.overload, cluster)
         self.name = f"the shard at {node[0]}:{node[1]}"
         self.node = node
         self.has_connected = cluster.is_ready  # from then on, no mistake stops the service
@@ -48,8 +47,6 @@ class _Shard(Lane):
     def _send(self, link: Link, jobs: list[Job], charges: int) -> list[list[Job]]:
         by_route = defaultdict(list)
         for job in jobs:
-            if not job.waiting:  # a debt
-                job.route = self._store.script.tag(job.charges[0]) | _ALONE
             by_route[job.route].append(job)
         batches: list[list[Job]] = []
         for route, alike in by_route.items():
@@ -72,33 +69,31 @@ class _Shard(Lane):
             cluster.migrating[tag] = monotonic() + MIGRATION_MEMORY
         was_alone = batch[0].route & _ALONE
         for job in batch:
-            if not job.waiting:
+            if not job.listener and job.deadline < inf:  # Its deadline has passed.
                 if not is_owed(job):
                     continue
-                job = debt_of(job)
-            elif job.deadline == inf and job.charges[0][3] == TAKE:
-                job.deadline = monotonic() + self._store.timeout  # no caller may wait for ever
-            job.route, job.waiting = tag, False
+                job = job.detached()
+            elif job.deadline == inf and job.charges[0].kind is Kind.CHECK:
+                job.deadline = monotonic() + self._store.timeout  # No caller may wait for ever.
+            job.route, job.claims = tag, None
             if not was_alone or cluster.would_split(job):
                 cluster.retry(job)
             elif kind == "ASK":
                 job.route = tag | _ALONE | _ASKING
-                target.submit(job, job.charges, job.timeout_left())
+                target.submit(job)
             else:
                 self._loop.call_later(RETRY_PAUSE, cluster.retry, job)
 
 
 class Cluster:
-    def __init__(
-        self, store: Store, tally: Tally, overload: Overload, give_back: Callable[[Job], None]
-    ) -> None:
-        self.store, self.tally, self.give_back = store, tally, give_back
-        self.overload = overload
-        self.script = store.script
+    """The backend for Redis Cluster. It follows failovers and migrating slots."""
+
+    def __init__(self, store: Store, stats: Stats, overload: Overload) -> None:
+        self.store, self.stats, self.overload = store, stats, overload
         self.is_ready = False
         self.shards: dict[Node, _Shard] = {}
-        self.owners: list[_Shard] = []  # by tag
-        self.migrating: dict[int, float] = {}  # tags, and until when we take them to be
+        self.owners: list[_Shard] = []  # They are by hash tag.
+        self.migrating: dict[int, float] = {}  # We take these tags to be migrating until then.
 
     def shard(self, node: Node) -> _Shard:
         if node not in self.shards:
@@ -108,39 +103,38 @@ class Cluster:
     def assign(self, nodes: list[Node]) -> None:
         self.owners = [self.shard(node) for node in nodes]
 
-    def submit(self, job: Job, charges: list[Charge], timeout: float) -> None:
-        tag = self.script.tag(charges[0])
-        if len(charges) > 1:
-            tags = [tag, *map(self.script.tag, charges[1:])]
-            homes = self._homes(tags, charges)
-            if len(set(homes)) > 1 or (has_receipt(charges) and not job.is_part):
-                job.charges, job.holds = charges, None
-                job.deadline = monotonic() + timeout * PATIENCE
-                return Whole(self, job, homes).advance()
-        self.submit_to(tag, job, charges, timeout)
+    def submit(self, job: Job) -> None:
+        tags = self.store.script.tags(job.charges)
+        if len(tags) > 1:
+            homes = self._homes(job, tags)
+            # A receipt is always moved beside its counts. In a part, that has been done.
+            needs_copies = has_receipt(job.charges[0]) and job.route == UNROUTED
+            if needs_copies or len(set(homes)) > 1:
+                return CrossSlotRequest(self, self.store.script, job, homes).start()
+        self.submit_to(tags[0], job)
 
-    def submit_to(self, tag: int, job: Job, charges: list[Charge], timeout: float) -> None:
+    def submit_to(self, tag: int, job: Job) -> None:
         job.route = tag | _ALONE if tag in self.migrating else tag
-        self.owners[tag].submit(job, charges, timeout)
+        self.owners[tag].submit(job)
 
-    def _homes(self, tags: list[int], charges: list[Charge]) -> list[tuple[int, bytes]]:
-        """Charges with the same home can be in one script call."""
-        if not self.migrating or has_receipt(charges):  # a receipt must stay with its counts
+    def _homes(self, job: Job, tags: list[int]) -> list[Home]:
+        if not self.migrating or has_receipt(job.charges[0]):  # A receipt stays with its counts.
             return [(tag, b"") for tag in tags]
+        keys = self.store.script.counter_keys(job.charges)
         return [
-            (tag, self.script.digest(charge) if tag in self.migrating else b"")
-            for tag, charge in zip(tags, charges, strict=True)
+            (tag, key if tag in self.migrating else b"")
+            for tag, key in zip(tags, keys, strict=True)
         ]
 
     def would_split(self, job: Job) -> bool:
-        return len(set(self._homes([job.route] * len(job.charges), job.charges))) > 1
+        return len(set(self._homes(job, [job.route] * len(job.charges[1])))) > 1
 
     def retry(self, job: Job) -> None:
-        if job.timeout_left() > 0:
-            self.submit(job, job.charges, job.timeout_left())
+        if job.deadline > monotonic():
+            self.submit(job)
         else:
-            job.give_up("its keys are moving to another shard", self.tally)
-            self.owners[job.route].debts.keep(job)
+            job.fail("its keys are moving to another shard")
+            self.owners[job.route].retries.keep(job)
 
     async def follow(self) -> NoReturn:
         """Keep up with failovers. Raises StoreUnfit if a shard is wrong for us from the start."""
@@ -165,4 +159,4 @@ class Cluster:
             ):
                 del self.shards[node]
                 shard.task.cancel()
-                shard.hand_over(self.submit)
+                shard.hand_over(self)

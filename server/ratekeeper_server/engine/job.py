@@ -1,86 +1,83 @@
-"""A request on its way through the engine."""
+"""A request's charges on their way to Redis, and the two ends of that way."""
 
-import asyncio
 from math import inf
 from time import monotonic
-from typing import Final
+from typing import Any, Final, Protocol, final
 
-from ratekeeper_server.decision import Decision, by_policy
-from ratekeeper_server.engine.tally import Tally
-from ratekeeper_server.model import SECOND_US, Charge, Outcome
-from ratekeeper_server.store.link import StoreError
+from ratekeeper_server.charges import RELEASE, Charges, Outcome
+from ratekeeper_server.model import SECOND_US
+from ratekeeper_server.store.leases import claim_charges
 
-PATIENCE: Final = 0.8  # the share of a caller's timeout after which we answer without Redis
+UNROUTED: Final = -1
+PATIENCE: Final = 0.8  # After this share of a caller's timeout, we answer without Redis.
 
 
+class Listener(Protocol):
+    """Hears each of its jobs' results, exactly once."""
+
+    def decided(self, job: "Job", outcomes: list[Outcome]) -> None:
+        """Take the outcomes. From here on, the job's claims are the listener's to release."""
+
+    def failed(self, job: "Job", reason: str) -> None:
+        """Learn that there is no verdict. The charges may or may not have been made."""
+
+
+class Backend(Protocol):
+    """Makes jobs' charges: one Redis, or a cluster."""
+
+    def submit(self, job: "Job") -> None: ...
+
+
+@final
 class Job:
-    """One request. A front end subclasses this to hear the result, which comes exactly once."""
+    """One request's charges. Its plan's kind says what becomes of it when Redis fails."""
 
     __slots__ = (
         "charges",
+        "claims",
+        "context",
         "deadline",
-        "decided_us",
-        "holds",
+        "lease_us",
+        "listener",
         "max_delay_us",
         "route",
         "submitted",
-        "waiting",
+        "taken_us",
     )
 
-    lease_us = 600 * SECOND_US  # long, because a gateway cannot renew
-    is_part = False  # of a request; if so, the metrics do not count it
+    def __init__(
+        self,
+        charges: Charges,
+        listener: Listener | None = None,
+        context: Any = None,
+        timeout: float = inf,
+        lease_us: int = 60 * SECOND_US,
+        max_delay_us: float = inf,
+    ) -> None:
+        self.charges = charges
+        self.listener = listener  # It is None when nobody waits for the result, or no longer does.
+        self.context = context  # It belongs to the listener.
+        self.submitted = now = monotonic()
+        self.deadline = now + timeout * PATIENCE
+        self.lease_us = lease_us
+        self.max_delay_us = max_delay_us
+        self.taken_us = 0  # By Redis's clock, it was decided then, or undoes what was taken then.
+        self.route = UNROUTED  # On a cluster, this says its hash tag and how it must be sent.
+        self.claims: list[bytes] | None = None
 
-    charges: list[Charge]
-    deadline: float
-    decided_us: int  # by Redis's clock; set only for a part
-    holds: list[bytes] | None
-    max_delay_us: float  # needed only by requests that may meet a leaky bucket
-    route: int  # on a cluster: its hash tag, and how it must be sent
-    submitted: float
-    waiting: bool
+    def detached(self) -> "Job":
+        """Return the same work without a deadline, and without all that refers to the caller."""
+        job = Job(self.charges)
+        job.taken_us, job.route = self.taken_us, self.route
+        return job
 
-    def decided(self, outcomes: list[Outcome]) -> bool:
-        """Pass the result on, and return whether the caller was still there."""
-        return True
-
-    def degraded(self, decision: Decision) -> None:
-        """Redis gave no verdict, so the limits' `on_failure` has."""
-
-    def failed(self, reason: str) -> None:
-        """No verdict could be had. The request may or may not have been counted."""
-
-    def timeout_left(self) -> float:
-        """The timeout that gives it the same deadline if it is submitted again."""
-        return (self.deadline - monotonic()) / PATIENCE
-
-    def give_up(self, reason: str, tally: Tally) -> None:
-        if decision := by_policy(self.charges):
-            tally.totals["degraded"] += 1
-            self.degraded(decision)
-        else:
-            tally.totals["unavailable"] += 1
-            self.failed(reason)
+    def fail(self, reason: str) -> None:
+        if listener := self.listener:
+            self.listener = None
+            listener.failed(self, reason)
 
 
-class Chore(Job):
-    """What is left to do of a request that has been answered."""
-
-    is_part = True
-
-    def give_up(self, reason: str, tally: Tally) -> None:
-        pass
-
-
-class Awaited(Job):
-    def __init__(self, is_counted: bool) -> None:
-        self.is_part, self.max_delay_us = not is_counted, inf
-        self.result: asyncio.Future[list[Outcome]] = asyncio.get_running_loop().create_future()
-
-    def decided(self, outcomes: list[Outcome]) -> bool:
-        if not self.result.done():
-            self.result.set_result(outcomes)
-        return True
-
-    def give_up(self, reason: str, tally: Tally) -> None:
-        if not self.result.done():
-            self.result.set_exception(StoreError(reason))
+def release_claims(backend: Backend, claims: list[bytes] | None) -> None:
+    """Free some slots, with nobody waiting for that."""
+    if claims:
+        backend.submit(Job(claim_charges(claims, RELEASE)))

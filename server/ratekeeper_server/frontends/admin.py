@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, ValidationError
 
-from ratekeeper_server.control import doctor
+from ratekeeper_server.control import Unavailable
 from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.counters import Check, Counters, Reset
 from ratekeeper_server.control.fleet import Fleet
@@ -23,11 +23,9 @@ from ratekeeper_server.control.overrides import (
 )
 from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, Request, in_task
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.rules.matching.charges import TooLarge
+from ratekeeper_server.rules.matching.matcher import TooLarge
 from ratekeeper_server.rules.wording.description import settings_of, settings_text
 from ratekeeper_server.settings import is_loopback
-from ratekeeper_server.store.connection import Store
-from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.text import text_of
 
 PUBLIC: Final = "", "static"  # the page holds no data, and asks for the token
@@ -61,16 +59,18 @@ def _changing(kind: type[M], change: Callable[[M, str], Awaitable[dict[str, Any]
 
 
 class Admin:
+    """The routes of the admin port."""
+
     def __init__(
         self,
         rules: LiveRules,
-        store: Store,
+        examine: Callable[[], Awaitable[object]],
         fleet: Fleet,
         counters: Counters,
         overrides: Overrides,
         has_token: bool,
     ) -> None:
-        self._rules, self._store, self._fleet, self._has_token = rules, store, fleet, has_token
+        self._rules, self._findings, self._has_token = rules, examine, has_token
         self._operations: dict[bytes, _Operation] = {
             b"overview": _reading(_Since, lambda asked: fleet.overview(asked.since)),
             b"rules": _reading(_Search, self._list_rules),
@@ -109,7 +109,7 @@ class Admin:
             return 404 if isinstance(error, NotFound) else 400, {"error": _explain(error)}
         except TooLarge as what:
             return 400, {"error": f"the request has more than {what}"}
-        except StoreError as error:
+        except Unavailable as error:
             return 503, {"error": f"Redis could not do it: {error}"}
 
     def _objection(self, request: Request) -> str:
@@ -150,7 +150,7 @@ class Admin:
         }
 
     async def _examine(self) -> dict[str, Any]:
-        return {"findings": await doctor.examine(self._store, self._fleet)}
+        return {"findings": await self._findings()}
 
 
 def _explain(error: Exception) -> str:

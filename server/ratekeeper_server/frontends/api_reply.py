@@ -1,44 +1,46 @@
-"""Encodes ratekeeper.v1.Decision."""
+"""Encodes the replies of ratekeeper.v1.Limiter."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
-from ratekeeper._wire import field, varint
+from ratekeeper.shared.wire import field, varint
 from ratekeeper.v1 import limiter_pb2 as pb
-from ratekeeper_server.decision import Decision
-from ratekeeper_server.model import BANNED, OVER, Charge, Limit, Outcome, Response
-from ratekeeper_server.store.leases import lease_id, lease_ms
+from ratekeeper_server.charges import BANNED, OVER, Outcome
+from ratekeeper_server.limiter import Verdict
+from ratekeeper_server.model import Limit, Response
 
 
-def encode(
-    decision: Decision,
-    charges: Sequence[Charge] = (),
-    outcomes: Sequence[Outcome] = (),
-    holds: list[bytes] | None = None,
-    receipt: bytes = b"",
-) -> bytes:
+def encode(verdict: Verdict) -> bytes:
     # The fields that every decision has are joined by hand, which is several times faster.
-    reply = b"\x08%c\x10%c" % (decision.allowed, decision.reason)
-    if decision.limit:
-        reply += field(3, _state(decision.limit, decision.outcome))
+    reply = b"\x08%c\x10%c" % (verdict.allowed, verdict.reason)
+    if verdict.limit:
+        reply += field(3, _state(verdict.limit, verdict.outcome))
+    plan, _, _ = verdict.charges
+    if plan.enforced is not None:
+        for limit, outcome in zip(plan.limits, verdict.outcomes, strict=True):
+            if limit.shadow:
+                reply += field(9, _state(limit, outcome))
     rare: dict[str, Any] = {}
-    for (limit, _, _, _), outcome in zip(charges, outcomes, strict=False):
-        if limit.shadow:
-            reply += field(9, _state(limit, outcome))
-        if not decision.allowed and (
-            limit.count_denied or (limit.block_us and not outcome[0] & BANNED)
-        ):
-            rare["counts_refusals"] = True
-    if not decision.allowed:
-        reply += b"\x20" + varint(_ms(decision.retry_us)) + _response(decision.response)
-    elif decision.delay_us:
-        rare["delay_ms"] = _ms(decision.delay_us)
-    if holds:
-        rare |= {"lease": lease_id(holds), "lease_ms": lease_ms(holds)}
-    if receipt:
-        rare["receipt"] = receipt
+    if not verdict.allowed:
+        reply += b"\x20" + varint(_ms(verdict.retry_us)) + _response(verdict.response)
+        for limit, outcome in zip(plan.limits, verdict.outcomes, strict=True):
+            if limit.count_denied or (limit.block_us and not outcome[0] & BANNED):
+                rare["counts_refusals"] = True
+    elif verdict.delay_us:
+        rare["delay_ms"] = _ms(verdict.delay_us)
+    if verdict.lease:
+        rare |= {"lease": verdict.lease, "lease_ms": verdict.lease_ms}
+    if verdict.receipt:
+        rare["receipt"] = verdict.receipt
     return reply + pb.Decision(**rare).SerializeToString() if rare else reply
+
+
+def encode_held(verdict: Verdict) -> bytes:
+    return pb.LeaseResponse(held=verdict.allowed).SerializeToString()
+
+
+def encode_settled(verdict: Verdict) -> bytes:
+    return pb.SettleResponse(settled=verdict.allowed).SerializeToString()
 
 
 def _ms(duration_us: int) -> int:
@@ -46,12 +48,13 @@ def _ms(duration_us: int) -> int:
 
 
 def _state(limit: Limit, outcome: Outcome) -> bytes:
-    flags, left, _, reset_us = outcome
-    return b"%b\x10%c\x18%b\x20%b" % (
+    flags, left, wait_us, reset_us, _ = outcome
+    return b"%b\x10%c\x18%b\x20%b\x38%b" % (
         _terms(limit),
         flags & OVER,
         varint(left),
         varint(_ms(reset_us)),
+        varint(_ms(wait_us)),
     )
 
 

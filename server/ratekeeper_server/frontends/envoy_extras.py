@@ -1,27 +1,35 @@
-"""The two optional parts of envoyproxy/ratelimit's reply: headers and dynamic metadata."""
+"""What envoyproxy/ratelimit's options do to a reply: headers, dynamic metadata and shadow mode."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ratekeeper.v1.envoy_pb2 import RateLimitDescriptor, RateLimitRequest, RateLimitResponse, Unit
-from ratekeeper_server.rules.matching.descriptor_tree import Rule
+from ratekeeper_server.rules.matching.matcher import DescriptorRule
 
 
 @dataclass(frozen=True)
 class Extras:
-    headers: tuple[str, ...]  # the names for limit, remaining and reset; none for no headers
-    metadata: bool
+    """The options that are on."""
 
-    def add(self, request: RateLimitRequest, encoded: bytes, rules: list[Rule]) -> bytes:
+    headers: tuple[str, ...]  # These name limit, remaining and reset. There are none if it is off.
+    metadata: bool
+    shadow: bool  # Every reply is OK, whatever its statuses say.
+
+    def add(self, request: bytes, encoded: bytes, rules: Sequence[DescriptorRule] | None) -> bytes:
         reply = RateLimitResponse.FromString(encoded)
-        if self.headers:
+        if self.headers and rules:
             _add_headers(reply, rules, self.headers)
-        if self.metadata:
-            _add_metadata(reply, request, rules)
+        if self.metadata and rules:
+            _add_metadata(reply, RateLimitRequest.FromString(request), rules)
+        if self.shadow:
+            reply.overall_code = reply.OK
         return reply.SerializeToString()
 
 
-def _add_headers(reply: RateLimitResponse, rules: list[Rule], names: tuple[str, ...]) -> None:
+def _add_headers(
+    reply: RateLimitResponse, rules: Sequence[DescriptorRule], names: tuple[str, ...]
+) -> None:
     limited = [(s, rule.limit) for s, rule in zip(reply.statuses, rules, strict=True) if rule.limit]
     if not limited:
         return
@@ -36,7 +44,9 @@ def _add_headers(reply: RateLimitResponse, rules: list[Rule], names: tuple[str, 
         reply.response_headers_to_add.add(key=name, value=str(value))
 
 
-def _add_metadata(reply: RateLimitResponse, request: RateLimitRequest, rules: list[Rule]) -> None:
+def _add_metadata(
+    reply: RateLimitResponse, request: RateLimitRequest, rules: Sequence[DescriptorRule]
+) -> None:
     passed: dict[str, Any] = {}
     for status, rule in zip(reply.statuses, rules, strict=True):
         if status.code == reply.OK:

@@ -11,22 +11,14 @@ from typing import Final
 
 from google.protobuf.struct_pb2 import Struct, Value
 
-from ratekeeper._wire import field, varint
+from ratekeeper.shared.wire import field, varint
 from ratekeeper.v1.envoy_pb2 import RateLimitResponse as _Reply
 from ratekeeper.v1.envoy_pb2 import Unit
-from ratekeeper_server.decision import Decision, Reason
-from ratekeeper_server.frontends.headers import headers_for
-from ratekeeper_server.model import (
-    NEVER,
-    OVER,
-    SECOND_US,
-    UNITS_US,
-    Charge,
-    Limit,
-    Outcome,
-    Response,
-)
-from ratekeeper_server.rules.matching.descriptor_tree import Rule
+from ratekeeper_server.charges import NEVER, OVER, Outcome
+from ratekeeper_server.frontends.headers import Headers, headers_for
+from ratekeeper_server.limiter import Reason, Verdict
+from ratekeeper_server.model import SECOND_US, UNITS_US, Limit, Response
+from ratekeeper_server.rules.matching.matcher import DescriptorRule
 
 UNIT_LENGTHS_US: Final = {Unit.Value(name.upper()): us for name, us in UNITS_US.items()}
 
@@ -45,61 +37,41 @@ _UNLIMITED: Final = _Reply(
 ).SerializeToString()
 
 
-def by_descriptor(
-    refused: int, rules: list[Rule], charges: list[Charge], outcomes: list[Outcome]
-) -> bytes:
-    reply = [_OVER_LIMIT if refused else OK]
-    index = 0
+def encode(verdict: Verdict, statuses: int) -> bytes:
+    """Encode the reply to a request with this many descriptors."""
+    if verdict.rules is not None:
+        reply = _by_descriptor(verdict, verdict.rules)
+    elif verdict.limit:  # The descriptors were one request, so each reports its tightest limit.
+        reply = _code_and_headers(verdict.allowed, headers_for(verdict))
+        reply += _status(verdict.limit, verdict.outcome) * statuses
+    else:
+        reply = _code_and_headers(verdict.allowed, headers_for(verdict))
+        reply += (_NO_LIMIT if verdict.allowed else _BARRED) * statuses
+        reply += _DEGRADED if verdict.reason is Reason.UNAVAILABLE else b""
+    if not verdict.allowed:
+        return reply + _body_and_status(verdict.response)
+    return reply + _lease(verdict.lease) if verdict.lease else reply
+
+
+def _by_descriptor(verdict: Verdict, rules: Sequence[DescriptorRule]) -> bytes:
+    reply = OK if verdict.allowed else _code_and_headers(False, verdict.response.headers)
+    limits, outcomes, position = verdict.charges[0].limits, verdict.outcomes, 0
     for rule in rules:
         if rule.limit:
-            reply.append(_status(charges[index][0], outcomes[index]))
-            index += 1
+            reply += _status(limits[position], outcomes[position])
+            position += 1
         else:
-            reply.append(_UNLIMITED if rule.unlimited else _NO_LIMIT)
-    return b"".join(reply)
-
-
-def as_a_whole(decision: Decision, statuses: int) -> bytes:
-    if decision.limit is None:
-        status, rest = _NO_LIMIT if decision.allowed else _BARRED, _beside_statuses(decision)
-    else:
-        # Envoy hears only of whole seconds, and at that grain most replies have been seen before.
-        flags, left, _, reset_us = decision.outcome
-        retry, reset = -(-decision.retry_us // SECOND_US), -(-reset_us // SECOND_US)
-        status, rest = _whole(decision.limit, decision.reason, flags, left, retry, reset)
-    return rest + status * statuses
-
-
-@lru_cache(maxsize=2048)
-def _whole(
-    limit: Limit, reason: Reason, flags: int, left: int, retry: int, reset: int
-) -> tuple[bytes, bytes]:
-    decision = Decision()
-    decision.allowed, decision.reason = reason is Reason.WITHIN_LIMITS, reason
-    decision.limit, decision.retry_us = limit, retry * SECOND_US
-    decision.outcome = flags, left, decision.retry_us, reset * SECOND_US
-    if not decision.allowed:
-        decision.response = limit.response
-    return _status(limit, decision.outcome), _beside_statuses(decision)
-
-
-def _beside_statuses(decision: Decision) -> bytes:
-    if decision.allowed:
-        return OK + _headers(headers_for(decision))
-    return _OVER_LIMIT + response(decision.response, headers_for(decision))
-
-
-def degraded(decision: Decision, statuses: int) -> bytes:
-    return as_a_whole(decision, statuses) + _DEGRADED
+            reply += _UNLIMITED if rule.unlimited else _NO_LIMIT
+    return reply
 
 
 def _status(limit: Limit, outcome: Outcome) -> bytes:
-    flags, left, retry_us, wait_us = outcome
+    flags, left, wait_us, reset_us, _ = outcome
     over = flags & OVER and not limit.shadow
     if over and not limit.peer:
-        wait_us = max(wait_us, limit.period_us, 1) if flags & NEVER else retry_us
-    # Rounded up, since Envoy drops fractions.
-    return _encoded_status(limit, over, left, -(-wait_us // SECOND_US))
+        reset_us = max(reset_us, limit.period_us, 1) if flags & NEVER else wait_us
+    # This is rounded up, since Envoy drops fractions.
+    return _encoded_status(limit, over, left, -(-reset_us // SECOND_US))
 
 
 @lru_cache(maxsize=4096)
@@ -133,19 +105,15 @@ def _reset(seconds: int) -> bytes:
     return b"\x22%c%b" % (len(duration), duration)  # field 4
 
 
-def _headers(headers: Sequence[tuple[str, str]]) -> bytes:
-    return b"".join(
-        [field(3, _header_key(name) + field(2, text.encode())) for name, text in headers]
-    )
+@lru_cache(maxsize=4096)
+def _code_and_headers(allowed: bool, headers: Headers) -> bytes:
+    encoded = [field(3, _header_key(name) + field(2, text.encode())) for name, text in headers]
+    return (OK if allowed else _OVER_LIMIT) + b"".join(encoded)
 
 
 @lru_cache(maxsize=1024)
 def _header_key(name: str) -> bytes:
     return field(1, name.encode())
-
-
-def response(wanted: Response, headers: Sequence[tuple[str, str]]) -> bytes:
-    return _headers(headers) + _body_and_status(wanted)
 
 
 @lru_cache(maxsize=1024)
@@ -157,6 +125,6 @@ def _body_and_status(wanted: Response) -> bytes:
     return reply.SerializeToString()
 
 
-def lease(lease_id: str) -> bytes:
-    """dynamic_metadata {fields {key: "lease", value {string_value}}}"""
+def _lease(lease_id: str) -> bytes:
+    """Encode `dynamic_metadata {fields {key: "lease", value {string_value}}}`."""
     return field(6, field(1, _LEASE_KEY + field(2, field(3, lease_id.encode()))))

@@ -1,126 +1,66 @@
-"""Turns a RateLimitRequest's descriptors into charges, for each rule form."""
+"""Decodes the descriptors of Envoy's RateLimitRequest."""
 
-from typing import Final, NamedTuple
+from typing import Final
 
 from ratekeeper.v1.envoy_pb2 import RateLimitDescriptor
+from ratekeeper_server.charges import FORCE, REFUND, TAKE
 from ratekeeper_server.frontends.envoy_reply import UNIT_LENGTHS_US
-from ratekeeper_server.model import FORCE, MAX_COST, REFUND, TAKE, UNITS_US, Charge
-from ratekeeper_server.rules.matching.charges import adjusting, taking
-from ratekeeper_server.rules.matching.descriptor_tree import (
-    NO_RULE,
-    DescriptorTree,
-    Rule,
-    without_replaced,
-)
-from ratekeeper_server.rules.matching.limit_list import LimitList
-from ratekeeper_server.store.leases import read_lease_id
+from ratekeeper_server.model import MAX_COST, UNITS_US
+from ratekeeper_server.rules.matching.matcher import Descriptor, Terms
 
-MARK: Final = b"ratekeeper."
-_LEASE: Final = MARK + b"lease"
-_SETTLE: Final = MARK + b"settle"
+# Envoy's calls at the end of a stream are marked by entries with these keys.
+LEASE: Final = b"ratekeeper.lease"
+_SETTLE: Final = b"ratekeeper.settle"
 _LONGEST_US: Final = 100 * UNITS_US["year"]
+_FIELD_1, _FIELD_2 = 0x0A, 0x12  # These start a message's or a text's first and second field.
 
 
 class NoUnit(Exception):
-    pass
+    """A descriptor brings a limit of its own without a unit."""
 
 
-class Marks(NamedTuple):
-    """What marks Envoy's end-of-stream calls."""
-
-    holds: list[bytes]  # to release
-    releases: int  # descriptors that did only that
-    settled: list[int]  # positions of the descriptors to settle
-
-
-NO_MARKS: Final = Marks([], 0, [])
-
-
-def take_marks(descriptors: list[RateLimitDescriptor]) -> Marks:
-    """Removes the marks from the descriptors."""
-    holds, releases, settled = [], 0, []
-    for position, descriptor in enumerate(descriptors):
-        entries = descriptor.entries[:]
-        if leases := [entry.value for entry in entries if entry.key == _LEASE]:
-            holds += [hold for lease in leases for hold in read_lease_id(lease)]
-            releases += 1
-            descriptor.Clear()
-        elif any(entry.key == _SETTLE for entry in entries):
-            settled.append(position)
-            del descriptor.entries[:]
-            descriptor.entries.extend(entry for entry in entries if entry.key != _SETTLE)
-    return Marks(holds, releases, settled)
+def decode(encoded: bytes) -> Descriptor:
+    """Raises DecodeError or NoUnit."""
+    # Most descriptors are one short entry, and slicing that takes a quarter of the parser's time.
+    size = len(encoded)
+    if 6 < size < 130 and encoded[0] == encoded[2] == _FIELD_1 and encoded[1] == size - 2:
+        start = encoded[3] + 6
+        if start <= size and encoded[start - 2] == _FIELD_2 and encoded[start - 1] == size - start:
+            key = encoded[4 : start - 2]
+            if key != _SETTLE:
+                return ((key, encoded[start:]),), None
+    return decode_any(encoded)
 
 
-def _pairs(descriptors: list[RateLimitDescriptor]) -> list[tuple[bytes, bytes]]:
-    return [(entry.key, entry.value) for each in descriptors for entry in each.entries[:]]
+def decode_any(encoded: bytes) -> Descriptor:
+    descriptor = RateLimitDescriptor.FromString(encoded)
+    entries = [(entry.key, entry.value) for entry in descriptor.entries[:]]
+    action, cost, rate = TAKE, None, None
+    if _SETTLE in encoded and any(key == _SETTLE for key, _ in entries):
+        action, entries = FORCE, [(key, value) for key, value in entries if key != _SETTLE]
+    if descriptor.is_negative_hits:
+        action = REFUND
+    if descriptor.HasField("hits_addend"):
+        cost = min(descriptor.hits_addend.value, MAX_COST)
+    if descriptor.HasField("limit"):
+        rate = _rate(descriptor.limit)
+    has_terms = action != TAKE or cost is not None or rate
+    return tuple(entries), Terms(action, cost, rate) if has_terms else None
 
 
-def list_charges(
-    domain: LimitList, descriptors: list[RateLimitDescriptor], usual_cost: int, marks: Marks
-) -> list[Charge]:
-    usual_cost = usual_cost or 1
-    is_usual = not marks.settled
-    for descriptor in descriptors:
-        if descriptor.HasField("hits_addend") or descriptor.is_negative_hits:
-            is_usual = False
-    if is_usual:
-        return taking(domain.matches(_pairs(descriptors)), usual_cost)
-
-    # Each limit is charged as the descriptors that carry its attributes say.
-    terms = [
-        (
-            REFUND if each.is_negative_hits else FORCE if position in marks.settled else TAKE,
-            min(each.hits_addend.value, MAX_COST) if each.HasField("hits_addend") else usual_cost,
-        )
-        for position, each in enumerate(descriptors)
-    ]
-    is_afterwards = any(action != TAKE for action, _ in terms)
-    matches = domain.matches(_pairs(descriptors), may_deny=not is_afterwards)
-    carried = [domain.names_in(_pairs([each])) for each in descriptors]
-    charges = []
-    for match in matches:
-        names = domain.names_of[match[0]]
-        own = [each for each, has in zip(terms, carried, strict=True) if not names or names & has]
-        action, cost = max(own, default=(TAKE, usual_cost))
-        if action != TAKE:
-            charges += adjusting([match], cost, action)
-        elif not is_afterwards:
-            charges += taking([match], cost)
-    return charges
-
-
-def tree_charges(
-    tree: DescriptorTree, descriptors: list[RateLimitDescriptor], usual_cost: int, marks: Marks
-) -> tuple[list[Rule], list[Charge]]:
-    """The rule of each descriptor, and a charge for each of those that has a limit."""
-    rules: list[Rule] = []
-    charges = []
-    for descriptor in descriptors:
-        if descriptor.HasField("limit"):
-            rule, subject = tree.override(descriptor.entries, *_override(descriptor.limit))
-        else:
-            rule, subject = tree.match(descriptor.entries[:])
-        if rule.reserve:
-            rule = tree.with_reserve(rule, _pairs(descriptors))
-        if limit := rule.limit:
-            cost = usual_cost or 1
-            if descriptor.HasField("hits_addend"):
-                cost = min(descriptor.hits_addend.value, MAX_COST)
-            if not descriptor.is_negative_hits and len(rules) not in marks.settled:
-                charges.append((limit, subject, limit.fixed_cost or cost, TAKE))
-            elif limit.follows_cost:
-                charges.append(
-                    (limit, subject, cost, REFUND if descriptor.is_negative_hits else FORCE)
-                )
-            else:
-                rule = NO_RULE
-        rules.append(rule)
-    return without_replaced(rules, charges) if tree.any_replaces else (rules, charges)
-
-
-def _override(limit: RateLimitDescriptor.RateLimitOverride) -> tuple[int, int]:
+def _rate(limit: RateLimitDescriptor.RateLimitOverride) -> tuple[int, int]:
     unit_us = UNIT_LENGTHS_US.get(limit.unit)
     if not unit_us:
         raise NoUnit
     return limit.requests_per_unit, min(unit_us * (limit.unit_multiplier.value or 1), _LONGEST_US)
+
+
+def take_leases(descriptors: list[bytes]) -> list[list[bytes]]:
+    """Return the leases of each descriptor that has some, and empty it. Raises DecodeError."""
+    found = []
+    for position, encoded in enumerate(descriptors):
+        entries = RateLimitDescriptor.FromString(encoded).entries[:]
+        if leases := [entry.value for entry in entries if entry.key == LEASE]:
+            found.append(leases)
+            descriptors[position] = b""
+    return found

@@ -2,18 +2,29 @@
 
 import asyncio
 import re
+from collections.abc import Callable, Iterator
 from typing import Final
 
-from ratekeeper._web import page
-from ratekeeper_server.decision import Decision, Reason, refusal
-from ratekeeper_server.engine import Engine
-from ratekeeper_server.frontends.gateway import GatewayCheck, Gateways, WrongDomain
+from ratekeeper.shared.pages import page
+from ratekeeper_server import notices
+from ratekeeper_server.frontends.forwarded import AttributeNames, read_headers
 from ratekeeper_server.frontends.headers import headers_for
+from ratekeeper_server.limiter import (
+    Abilities,
+    Limiter,
+    Reason,
+    Request,
+    UnknownDomain,
+    Verdict,
+    complete_part,
+)
+from ratekeeper_server.limiter.verdict import refusal
 from ratekeeper_server.model import Response
-from ratekeeper_server.notices import notice as report
 from ratekeeper_server.rpc.spop import LogLine, Notice, read_text
-from ratekeeper_server.store.leases import whole_holds
+from ratekeeper_server.rules.values.attributes import Pair
 
+_HAPROXY: Final = Abilities(name="HAProxy", keeps_order=False)
+_NAMES: Final = AttributeNames({b"host": b"host"})
 _VARIABLES: Final = {
     "RateLimit": "ratelimit",
     "RateLimit-Policy": "policy",
@@ -24,24 +35,27 @@ _MISCONFIGURED: Final = refusal(Reason.DENIED, Response(500))
 _LOGGED_LEASE: Final = re.compile(rb'(?:\S+ ){6}\[ratekeeper lease="([\w-]{2,})("?)')
 
 
-class _Check(GatewayCheck):
+class _Replier:
+    """Answers with the variables that the example's configuration reads."""
+
     __slots__ = ("notice",)
 
-    notice: Notice
+    def __init__(self, notice: Notice) -> None:
+        self.notice = notice
 
-    def answer(self, decision: Decision, lease: str) -> bool:
-        headers = headers_for(decision)
+    def reply(self, verdict: Verdict) -> bool:
+        headers = headers_for(verdict)
         variables: list[tuple[str, bytes | int]]
-        if decision.allowed:
+        if verdict.allowed:
             variables = [(_VARIABLES[name], value.encode()) for name, value in headers]
             variables.append(("verdict", b"allow"))
-            if lease:
-                variables.append(("lease", lease.encode()))
-        elif decision.response.drop:
+            if verdict.lease:
+                variables.append(("lease", verdict.lease.encode()))
+        elif verdict.response.drop:
             variables = [("verdict", b"drop")]
         else:
-            status, headers, body = page(decision.response, headers)
-            lines = "".join(f"{name}: {value}\n" for name, value in headers).encode()
+            status, fields, body = page(verdict.response, headers)
+            lines = "".join(f"{name}: {value}\n" for name, value in fields).encode()
             variables = [
                 ("verdict", b"refuse"),
                 ("status", status),
@@ -50,24 +64,26 @@ class _Check(GatewayCheck):
             ]
         return self.notice.answer(variables)
 
-    def failed(self, reason: str) -> None:
+    def fail(self, reason: str) -> None:
         self.notice.answer(())  # no verdict, as if we had not answered
 
+    def if_unheard(self, undo: Callable[[], object]) -> None:
+        """SPOP cannot say."""
 
-def handle(gateways: Gateways, message: Notice | LogLine) -> None:
+
+def handle(limiter: Limiter, message: Notice | LogLine) -> None:
     """Act on what HAProxy has sent by TCP: a check, or a line of its log."""
     if isinstance(message, Notice):
-        _check(gateways, message)
+        _check(limiter, message)
     else:
-        _release_logged(gateways.engine, message)
+        _release_logged(limiter, message)
 
 
-def _check(gateways: Gateways, notice: Notice) -> None:
+def _check(limiter: Limiter, notice: Notice) -> None:
     """The arguments are `domain`, `client_ip`, `headers` (req.hdrs_bin), and any attributes."""
-    check = _Check()
-    check.notice = notice
-    domain, peer = b"", b"127.0.0.1"  # no address means a Unix socket
-    pairs: list[tuple[bytes, bytes]] = []
+    replier = _Replier(notice)
+    domain, peer = b"", b"127.0.0.1"  # No address means a Unix socket.
+    pairs: list[Pair] = []
     hops: list[bytes] = []
     for name, value in notice.arguments:
         if name == b"domain":
@@ -76,46 +92,44 @@ def _check(gateways: Gateways, notice: Notice) -> None:
             peer = value
         elif name == b"headers":
             try:
-                _add_headers(value, pairs, hops)
-            except (IndexError, ValueError):  # it is not req.hdrs_bin
-                check.answer(_MISCONFIGURED, "")
+                attributes, hops = read_headers(_headers_in(value), _NAMES)
+            except (IndexError, ValueError):  # The value is not req.hdrs_bin.
+                replier.reply(_MISCONFIGURED)
                 return
+            pairs += attributes
         else:
             pairs.append((name, value))
     pairs.append((b"client_ip", b",".join([*hops, peer])))
     try:
-        gateways.check(check, domain, pairs)
-    except WrongDomain:
-        check.answer(_MISCONFIGURED, "")
+        limiter.check(Request(_HAPROXY, replier, domain, pairs))
+    except UnknownDomain:
+        replier.reply(_MISCONFIGURED)
 
 
-def _add_headers(block: bytes, pairs: list[tuple[bytes, bytes]], hops: list[bytes]) -> None:
+def _headers_in(block: bytes) -> Iterator[Pair]:
     at = 0
-    while at < len(block) and block[at]:  # an empty name ends them
+    while at < len(block) and block[at]:  # An empty name ends them.
         name, at = read_text(block, at)
         value, at = read_text(block, at)
-        name = name.lower()
-        if name == b"x-forwarded-for":
-            hops.append(value)
-        else:
-            pairs.append((b"host" if name == b"host" else b"header:" + name, value))
+        yield name, value
 
 
-def _release_logged(engine: Engine, line: LogLine) -> None:
+def _release_logged(limiter: Limiter, line: LogLine) -> None:
     """SPOE has no event for the end of a request. The log has, however the request ends."""
     if found := _LOGGED_LEASE.match(line):
         lease, closing_quote = found.groups()
         if not closing_quote:
-            report("HAProxy cut a lease short in its log, so slots stay taken; set `len 16384`")
-            lease = whole_holds(lease)
-        engine.release(lease)
+            notices.notice(
+                "HAProxy cut a lease short in its log, so slots stay taken; set `len 16384`"
+            )
+        limiter.release([lease if closing_quote else complete_part(lease)])
 
 
 class LogReader(asyncio.DatagramProtocol):
     """Reads HAProxy's log when that comes by UDP."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, limiter: Limiter) -> None:
+        self._limiter = limiter
 
     def datagram_received(self, data: bytes, address: object) -> None:
-        _release_logged(self._engine, data)
+        _release_logged(self._limiter, data)

@@ -8,7 +8,7 @@ from typing import Final
 from prometheus_client import Metric
 from prometheus_client.core import HistogramMetricFamily, UnknownMetricFamily
 
-from ratekeeper_server.engine.tally import LATENCY_BOUNDS
+from ratekeeper_server.engine.stats import LATENCY_BOUNDS
 from ratekeeper_server.monitoring.metrics import Snapshot
 
 _UNSAFE: Final = re.compile(r"[:|]|(?<=\d)\.(?=\d)")

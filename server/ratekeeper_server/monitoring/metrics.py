@@ -16,7 +16,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from ratekeeper_server.engine.tally import BATCH_BOUNDS, LATENCY_BOUNDS
+from ratekeeper_server.engine.stats import BATCH_BOUNDS, LATENCY_BOUNDS
 from ratekeeper_server.monitoring.totals import RESULTS, Key
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.store.connection import Store
@@ -25,6 +25,8 @@ from ratekeeper_server.store.link import StoreError
 _EVENTS: Final = {
     "requests": "Requests that went to Redis",
     "unmatched": "Requests that met no limit",
+    "denied": "Requests that the access list refused",
+    "too_large": "Requests refused for being past a size limit",
     "unavailable": "Requests that got no verdict",
     "degraded": "Requests that on_failure decided",
     "redis_errors": "Failed calls to Redis, and failed attempts to connect",

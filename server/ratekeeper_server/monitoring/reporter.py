@@ -10,7 +10,8 @@ from typing import Any, Final, NoReturn
 
 from ratekeeper_server import notices
 from ratekeeper_server.control.fleet import Fleet
-from ratekeeper_server.engine.tally import Tally
+from ratekeeper_server.engine.stats import Stats
+from ratekeeper_server.limiter.tally import Tally
 from ratekeeper_server.model import Algorithm, Limit
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
 from ratekeeper_server.monitoring.totals import EXTRA_HITS, RESULTS, Totals
@@ -40,9 +41,12 @@ def _name(limit: Limit) -> tuple[str, str]:
 
 
 class Reporter:
+    """Reports one worker's decisions."""
+
     def __init__(
         self,
         tally: Tally,
+        stats: Stats,
         totals: Totals,
         refusals: RefusalLog,
         fleet: Fleet,
@@ -51,6 +55,7 @@ class Reporter:
         secret: bytes,
     ) -> None:
         self._tally, self._totals, self._refusals = tally, totals, refusals
+        self._stats = stats
         self._fleet, self._rules, self._identity, self._secret = fleet, rules, identity, secret
         self._began = time.monotonic()
         self._start_second()
@@ -62,11 +67,15 @@ class Reporter:
 
     def gather(self) -> None:
         """Bring the totals up to date."""
-        taken, own = self._tally.take(), self._totals.own
-        events = taken.totals + Counter(requests=taken.requests, unmatched=taken.unmatched)
+        taken, stats, own = self._tally.take(), self._stats.take(), self._totals.own
+        events = (
+            taken.events
+            + stats.events
+            + Counter(requests=taken.requests, unmatched=taken.unmatched)
+        )
         self._events += events
         own.update({("event", kind): count for kind, count in events.items()})
-        for kind, histogram in ("latency", taken.latency), ("batch", taken.batches):
+        for kind, histogram in ("latency", stats.latency), ("batch", stats.batches):
             own.update({(kind, index): count for index, count in enumerate(histogram.counts)})
             own.update({(kind, "sum"): histogram.sum})
         for limit, row in taken.rows.items():

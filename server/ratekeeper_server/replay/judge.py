@@ -16,12 +16,13 @@ from typing import Final
 
 from redis import Redis
 
-from ratekeeper_server.model import TAKE, UNITS_US, Charge, Limit, Outcome
+from ratekeeper_server.charges import Outcome, plan_of
+from ratekeeper_server.model import UNITS_US, Limit
 from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.journal import Row
 from ratekeeper_server.store.embedded import find_server, run_server
 from ratekeeper_server.store.keys import Keys
-from ratekeeper_server.store.script import SOURCE, PlainRequest, Script, outcomes
+from ratekeeper_server.store.script import REPLAY_SOURCE, PlainRequest, Script, outcomes
 
 _CENTURY_US: Final = 100 * UNITS_US["year"]
 _BATCH_CHARGES: Final = 256
@@ -42,8 +43,11 @@ return tonumber(found[1])
 @dataclass
 class _Batch:
     rows: list[Row] = field(default_factory=list)
-    requests: list[PlainRequest] = field(default_factory=list)
-    times_us: list[int] = field(default_factory=list)
+    runs: dict[int, list[PlainRequest]] = field(default_factory=dict)  # They are by their time.
+
+    @property
+    def start_us(self) -> int:
+        return self.rows[0][0]
 
 
 @contextmanager
@@ -62,7 +66,7 @@ class Judge:
         self._max_delay_us, self._max_bytes = max_delay_us, max_bytes
         self._sweep_at = min(_FIRST_SWEEP_BYTES, max_bytes)
         self._script = Script(Keys())
-        redis.script_load(SOURCE)
+        redis.script_load(REPLAY_SOURCE)
 
     def decide(self, rows: Iterable[Row]) -> Iterator[tuple[list[Row], list[Outcome]]]:
         """The rows must be in time order. Gives them back in runs of whole requests."""
@@ -70,11 +74,11 @@ class Judge:
         sent: _Batch | None = None
         # Redis works on one batch while we sum up the one before and make the one after.
         for number, batch in enumerate(self._batches(rows), 1):
-            base_us = batch.times_us[-1] + _CENTURY_US
-            command = self._script.replay_command(batch.requests, batch.times_us, base_us)
+            base_us = batch.rows[-1][0] + _CENTURY_US
+            command = self._script.replay_command(batch.runs, base_us)
             reply = connection.read_response() if sent else b""
             if number % _BATCHES_BETWEEN_CHECKS == 0:
-                self._bound_memory(batch.times_us[0])
+                self._bound_memory(batch.start_us)
             connection.send_command(*command)
             if sent:
                 yield sent.rows, outcomes(reply)
@@ -85,17 +89,16 @@ class Judge:
     def _batches(self, rows: Iterable[Row]) -> Iterator[_Batch]:
         batch = _Batch()
         for _, group in groupby(rows, itemgetter(1)):
-            charges: list[Charge] = []
-            for row in group:
-                time_us, _, number, subject, duration_us = row
-                if not charges and batch.rows and _is_full(batch, time_us):
-                    yield batch
-                    batch = _Batch()
-                limit = self._limits[number]
-                charges.append((limit, subject, limit.fixed_cost or 1, TAKE))
-                batch.rows.append(row)
-            batch.requests.append(PlainRequest(charges, duration_us, self._max_delay_us))
-            batch.times_us.append(time_us)
+            own = list(group)
+            time_us, _, _, _, duration_us = own[0]
+            if batch.rows and _is_full(batch, time_us):
+                yield batch
+                batch = _Batch()
+            batch.rows += own
+            plan = plan_of(tuple([self._limits[number] for _, _, number, _, _ in own]))
+            charges = plan, [subject for _, _, _, subject, _ in own], plan.unit_costs
+            request = PlainRequest(charges, duration_us, self._max_delay_us)
+            batch.runs.setdefault(time_us, []).append(request)
         if batch.rows:
             yield batch
 
@@ -118,4 +121,4 @@ class Judge:
 
 
 def _is_full(batch: _Batch, next_us: int) -> bool:
-    return len(batch.rows) >= _BATCH_CHARGES or next_us - batch.times_us[0] > _BATCH_SPAN_US
+    return len(batch.rows) >= _BATCH_CHARGES or next_us - batch.start_us > _BATCH_SPAN_US

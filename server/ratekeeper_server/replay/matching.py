@@ -4,11 +4,12 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Final, TypeAlias
 
+from ratekeeper_server.charges import Charges
 from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.text_lines import Fields
-from ratekeeper_server.rules.matching.charges import Match
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.matching.limit_list import LimitList
+from ratekeeper_server.rules.matching.matcher import plain_descriptor
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address, address_text
 from ratekeeper_server.rules.values.attributes import CLIENT_IP, attribute_name
 from ratekeeper_server.text import listing, text_of
@@ -23,15 +24,9 @@ _USUAL_KEYS: Final = {b"authority": b"host", b"user_agent": b"header:user-agent"
 class ListMatcher:
     def __init__(self, domain: LimitList, renames: Mapping[bytes, bytes]) -> None:
         self._domain, self._renames = domain, renames
-        self._needs = {
-            rule.whole.label: {
-                *when,
-                *rule.per,
-                *(name for each in (rule.unless, rule.reserved_for) if each for name in each.when),
-            }
-            for when, rule in domain.entries
-        }
-        names = {CLIENT_IP}.union(*self._needs.values())
+        self._needs = {rule.limit.label: rule.names for rule in domain.rules}
+        names = {CLIENT_IP, b"method", domain.client_ip_header or CLIENT_IP}
+        names = names.union(*self._needs.values())
         self._sources = list(dict(map(self._source, sorted(names))).items())
         self.wanted = {field for _, field in self._sources}
         # Parameters and cookies that no line has had yet: the field, and how each would start.
@@ -47,15 +42,14 @@ class ListMatcher:
             name = _HOLDERS.get(name.partition(b":")[0], name)
         return name, self._renames.get(name, name)
 
-    def matches(self, fields: Fields) -> list[Match]:
+    def charges(self, fields: Fields) -> Charges:
         """Raises Denied or TooLarge."""
         if self._awaited:
             for name, (field, start) in list(self._awaited.items()):
                 if start in fields.get(field, b""):
                     del self._awaited[name]
-        return self._domain.matches(
-            [(name, fields[field]) for name, field in self._sources if field in fields]
-        )
+        pairs = [(name, fields[field]) for name, field in self._sources if field in fields]
+        return self._domain.match(pairs, None, 1)[0]
 
     def lacks(self, seen: Collection[bytes]) -> dict[str, list[str]]:
         """By the limit's label, the attributes that no line had."""
@@ -106,18 +100,17 @@ class TreeMatcher:
             return key, self._field(key), b""
         return (key, field_name(value[1:]), b"") if value.startswith(b"@") else (key, None, value)
 
-    def matches(self, fields: Fields) -> list[Match]:
+    def charges(self, fields: Fields) -> Charges:
         if CLIENT_IP in fields:
             fields[CLIENT_IP] = _remote_address(fields[CLIENT_IP])
         descriptors = []
         for template in self._templates:
             try:
-                descriptors.append(
-                    [(key, fields[field] if field else value) for key, field, value in template]
-                )
+                entries = [(key, fields[field] if field else text) for key, field, text in template]
+                descriptors.append(tuple(entries))
             except KeyError:
                 continue  # Envoy, too, leaves out a descriptor that lacks a value
-        return [(limit, subject) for limit, subject, _, _ in self._tree.charges(descriptors)]
+        return self._tree.match(descriptors, plain_descriptor, 1)[0]
 
     def _sent(self, seen: Collection[bytes]) -> list[tuple[bytes, ...]]:
         return [

@@ -10,7 +10,8 @@ from typing import Final
 
 from redis import RedisError
 
-from ratekeeper_server.model import OVER, REFUSED, SECOND_US, Algorithm, Limit
+from ratekeeper_server.charges import OVER, REFUSED
+from ratekeeper_server.model import SECOND_US, Algorithm, Limit
 from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.journal import Journal, Row
 from ratekeeper_server.replay.judge import Judge, throwaway_redis
@@ -21,8 +22,8 @@ from ratekeeper_server.replay.summary import add_callers, add_refused_callers, t
 from ratekeeper_server.replay.text_lines import Entry
 from ratekeeper_server.replay.times import time_text
 from ratekeeper_server.rules.loader import Domain
-from ratekeeper_server.rules.matching.charges import Denied, TooLarge
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
+from ratekeeper_server.rules.matching.matcher import Denied, TooLarge
 from ratekeeper_server.rules.wording.description import name_of, settings_of
 from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.text import listing
@@ -120,15 +121,15 @@ class _Replay:
         for request, (time_us, duration_us, fields) in enumerate(entries, report.requests):
             self._seen.update(fields)
             try:
-                matches = self._matcher.matches(fields)
+                plan, subjects, _ = self._matcher.charges(fields)
             except (Denied, TooLarge) as refusal:
                 report.denied += isinstance(refusal, Denied)
                 report.too_large += isinstance(refusal, TooLarge)
                 turned_away.append((time_us // SECOND_US, 0, 1))
                 continue
-            report.unmatched += not matches
+            report.unmatched += not subjects
             lease_us = max(duration_us or 0, 1000)
-            for limit, subject in matches:
+            for limit, subject in zip(plan.limits, subjects, strict=True):
                 if duration_us is None and limit.algorithm is semaphore:
                     self._untimed.add(limit.label)
                     continue

@@ -14,7 +14,7 @@ from typing import Any, Final
 
 import httptools
 
-from ratekeeper._web import status_phrase
+from ratekeeper.shared.pages import status_phrase
 from ratekeeper_server.rpc.listener import BULKY, Connection, Listener, widen_datagram_buffer
 from ratekeeper_server.rpc.security import find_token
 

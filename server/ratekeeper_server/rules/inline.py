@@ -1,12 +1,12 @@
 """Limits that come with a request."""
 
-from collections.abc import Mapping
-from typing import Final
+from collections.abc import Iterable, Mapping
+from typing import Any, Final
 
 from ratekeeper_server.model import Limit, join
 from ratekeeper_server.rules.files.limit_spec import LimitSpec
 from ratekeeper_server.rules.files.spec import check_fields
-from ratekeeper_server.rules.values.attributes import CLIENT_IP, AttributeReader, Pairs
+from ratekeeper_server.rules.values.attributes import CLIENT_IP, AttributeReader
 
 _READER: Final = AttributeReader([])
 
@@ -19,6 +19,6 @@ def inline_limit(domain: str, settings: Mapping[str, str]) -> Limit:
     return spec.compile(counter, spec.name, domain=domain[:200], per=None)[0]
 
 
-def inline_subject(pairs: Pairs) -> bytes:
+def inline_subject(pairs: Iterable[Any]) -> bytes:
     read = sorted((name, _READER.client(v)[1] if name == CLIENT_IP else v) for name, v in pairs)
     return join(*[part for pair in read for part in pair])

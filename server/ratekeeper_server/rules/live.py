@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Final, NoReturn
 
 from ratekeeper_server.changes import fingerprint
+from ratekeeper_server.memo import forget_all
 from ratekeeper_server.rules.loader import Loader, Sources, find_files
 from ratekeeper_server.rules.problems import RulesError
 
@@ -31,6 +32,8 @@ def _collector_off() -> Iterator[None]:
 
 
 class LiveRules:
+    """Holds the rules in force, in `current`."""
+
     def __init__(self, sources: Sources) -> None:
         """Raises RulesError."""
         self.loads = 0
@@ -51,7 +54,11 @@ class LiveRules:
                 await asyncio.wait_for(self._asked.wait(), POLL_SECONDS)
             is_asked = self._asked.is_set()
             self._asked.clear()
+            earlier = self.current
             await asyncio.to_thread(self.poll, is_asked)
+            if self.current is not earlier:
+                forget_all()
+            del earlier  # It would keep the old rules in memory.
 
     def poll(self, is_asked: bool = False) -> None:
         now = self._look()
@@ -69,20 +76,26 @@ class LiveRules:
 
     def _reload(self) -> None:
         self._loader = Loader(self._sources)
+        earlier = self.current
         try:
             with _collector_off():
-                self.current = self._loader.load()
+                self.current = self._loader.load(earlier)
         except Exception as error:
-            self.failed_reloads += 1
-            log.error(
-                "the new rules are bad, so version %s stays:\n%s",
-                self.current.version,
-                error,
-                exc_info=not isinstance(error, RulesError),
-            )
+            self._report_failure(error)
         else:
-            self._announce()
+            if self.current.problems:
+                self._report_failure(RulesError(*self.current.problems))
+            if not self.current.problems or self.current.version != earlier.version:
+                self._announce()
         self._loaded_from = self._loader.read
+
+    def _report_failure(self, error: Exception) -> None:
+        self.failed_reloads += 1
+        log.error(
+            "the new rules are bad, so their domains keep their last good ones:\n%s",
+            error,
+            exc_info=not isinstance(error, RulesError),
+        )
 
     def _announce(self) -> None:
         self.loads += 1

@@ -2,12 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Final, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from ratekeeper_server.changes import fingerprint
 from ratekeeper_server.model import Limit
@@ -40,11 +41,23 @@ class Sources:
 Domain: TypeAlias = DescriptorTree | LimitList
 
 
+@dataclass
+class _File:
+    """What one rule file has contributed."""
+
+    hashes: list[bytes] = field(default_factory=list)  # These are its own and its list files'.
+    domains: set[bytes] = field(default_factory=set)
+
+
 @dataclass(frozen=True)
 class Rules:
+    """The rules of every domain."""
+
     domains: dict[bytes, Domain]
     version: str  # a hash of the files' contents
     warnings: list[Problem]
+    problems: list[Problem]  # Because of these, some domains have their earlier rules.
+    files: dict[str, _File]
 
     @cached_property
     def limits(self) -> dict[tuple[str, str], Limit]:
@@ -112,75 +125,125 @@ class Loader:
         self.list_files: list[Path] = []  # that the rules name, whether or not they load
         self.read: dict[Path, object] = {}  # every file's fingerprint, from before it was read
         self._warnings: list[Problem] = []
-        self._hashes: list[bytes] = []
+        self._problems: list[Problem] = []
+        self._files: dict[str, _File] = {}
+        self._bad_files: set[str] = set()
+        self._disputed: set[bytes] = set()  # More than one document has these domains.
         self._domains: dict[bytes, Domain] = {}
         self._homes: dict[str, str] = {}
 
-    def load(self) -> Rules:
-        """Raises RulesError, with the problems of every file."""
+    def load(self, earlier: Rules | None = None) -> Rules:
+        """Raises RulesError, with the problems of every file.
+
+        Given the earlier rules, it raises that only if no file can be found. A domain whose new
+        rules are bad then keeps those that it had.
+        """
         skipped: list[Problem] = []
-        problems: list[Problem] = []
-        files = find_files(self._sources, skipped)
-        if not files:
+        paths = find_files(self._sources, skipped)
+        if not paths:
             message = "found no rule file (.yaml, .yml or .json)"
             raise RulesError(*[Problem(str(path), 0, message) for path in self._sources.paths])
-        for path in files:
-            try:
+        for path in paths:
+            self._files[str(path)] = _File()
+            with self._noting_problems(path):
                 self._add_file(path)
-            except RulesError as error:
-                problems += error.problems
-        if problems:
-            raise RulesError(*problems)
+        if self._problems:
+            if earlier is None:
+                raise RulesError(*self._problems)
+            self._fall_back_on(earlier)
         lists = set(map(os.path.realpath, self.list_files))
         self._warnings += [each for each in skipped if os.path.realpath(each.file) not in lists]
-        version = hashlib.sha256(b"".join(sorted(self._hashes))).hexdigest()[:12]
-        return Rules(self._domains, version, sorted(set(self._warnings)))
+        hashes = sorted(each for file in self._files.values() for each in file.hashes)
+        version = hashlib.sha256(b"".join(hashes)).hexdigest()[:12]
+        warnings = sorted(set(self._warnings))
+        return Rules(self._domains, version, warnings, self._problems, self._files)
 
-    def _content(self, path: Path) -> bytes:
+    @contextmanager
+    def _noting_problems(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except RulesError as error:
+            self._problems += error.problems
+            self._bad_files.add(str(path))
+
+    def _fall_back_on(self, earlier: Rules) -> None:
+        """Keep each domain that is now missing, since it may have moved into a bad file."""
+        doubtful = set(self._disputed)
+        if self._sources.merge_domains:  # A domain may have lost only a part of its rules.
+            for name in self._bad_files & earlier.files.keys():
+                doubtful |= earlier.files[name].domains
+        for domain in doubtful:
+            self._domains.pop(domain, None)
+        kept = earlier.domains.keys() - self._domains.keys()
+        self._domains |= {domain: earlier.domains[domain] for domain in kept}
+        # The version stands for what is in force, so it has no part in a file that gave nothing.
+        for file in self._files.values():
+            file.domains -= doubtful
+        self._files = {name: file for name, file in self._files.items() if file.domains}
+        for name, old in earlier.files.items():
+            if old.domains & kept:
+                file = self._files.setdefault(name, _File())
+                file.domains |= old.domains & kept
+                file.hashes += [each for each in old.hashes if each not in file.hashes]
+
+    def _content(self, path: Path, rule_file: Path) -> bytes:
         self.read[path] = fingerprint(path)
         content = _read(path)
-        self._hashes.append(hashlib.sha256(content).digest())
+        self._files[str(rule_file)].hashes.append(hashlib.sha256(content).digest())
         return content
 
     def _add_file(self, path: Path) -> None:
         file = str(path)
         repeats: list[Problem] = []
-        documents = read_documents(file, self._content(path), repeats)
+        documents = read_documents(file, self._content(path, path), repeats)
         if not documents:
             raise RulesError(Problem(file, 1, "the file is empty; it needs a `domain`"))
         if not any(map(_is_peers, documents)) and repeats:
             raise RulesError(*repeats)
-        self._warnings += repeats  # envoyproxy/ratelimit lets the last one win
-
-        def read_list(name: str) -> Iterable[Network]:
-            self.list_files.append(path.parent / name)
-            try:
-                content = self._content(self.list_files[-1])
-            except RulesError as error:
-                raise RulesError(Problem(file, 0, f"its list file {error}")) from None
-            return read_networks(str(self.list_files[-1]), content)
-
+        self._warnings += repeats  # envoyproxy/ratelimit lets the last one win.
         for document in documents:
-            domain: Domain
-            if _is_peers(document) and "limits" in document:
-                message = "a domain has `limits` or `descriptors`, not both"
-                raise RulesError(Problem(file, line_of(document, ("limits",)), message))
-            if _is_peers(document):
-                tree = check(DescriptorFile, file, document, self._warnings)
-                earlier = self._domains.get(tree.domain.encode())
-                if self._sources.merge_domains and isinstance(earlier, DescriptorTree):
+            with self._noting_problems(path):
+                self._files[file].domains.add(self._add_document(path, document))
+
+    def _read_list(self, rule_file: Path, name: str) -> Iterable[Network]:
+        path = rule_file.parent / name
+        self.list_files.append(path)
+        try:
+            content = self._content(path, rule_file)
+        except RulesError as error:
+            raise RulesError(Problem(str(rule_file), 0, f"its list file {error}")) from None
+        return read_networks(str(path), content)
+
+    def _add_document(self, path: Path, document: Any) -> bytes:
+        """Return the name of its domain."""
+        file = str(path)
+        domain: Domain
+        if _is_peers(document) and "limits" in document:
+            message = "a domain has `limits` or `descriptors`, not both"
+            raise RulesError(Problem(file, line_of(document, ("limits",)), message))
+        if _is_peers(document):
+            tree = check(DescriptorFile, file, document, self._warnings)
+            name, earlier = tree.domain, self._domains.get(tree.domain.encode())
+            if self._sources.merge_domains and isinstance(earlier, DescriptorTree):
+                try:
                     earlier.add(tree, file, document)
-                    continue
-                name, domain = tree.domain, DescriptorTree(tree, file, document)
-            else:
-                listed = check(LimitFile, file, document, self._warnings)
-                name, domain = listed.domain, LimitList(listed, file, document, read_list)
-            line = line_of(document, ("domain",))
-            if name in self._homes:
-                message = f"the domain {quoted(name)} is also in {self._homes[name]}"
-                raise RulesError(Problem(file, line, f"{message}; join the two, or rename one"))
-            self._homes[name] = f"{file}:{line}"
-            self._domains[name.encode()] = domain
+                except RulesError:
+                    self._disputed.add(name.encode())
+                    raise
+                return name.encode()
+            domain = DescriptorTree(tree, file, document)
+        else:
+            listed = check(LimitFile, file, document, self._warnings)
+            name = listed.domain
+            domain = LimitList(listed, file, document, partial(self._read_list, path))
+        line = line_of(document, ("domain",))
+        if name in self._homes:
+            self._disputed.add(name.encode())
+            message = f"the domain {quoted(name)} is also in {self._homes[name]}"
+            raise RulesError(Problem(file, line, f"{message}; join the two, or rename one"))
+        self._homes[name] = f"{file}:{line}"
+        self._domains[name.encode()] = domain
+        return name.encode()
 
 
 def _is_peers(document: object) -> bool:

@@ -3,18 +3,31 @@
 import hashlib
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from importlib.resources import files
 from itertools import count
 from math import inf
-from typing import Final, Protocol
+from operator import getitem
+from typing import Final, NamedTuple, Protocol
 
-from ratekeeper_server.model import RELEASE, SECOND_US, TAKE, Algorithm, Charge, Limit, Outcome
+from ratekeeper_server.charges import (
+    ABANDON,
+    CONFIRM,
+    RELEASE,
+    TAKE,
+    UNDO,
+    Charge,
+    Charges,
+    Outcome,
+    Plan,
+    by_column,
+)
+from ratekeeper_server.memo import PLANS, Memo
+from ratekeeper_server.model import SECOND_US, Algorithm, Limit
 from ratekeeper_server.store.calendar import boundaries
-from ratekeeper_server.store.keys import DIGEST_SIZE, TAGS, Keys, key_name
-from ratekeeper_server.store.leases import new_hold
+from ratekeeper_server.store.keys import DIGEST_SIZE, Keys, digest_in, key_name
+from ratekeeper_server.store.leases import new_claim
 
 
 def _function(name: str) -> str:
@@ -22,159 +35,243 @@ def _function(name: str) -> str:
     return f"function(...)\n{source}end"
 
 
-def _assemble() -> bytes:
-    algorithms = ",\n".join(f"{each.value.decode()} = {_function(each.name)}" for each in Algorithm)
+def _assemble(start: str) -> bytes:
+    """Join the Lua files into one script, in which each is a function."""
+    names = {each.value.decode(): each.name for each in Algorithm}
+    names |= {name: name for name in ("shared", "extras", "layers")}
+    sources = ",\n".join(f"{key} = {_function(name)}" for key, name in names.items())
+    load_modules = f"function(base_us) return ({_function('modules')})({{{sources}}}, base_us) end"
     # With a shebang, a replica or a full Redis refuses the script before it starts, and so
     # can neither answer from stale counts nor stop halfway.
-    return (
-        f"#!lua\nreturn ({_function('driver')})({_function('shared')}, {{\n{algorithms}}})\n"
-    ).encode()
+    return f"#!lua\nreturn ({_function(start)})({_function('driver')}, {load_modules})\n".encode()
 
 
-SOURCE: Final = _assemble()
-SHA: Final = hashlib.sha1(SOURCE, usedforsecurity=False).hexdigest().encode()
+def _sha(source: bytes) -> bytes:
+    return hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
 
-_LIMIT: Final = struct.Struct("<ddBcdd")
+
+SOURCE: Final = _assemble("live")
+REPLAY_SOURCE: Final = _assemble("replay")
+_SHA: Final = _sha(SOURCE)
+_REPLAY_SHA: Final = _sha(REPLAY_SOURCE)
+
+_LIMIT: Final = struct.Struct("<ddBc?dd")
 _DOUBLE: Final = struct.Struct("<d")
+_OUTCOME: Final = struct.Struct("<5q")
 # Reading an enum's member is slow.
 _SEMAPHORE: Final = Algorithm.semaphore
 _LEAKY_BUCKET: Final = Algorithm.leaky_bucket
-_OUTCOME: Final = struct.Struct("<4q")
+_PROBE: Final = Limit(counter=b"", algorithm=Algorithm.receipt, size=1)
+
+Command = tuple[bytes, ...]
 
 
 class Request(Protocol):
-    charges: list[Charge]
-    lease_us: int  # for limits that state none
-    max_delay_us: float  # the longest that a leaky bucket may make it wait
-    holds: list[bytes] | None  # set here: the slots that the request asks for
+    """What the script needs to know of one request."""
+
+    charges: Charges
+    lease_us: int  # It applies to the limits that state none.
+    max_delay_us: float  # A leaky bucket may make the request wait this long.
+    taken_us: int  # An UNDO gives back what was taken then.
+    claims: list[bytes] | None  # `Script` sets these: the slots that the request asks for.
 
 
 @dataclass
 class PlainRequest:
-    charges: list[Charge]
+    """A request that is sent without the engine."""
+
+    charges: Charges
     lease_us: int = 60 * SECOND_US
     max_delay_us: float = inf
-    holds: list[bytes] | None = None
+    taken_us: int = 0
+    claims: list[bytes] | None = None
 
 
-_PROBE: Final = Limit(counter=b"", algorithm=Algorithm.receipt, size=1)
+class _KeySource(Protocol):
+    def __getitem__(self, subject: bytes, /) -> bytes: ...
 
-Command = tuple[bytes, ...]
-# A limit's hash, the starts of its keys, and whether its charges need more than a key.
-_Prepared = tuple[hashlib.blake2b, list[bytes], bool]
+
+class _ClaimKeys(NamedTuple):
+    """Gives the key that a claim names."""
+
+    heads: list[bytes]
+
+    def __getitem__(self, claim: bytes) -> bytes:  # type: ignore[override]
+        return key_name(self.heads, claim[:DIGEST_SIZE])
+
+
+class _Prepared(NamedTuple):
+    """What follows from a plan alone."""
+
+    packed: bytes  # It is empty if it depends on the time.
+    key_sources: list[_KeySource]
+    with_extras: list[int]  # These charges need more than their key (see lua/extras.lua).
+
+
+class _Call:
+    """The arguments of one script call, while they are gathered."""
+
+    __slots__ = ("arguments", "keys", "numbers")
+
+    def __init__(self) -> None:
+        self.keys: list[bytes] = []
+        self.numbers: list[int] = []
+        self.arguments: list[bytes] = []  # These are the plans and notes, from ARGV[2] on.
+
+    def add_note(self, note: bytes) -> None:
+        self.arguments.append(note)
+        self.numbers.append(len(self.arguments) + 1)
+
+    def command(self, sha: bytes) -> Command:
+        requests = struct.pack(f"<{len(self.numbers)}d", *self.numbers)
+        return (b"EVALSHA", sha, b"%d" % len(self.keys), *self.keys, requests, *self.arguments)
 
 
 class Script:
+    """Turns requests into calls of the script."""
+
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
-        self._prepared = lru_cache(maxsize=16_384)(self._prepare)
+        self._prepared = Memo[Plan, _Prepared](PLANS)
 
-    def _prepare(self, limit: Limit) -> tuple[bytes, _Prepared]:
-        flags = limit.count_denied | limit.shadow << 1 | limit.quota << 2 | limit.peer << 3
-        algorithm = limit.algorithm
-        packed = _LIMIT.pack(
-            limit.size, limit.block_us, flags, algorithm.value, limit.count, limit.period_us
-        )
-        if algorithm in (Algorithm.token_bucket, _LEAKY_BUCKET):
-            packed += _DOUBLE.pack(limit.size + limit.reserved)
-        has_extras = bool(limit.block_us) or algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
-        return packed, (self.keys.hasher(limit), self.keys.heads[algorithm], has_extras)
+    def command(self, batch: Iterable[Request]) -> Command:
+        """Return the command that decides these requests."""
+        call = _Call()
+        self._add(call, batch, {}, time.time())
+        return call.command(_SHA)
 
-    def digest(self, charge: Charge) -> bytes:
-        """The hash in its key's name."""
-        limit, subject, _, action = charge
-        if action >= RELEASE:
-            return subject[:DIGEST_SIZE]
-        hasher = self._prepared(limit)[1][0].copy()
-        hasher.update(subject)
-        return hasher.digest()
-
-    def tag(self, charge: Charge) -> int:
-        """The number of its key's hash tag."""
-        return self.digest(charge)[0] % len(TAGS)
-
-    def _ban_key(self, limit: Limit, digest: bytes) -> bytes:
-        # A ban placed in shadow must not be enforced when the limit later is.
-        banned = digest[:-1] + bytes([digest[-1] ^ limit.shadow])
-        return key_name(self.keys.heads[Algorithm.ban], banned)
-
-    def keys_of(self, charge: Charge) -> tuple[bytes, bytes]:
-        """Its counter's, and its ban's."""
-        limit, digest = charge[0], self.digest(charge)
-        return key_name(self.keys.heads[limit.algorithm], digest), self._ban_key(limit, digest)
-
-    def moved_to(self, charge: Charge, tag: int) -> Charge:
-        """The same charge under a subject of that tag; always the same one."""
-        limit, subject, cost, action = charge
-        subject = hashlib.blake2b(subject).digest()
-        tries = ((limit, b"%b%d" % (subject, salt), cost, action) for salt in count())
-        return next(each for each in tries if self.tag(each) == tag)
+    def replay_command(self, runs: Mapping[int, Iterable[Request]], expiry_base_us: int) -> Command:
+        """As `command`, for REPLAY_SOURCE. The requests are by their times, all within an hour."""
+        call, places, ends = _Call(), dict[Plan, tuple[int, _Prepared]](), [expiry_base_us]
+        for time_us, batch in runs.items():
+            self._add(call, batch, places, time_us / SECOND_US)
+            ends += time_us, len(call.keys), _DOUBLE.size * len(call.numbers)
+        call.arguments.append(struct.pack(f"<{len(ends)}d", *ends))
+        return call.command(_REPLAY_SHA)
 
     def probe(self, tag: int) -> Command:
-        """A call that changes nothing, but needs the right to a key."""
-        return self.command([PlainRequest([self.moved_to((_PROBE, b"", 0, TAKE), tag)])])
+        """Return a call that changes nothing, but needs the right to a key."""
+        return self.command([PlainRequest(by_column([self.moved_to((_PROBE, b"", 0, TAKE), tag)]))])
 
-    def command(self, batch: Sequence[Request], now_us: int | None = None) -> Command:
-        """The command that decides these requests. A time is given only in tests and replay."""
-        keys: list[bytes] = []
-        numbers: list[int] = []
-        notes: list[bytes] = []
-        limits: list[bytes] = []
-        seen: dict[Limit, tuple[int, hashlib.blake2b, list[bytes], bool]] = {}
+    def counter_keys(self, charges: Charges) -> list[bytes]:
+        """Return the key of each charge's limit, without any layer's ending."""
+        plan, subjects, _ = charges
+        prepared = self._prepared.get(plan) or self._prepare(plan)
+        return list(map(getitem, prepared.key_sources, subjects))
+
+    def tags(self, charges: Charges) -> list[int]:
+        return list(map(self.keys.tag, self.counter_keys(charges)))
+
+    def moved_to(self, charge: Charge, tag: int) -> Charge:
+        """Return a receipt's charge under a subject of that tag. It is always the same one."""
+        limit, subject, cost, action = charge
+        names, subject = self.keys.of(limit), hashlib.blake2b(subject).digest()
+        tries = (b"%b%d" % (subject, salt) for salt in count())
+        moved = next(each for each in tries if self.keys.tag(names[each]) == tag)
+        return limit, moved, cost, action
+
+    def _prepare(self, plan: Plan) -> _Prepared:
+        key_sources: list[_KeySource] = []
+        with_extras, has_calendar = [], False
+        for position, (limit, action) in enumerate(zip(plan.limits, plan.actions, strict=True)):
+            is_claim = action >= RELEASE
+            key_sources.append(
+                _ClaimKeys(self.keys.heads[_SEMAPHORE]) if is_claim else self.keys.of(limit)
+            )
+            has_note = action == UNDO or limit.algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
+            if has_note or limit.block_us or limit.beneath:
+                with_extras.append(position)
+            has_calendar = has_calendar or bool(limit.calendar or limit.beneath)
+        prepared = _Prepared(b"" if has_calendar else _pack(plan, 0), key_sources, with_extras)
+        return self._prepared.keep(plan, prepared, 300 + 80 * len(key_sources))
+
+    def _add(
+        self,
+        call: _Call,
+        batch: Iterable[Request],
+        places: dict[Plan, tuple[int, _Prepared]],
+        now: float,
+    ) -> None:
+        """`places` has the plans that are in the call already, with their places in ARGV."""
+        keys, numbers = call.keys, call.numbers
+        last_plan = None
         for request in batch:
-            numbers.append(len(request.charges))
-            for limit, subject, cost, action in request.charges:
-                known = seen.get(limit)
-                if known is None:
-                    packed, prepared = self._prepared(limit)
-                    if limit.calendar:
-                        now = time.time() if now_us is None else now_us / SECOND_US
-                        packed += boundaries(limit.calendar, int(now // 3600))
-                    limits.append(packed)
-                    known = seen[limit] = len(limits), *prepared
-                index, hasher, heads, has_extras = known
-                numbers += (index, cost, action)
-                if action >= RELEASE:
-                    keys.append(key_name(heads, subject[:DIGEST_SIZE]))
-                    notes.append(subject[DIGEST_SIZE:])
-                    continue
-                hasher = hasher.copy()
-                hasher.update(subject)
-                digest = hasher.digest()
-                keys.append(key_name(heads, digest))
-                if not has_extras:
-                    continue
-                if limit.block_us and action == TAKE:
-                    keys.append(self._ban_key(limit, digest))
-                if limit.algorithm is _LEAKY_BUCKET:
-                    notes.append(_DOUBLE.pack(request.max_delay_us if action == TAKE else 0))
-                elif limit.algorithm is _SEMAPHORE:
-                    hold = new_hold(digest, cost, limit.lease_us or request.lease_us, limit.shadow)
-                    notes.append(hold[DIGEST_SIZE:])
-                    if cost:
-                        request.holds = [*(request.holds or ()), hold]
-        return (
-            b"EVALSHA",
-            SHA,
-            b"%d" % len(keys),
-            *keys,
-            b"" if now_us is None else b"%d" % now_us,
-            struct.pack(f"<{len(numbers)}d", *numbers),
-            b"%d" % len(limits),
-            *limits,
-            *notes,
-        )
+            plan, subjects, costs = request.charges
+            if plan is not last_plan:
+                if plan not in places:
+                    prepared = self._prepared.get(plan) or self._prepare(plan)
+                    call.arguments.append(prepared.packed or _pack_for_hour(plan, int(now // 3600)))
+                    places[plan] = len(call.arguments) + 1, prepared
+                place, (_, key_sources, with_extras) = places[plan]
+                last_plan = plan
+            keys += map(getitem, key_sources, subjects)
+            numbers.append(place)
+            numbers += costs
+            if with_extras:
+                self._add_extras(call, request, with_extras)
 
-    def replay_command(
-        self, batch: Sequence[Request], times_us: Sequence[int], expiry_base_us: int
-    ) -> Command:
-        """As `command`, with a time for each request. They must be in order, and within an hour."""
-        parts = list(self.command(batch, times_us[-1]))
-        times = struct.pack(f"<{len(times_us) + 1}d", expiry_base_us, *times_us)
-        parts[3 + int(parts[2])] = b"@" + times
-        return tuple(parts)
+    def _add_extras(self, call: _Call, request: Request, positions: list[int]) -> None:
+        plan, subjects, costs = request.charges
+        keys = call.keys
+        first = len(keys) - len(subjects)
+        for position in positions:
+            limit, action, key = (
+                plan.limits[position],
+                plan.actions[position],
+                keys[first + position],
+            )
+            if limit.block_us and action in (TAKE, CONFIRM, ABANDON):
+                keys.append(self.keys.ban(limit, key))
+            if limit.beneath:
+                keys[first + position] += limit.layer
+                keys += [key + lower.layer for lower in limit.beneath]
+            if action >= RELEASE:
+                call.add_note(subjects[position][DIGEST_SIZE:])
+            elif limit.algorithm is _LEAKY_BUCKET:
+                call.add_note(_DOUBLE.pack(request.max_delay_us))
+            elif limit.algorithm is _SEMAPHORE:
+                slots, lease_us = costs[position], limit.lease_us or request.lease_us
+                claim = new_claim(digest_in(key), slots, lease_us, limit.shadow)
+                call.add_note(claim[DIGEST_SIZE:])
+                if slots and action == TAKE:
+                    request.claims = [*(request.claims or ()), claim]
+            if action == UNDO:
+                call.add_note(_DOUBLE.pack(request.taken_us))
+
+
+_packed_by_hour: Final = Memo[tuple[Plan, int], bytes](PLANS)
+
+
+def _pack_for_hour(plan: Plan, hour: int) -> bytes:
+    if packed := _packed_by_hour.get((plan, hour)):
+        return packed
+    packed = _pack(plan, hour)
+    return _packed_by_hour.keep((plan, hour), packed, 200 + len(packed))
+
+
+def _pack(plan: Plan, hour: int) -> bytes:
+    """Pack a plan, with its calendars' windows around this hour of Unix time."""
+    parts = []
+    for limit, action in zip(plan.limits, plan.actions, strict=True):
+        parts.append(b"%c%b%c" % (action, _pack_limit(limit, hour), len(limit.beneath)))
+        parts += [_pack_limit(lower, hour) for lower in limit.beneath]
+    return b"".join(parts)
+
+
+def _pack_limit(limit: Limit, hour: int) -> bytes:
+    flags = limit.count_denied | limit.shadow << 1 | limit.quota << 2 | limit.peer << 3
+    flags |= limit.provisional << 4 | bool(limit.layer) << 5
+    letter = limit.algorithm.value
+    packed = _LIMIT.pack(
+        limit.size, limit.block_us, flags, letter, limit.follows, limit.count, limit.period_us
+    )
+    if limit.calendar:
+        packed += boundaries(limit.calendar, hour)
+    elif limit.algorithm in (Algorithm.token_bucket, _LEAKY_BUCKET):
+        packed += _DOUBLE.pack(limit.size + limit.reserved)
+    return b"%c%b" % (len(packed), packed)
 
 
 def outcomes(reply: bytes) -> list[Outcome]:
-    """One for each charge of the batch, in order, and then one that starts with Redis's time."""
+    """Return one for each charge of the batch. A last one starts with Redis's time, if live."""
     return list(_OUTCOME.iter_unpack(reply))

@@ -151,7 +151,7 @@ class LimitSettings(Spec):
         """The limit as most requests meet it, and as those that may use its reserve do."""
         rate = self.stated_rate() or Rate(Fraction(0), 0)
         status = 503 if self.reserve else 429
-        whole = Limit(
+        with_reserve = Limit(
             counter=counter,
             algorithm=self.chosen_algorithm(),
             size=self._size(),
@@ -172,6 +172,6 @@ class LimitSettings(Spec):
             **fields,
         )
         if not self.reserve:
-            return whole, whole
-        size = self._open_to_all(whole.size)
-        return replace(whole, size=size, reserved=whole.size - size), whole
+            return with_reserve, with_reserve
+        size = self._open_to_all(with_reserve.size)
+        return replace(with_reserve, size=size, reserved=with_reserve.size - size), with_reserve

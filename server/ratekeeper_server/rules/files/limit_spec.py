@@ -1,13 +1,23 @@
 """Our own rule file: a list of `limits`."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
 from ratekeeper_server.rules.files.condition_spec import PerText, WhenText
 from ratekeeper_server.rules.files.limit_settings import LimitSettings
-from ratekeeper_server.rules.files.spec import BadKey, Count, Spec, Text, one_or_more, texts
+from ratekeeper_server.rules.files.spec import (
+    BadKey,
+    Count,
+    Spec,
+    Text,
+    from_text,
+    one_or_more,
+    texts,
+)
 from ratekeeper_server.rules.values.addresses import Network, network
+from ratekeeper_server.text import quoted
 
 
 def _sources(value: Any) -> list[Network | str]:
@@ -28,6 +38,13 @@ def _sources(value: Any) -> list[Network | str]:
             except ValueError as error:
                 raise ValueError(f"{error}; write a list file as {{file: PATH}}") from None
     return sources
+
+
+def _header(text: str) -> bytes:
+    name = text.strip().lower().removeprefix("header:")
+    if not re.fullmatch(r"[a-z0-9_-]+", name):
+        raise ValueError(f"{quoted(text)} is not one header's name, such as CF-Connecting-IP")
+    return f"header:{name}".encode()
 
 
 _FILE = {"type": "object", "properties": {"file": {"type": "string"}}, "required": ["file"]}
@@ -64,10 +81,14 @@ class LimitSpec(LimitSettings):
     """The requests that it does not apply to."""
     per: PerText = ()
     """One bucket for each combination of these attributes. The default is one for all."""
+    ignore_case: bool = False
+    """Whether values of `per` that differ only in case or surrounding spaces share a bucket."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.check_settings()
+        if self.ignore_case and not self.per:
+            raise BadKey("ignore_case", "`ignore_case` applies to the values of `per`; add one")
         return self
 
 
@@ -78,6 +99,8 @@ class LimitFile(Spec):
     """The name by which callers ask for these rules."""
     trusted_proxies: Sources = Field(default_factory=list)
     """Addresses to pass over, from the right, in X-Forwarded-For."""
+    client_ip_header: Annotated[bytes, from_text(_header)] = Field(default_factory=bytes)
+    """The header in which trusted_proxies send the client's address, such as CF-Connecting-IP."""
     ipv4_prefix: Count = 32
     """IPv4 clients that share this many bits share a bucket."""
     ipv6_prefix: Count = 64
@@ -92,4 +115,9 @@ class LimitFile(Spec):
         for key, most in ("ipv4_prefix", 32), ("ipv6_prefix", 128):
             if getattr(self, key) > most:
                 raise BadKey(key, f"`{key}` must be from 0 to {most}")
+        if self.client_ip_header and not self.trusted_proxies:
+            message = (
+                "anyone can send that header, so list the proxies that do in `trusted_proxies`"
+            )
+            raise BadKey("client_ip_header", message)
         return self

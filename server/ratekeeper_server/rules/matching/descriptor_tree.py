@@ -1,55 +1,42 @@
 """Matches Envoy's descriptors against a tree, as envoyproxy/ratelimit does."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Final, NamedTuple, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
-from ratekeeper_server.model import LENGTHS, TAKE, Algorithm, Charge, Limit, Response, join
+from ratekeeper_server.charges import TAKE, Charge, Plan, by_column, plan_of
+from ratekeeper_server.memo import CALLERS, PLANS, Memo
+from ratekeeper_server.model import LENGTHS, Algorithm, Limit, join
 from ratekeeper_server.rules.files.descriptor_spec import Descriptor as DescriptorSpec
 from ratekeeper_server.rules.files.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.files.spec import line_of
 from ratekeeper_server.rules.files.yaml_reader import with_types
-from ratekeeper_server.rules.matching.charges import Match
+from ratekeeper_server.rules.matching.matcher import (
+    NO_RULE,
+    Bucket,
+    Decoder,
+    DescriptorRule,
+    Match,
+    Terms,
+    plain_descriptor,
+)
 from ratekeeper_server.rules.problems import Problem, RulesError
-from ratekeeper_server.rules.values.attributes import AttributeReader, Pairs
+from ratekeeper_server.rules.values.attributes import Pair, Pairs
 from ratekeeper_server.rules.values.conditions import Privilege
 from ratekeeper_server.rules.values.patterns import Patterns
 from ratekeeper_server.text import quoted
 
+Branch: TypeAlias = tuple[Pair, ...]
+"""A branch is a node's key and value as the file has them, after those of the nodes above it."""
 
-class Entry(Protocol):
-    @property
-    def key(self) -> bytes: ...
-    @property
-    def value(self) -> bytes: ...
-
-
-Branch: TypeAlias = tuple[tuple[bytes, bytes], ...]
-"""A node's key and value as the file has them, after those of the nodes above it."""
-
-
-class _Pair(NamedTuple):
-    key: bytes
-    value: bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Rule:
-    limit: Limit | None = None
-    unlimited: bool = False
-    replaces: tuple[str, ...] = ()
-    metadata: dict[str, Any] = field(default_factory=dict)
-    # Who may use the reserve, and the rule that includes it.
-    reserve: "tuple[AttributeReader, Privilege, Rule] | None" = None
-
-
-NO_RULE: Final = Rule()
+_Reading: TypeAlias = tuple[DescriptorRule, bytes, Terms | None]
+"""A descriptor's reading is its rule and its subject, with terms unless the usual ones apply."""
 
 
 @dataclass(slots=True)
 class _Node:
-    rule: Rule = NO_RULE
+    rule: DescriptorRule = NO_RULE
     position: int = 0
     shared_as: tuple[bytes, bytes] | None = None  # the entry under which all its matches count
     by_value: dict[tuple[bytes, bytes], "_Node"] = field(default_factory=dict)
@@ -63,10 +50,12 @@ class _Node:
 
 
 class DescriptorTree:
+    """The matcher for a rule file with `descriptors`."""
+
     def __init__(self, spec: DescriptorFile, file: str, document: Any) -> None:
         self._domain = spec.domain.encode()
-        self.any_replaces = False
-        self.is_plain = True  # no limit delays a request or has a response of its own
+        self._readings = Memo[Hashable, _Reading](CALLERS)
+        self._plans = Memo[tuple[DescriptorRule, ...], Plan](PLANS)
         self.limits: list[Limit] = []
         self._root = _Node()
         self.add(spec, file, document)
@@ -108,17 +97,16 @@ class DescriptorTree:
                 parent.wildcards.add(key + b"\0" + (value or b"*"), node)
             self._grow(node, spec.descriptors, here, report, levels)
 
-    def _rule(self, spec: DescriptorSpec, levels: tuple[DescriptorSpec, ...]) -> Rule:
+    def _rule(self, spec: DescriptorSpec, levels: tuple[DescriptorSpec, ...]) -> DescriptorRule:
         settings = spec.rate_limit
         if settings is None:
             return NO_RULE
         replaces = tuple(replaced.name for replaced in settings.replaces)
-        self.any_replaces |= bool(replaces)
         if settings.unlimited:
-            return Rule(unlimited=True, replaces=replaces)
+            return DescriptorRule(unlimited=True, replaces=replaces)
         rate = settings.stated_rate()
         is_window = settings.unit and settings.chosen_algorithm() is Algorithm.fixed_window
-        limit, whole = settings.compile(
+        limit, with_reserve = settings.compile(
             _counter(self._domain, rate.period_us if rate and is_window else 0),
             name=settings.name,
             domain=self._domain.decode(),
@@ -129,27 +117,78 @@ class DescriptorTree:
             quota=spec.quota_mode,
             peer=settings.is_peer,
         )
-        self.limits.append(whole)
-        self.is_plain &= (
-            limit.response == Response() and limit.algorithm is not Algorithm.leaky_bucket
-        )
-        rule = Rule(whole, False, replaces, with_types(spec.metadata))
+        self.limits.append(with_reserve)
+        rule = DescriptorRule(with_reserve, False, replaces, with_types(spec.metadata))
         if settings.reserve:
-            when = settings.reserve.when
-            return replace(
-                rule, limit=limit, reserve=(AttributeReader(when), Privilege(when), rule)
-            )
+            return replace(rule, limit=limit, reserve=(Privilege(settings.reserve.when), rule))
         return rule
 
     def match(
-        self, entries: Sequence[Entry], trail: list[_Node] | None = None
-    ) -> tuple[Rule, bytes]:
-        """A descriptor's rule, and whose count it is. `trail` gets the nodes on the way."""
+        self, parts: Sequence[Hashable], decode: Decoder | None, cost: int, may_deny: bool = True
+    ) -> Match:
+        """Find each descriptor's rule. Attributes are taken for the entries of one descriptor."""
+        if decode is None:
+            parts, decode = [tuple(parts)], plain_descriptor
+        rules, subjects, is_usual = [], [], True
+        for part in parts:
+            rule, subject, terms = self._readings.get(part) or self._read(part, decode)
+            rules.append(rule)
+            if rule.limit:
+                subjects.append(subject)
+            if terms:
+                is_usual = False
+        if not is_usual:
+            return self._match_with_terms(parts, decode, cost)
+        shape = tuple(rules)
+        plan = self._plans.get(shape) or self._plan(shape)
+        return (plan, subjects, plan.unit_costs if cost == 1 else plan.costs(cost)), shape
+
+    def _plan(self, rules: tuple[DescriptorRule, ...]) -> Plan:
+        plan = plan_of(tuple([rule.limit for rule in rules if rule.limit]))
+        return self._plans.keep(rules, plan, 150 + 8 * len(rules))
+
+    def _match_with_terms(self, parts: Sequence[Hashable], decode: Decoder, cost: int) -> Match:
+        """Match descriptors that state their own terms, or whose rules depend on the others."""
+        readings = [self._readings.get(part) or self._read(part, decode) for part in parts]
+        replaced = {name for rule, _, _ in readings for name in rule.replaces}
+        entries = None
+        rules: list[DescriptorRule] = []
+        charges: list[Charge] = []
+        for rule, subject, terms in readings:
+            if rule.reserve:
+                entries = entries or [entry for part in parts for entry in decode(part)[0]]
+                privilege, with_reserve = rule.reserve
+                rule = with_reserve if privilege.is_met(entries) else rule
+            action, own_cost, _ = terms or Terms()
+            own_cost = cost if own_cost is None else own_cost
+            if limit := rule.limit:
+                if limit.name in replaced or not (action == TAKE or limit.follows_cost):
+                    rule = NO_RULE
+                else:
+                    charges.append((limit, subject, limit.fixed_cost or own_cost, action))
+            rules.append(rule)
+        return by_column(charges), rules
+
+    def _read(self, part: Hashable, decode: Decoder) -> _Reading:
+        entries, terms = decode(part)
+        if terms and terms.rate:
+            rule = _own_rule(self._domain, *terms.rate)
+            subject = join(*[text for entry in entries for text in entry])
+        else:
+            node, subject = self._descend(entries)
+            rule = node.rule if node else NO_RULE
+            if rule.reserve or rule.replaces:
+                terms = terms or Terms()
+        size = 250 + len(subject) + (len(part) if type(part) is bytes else _size(entries))
+        return self._readings.keep(part, (rule, subject, terms), size)
+
+    def _descend(self, entries: Pairs) -> tuple[_Node | None, bytes]:
+        """Return the node that these entries lead to, if any, and their subject."""
         node = self._root
         subject = b""
         for entry in entries:
-            key, value = entry.key, entry.value
-            child = node.by_value.get((key, value)) if node.by_value else None
+            key, value = entry
+            child = node.by_value.get(entry) if node.by_value else None
             if child is None and node.wildcards:
                 child = node.wildcard_for(key, value)
                 if child and child.shared_as:
@@ -157,54 +196,29 @@ class DescriptorTree:
             if child is None:
                 child = node.by_key.get(key)
                 if child is None:
-                    return NO_RULE, b""
+                    return None, b""
             node = child
-            if trail is not None:
-                trail.append(node)
             subject += LENGTHS[len(key)] + key + LENGTHS[len(value)] + value  # `join`, but faster
-        return node.rule, subject
+        return node, subject
 
-    def override(self, entries: Sequence[Entry], count: int, period_us: int) -> tuple[Rule, bytes]:
-        """As `match`, for a descriptor that brings its own limit."""
-        subject = join(*[part for entry in entries for part in (entry.key, entry.value)])
-        return _override(self._domain, count, period_us), subject
+    def owned_by(self, pairs: list[Pair], name: str | None) -> Iterator[Bucket]:
+        (plan, subjects, _), _ = self.match(pairs, None, 1)
+        for limit, subject in zip(plan.limits, subjects, strict=True):
+            if name in (None, limit.label, limit.name):
+                yield limit, subject
 
-    def with_reserve(self, rule: Rule, pairs: Pairs) -> Rule:
-        """The rule as a request with these entries meets it."""
-        if rule.reserve:
-            reader, privilege, whole = rule.reserve
-            return whole if privilege.is_met(reader.read(pairs)) else rule
-        return rule
-
-    def matches(self, pairs: list[tuple[bytes, bytes]], may_deny: bool = True) -> list[Match]:
-        """For a caller with attributes: they are the entries of one descriptor."""
-        rule, subject = self.match(list(map(_Pair._make, pairs)))
-        limit = self.with_reserve(rule, pairs).limit
-        return [(limit, subject)] if limit else []
-
-    def owned_by(self, pairs: list[tuple[bytes, bytes]], name: str | None) -> Iterator[Match]:
-        return (each for each in self.matches(pairs) if name in (None, each[0].label, each[0].name))
-
-    def charges(self, descriptors: list[list[tuple[bytes, bytes]]]) -> list[Charge]:
-        """What Envoy would be charged for these descriptors, for `explain` and `replay`."""
-        rules, charges = [], []
-        for pairs in descriptors:
-            rule, subject = self.match(list(map(_Pair._make, pairs)))
-            if rule.reserve:
-                rule = self.with_reserve(rule, [pair for each in descriptors for pair in each])
-            rules.append(rule)
-            if limit := rule.limit:
-                charges.append((limit, subject, limit.fixed_cost or 1, TAKE))
-        return without_replaced(rules, charges)[1] if self.any_replaces else charges
-
-    def branches(self) -> dict[Branch, Rule]:
+    def branches(self) -> dict[Branch, DescriptorRule]:
         return {branch: node.rule for branch, node in _below(self._root, ())}
 
-    def walk(self, pairs: Pairs) -> Branch:
-        """As far down as these entries lead."""
-        trail = [self._root]
-        self.match(list(map(_Pair._make, pairs)), trail)
-        return next((branch for branch, node in _below(self._root, ()) if node is trail[-1]), ())
+    def walk(self, pairs: Sequence[Pair]) -> Branch:
+        """Return the branch as far down as these entries lead."""
+        reached = (self._descend(pairs[:depth])[0] for depth in range(len(pairs), -1, -1))
+        last = next(filter(None, reached))
+        return next((branch for branch, node in _below(self._root, ()) if node is last), ())
+
+
+def _size(entries: Pairs) -> int:
+    return sum(150 + len(key) + len(value) for key, value in entries)
 
 
 def _below(parent: _Node, above: Branch) -> Iterator[tuple[Branch, _Node]]:
@@ -225,7 +239,7 @@ def _counter(domain: bytes, window_us: int) -> bytes:
 
 
 @lru_cache(maxsize=4096)
-def _override(domain: bytes, count: int, period_us: int) -> Rule:
+def _own_rule(domain: bytes, count: int, period_us: int) -> DescriptorRule:
     limit = Limit(
         counter=_counter(domain, period_us),
         algorithm=Algorithm.fixed_window,
@@ -236,12 +250,4 @@ def _override(domain: bytes, count: int, period_us: int) -> Rule:
         count_denied=True,
         peer=True,
     )
-    return Rule(limit)
-
-
-def without_replaced(rules: list[Rule], charges: list[Charge]) -> tuple[list[Rule], list[Charge]]:
-    names = {name for rule in rules for name in rule.replaces}
-    return (
-        [NO_RULE if rule.limit and rule.limit.name in names else rule for rule in rules],
-        [charge for charge in charges if charge[0].name not in names],
-    )
+    return DescriptorRule(limit)

@@ -1,47 +1,47 @@
-"""Matches a request's attributes against a list of limits."""
+"""Matches a request's attributes against a list of limits.
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+Gateways send the same few descriptors again and again, so each is read once. Its reading is its
+part in the request's shape, and its buckets. The limits are then chosen once for each shape.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import product
-from math import prod
-from operator import attrgetter
-from typing import Any, Final
+from typing import Any, Final, TypeAlias
 
-from ratekeeper_server.model import LENGTHS, MAX_CHARGES, Limit, join
-from ratekeeper_server.rules.files.limit_spec import LimitFile, LimitSpec
-from ratekeeper_server.rules.files.spec import line_of
-from ratekeeper_server.rules.matching.charges import Denied, Match, TooLarge
-from ratekeeper_server.rules.problems import Problem, RulesError
-from ratekeeper_server.rules.values.addresses import UNKNOWN, Network, Networks
+from ratekeeper_server.charges import TAKE, Charge, Charges, by_column
+from ratekeeper_server.memo import CALLERS, PLANS, Memo
+from ratekeeper_server.model import LENGTHS
+from ratekeeper_server.rules.files.limit_spec import LimitFile
+from ratekeeper_server.rules.matching.list_rules import ListRule, compile_rules
+from ratekeeper_server.rules.matching.matcher import Bucket, Decoder, Denied, Match, Terms
+from ratekeeper_server.rules.matching.selection import (
+    FIRST_BUCKETS,
+    Fact,
+    Selection,
+    Selector,
+    Shape,
+    Sign,
+)
+from ratekeeper_server.rules.values.addresses import UNKNOWN, Network
 from ratekeeper_server.rules.values.attributes import (
     CLIENT_IP,
+    STATED_CLIENT_IP,
     AttributeReader,
     Attributes,
+    Pair,
     Pairs,
-    Value,
 )
-from ratekeeper_server.rules.values.conditions import Index, Privilege, When
-from ratekeeper_server.text import quoted
+from ratekeeper_server.rules.values.conditions import holds
 
-MAX_BUCKETS: Final = 16  # that one request charges in one limit, by repeating attributes
-_MISSING: Final[list[Value]] = [(UNKNOWN, b"")]
+_Reading: TypeAlias = tuple[Sequence[bytes | Fact], Sequence[bytes], Terms | None]
+"""A part's reading is what it adds to the shape, its buckets, and its terms if it states any."""
 
-
-@dataclass(slots=True, eq=False)
-class _Rule:
-    position: int
-    limit: Limit
-    per: tuple[bytes, ...]
-    unless: Privilege | None
-    reserved_for: Privilege | None
-    whole: Limit  # with its reserve
-
-
-_position: Final = attrgetter("position")
+_PATH: Final = b"path"
 
 
 class LimitList:
+    """The matcher for a rule file with `limits`."""
+
     def __init__(
         self,
         spec: LimitFile,
@@ -49,133 +49,135 @@ class LimitList:
         document: Any,
         read_list: Callable[[str], Iterable[Network]],
     ) -> None:
-        _check_names(spec, file, document)
-
         def networks(sources: list[Network | str]) -> Iterator[Network]:
             for source in sources:
                 yield from read_list(source) if isinstance(source, str) else [source]
 
-        self._verdicts = [next(iter(item.model_fields_set)) for item in spec.access]
-        self._access = Networks(
-            (each, position)
-            for position, item in enumerate(spec.access)
-            for each in networks(item.allow + item.deny + item.exempt)
-        )
-        names = {CLIENT_IP} if spec.access else set()
-        entries: list[tuple[When, _Rule]] = []
-        for position, each in enumerate(spec.limits):
-            names.update(
-                each.when, each.unless, each.per, each.reserve.when if each.reserve else ()
-            )
-            entries.append((each.when, _rule(spec.domain, position, each)))
-        self.limits = [rule.whole for _, rule in entries]
-        # What tells a limit's requests from others: its `when`, or else its `per`.
-        self.names_of = {
-            limit: frozenset(when or rule.per)
-            for when, rule in entries
-            for limit in (rule.limit, rule.whole)
-        }
+        self.rules = compile_rules(spec, file, document)
+        self.limits = [rule.with_reserve for rule in self.rules]
         self.responses = frozenset(limit.response for limit in self.limits)
-        self.entries = entries
         self.has_access_list = bool(spec.access)
-        self._index = Index(entries)
-        trusted = networks(spec.trusted_proxies)
-        self._reader = AttributeReader(names, trusted, spec.ipv4_prefix, spec.ipv6_prefix)
+        self.client_ip_header = spec.client_ip_header
+        self._selector = Selector(
+            self.rules,
+            [
+                (next(iter(item.model_fields_set)), networks(item.allow + item.deny + item.exempt))
+                for item in spec.access
+            ],
+        )
+        names = {name for rule in self.rules for name in rule.names}
+        names |= {CLIENT_IP} if spec.access else set()
+        if any(rule.per and CLIENT_IP not in rule.per for rule in self.rules):
+            names |= {b"method", CLIENT_IP}  # OPTIONS requests may be counted by their address.
+        self._reader = AttributeReader(
+            names,
+            networks(spec.trusted_proxies),
+            spec.ipv4_prefix,
+            spec.ipv6_prefix,
+            spec.client_ip_header,
+            _named_paths(self.rules),
+        )
+        self._readings = Memo[Hashable, _Reading](CALLERS)
+        self._selections = Memo[Shape, Selection](PLANS)
 
-    def matches(self, pairs: Pairs, may_deny: bool = True) -> list[Match]:
-        """Raises Denied or TooLarge."""
-        attributes = self._reader.read(pairs)
-        if self._verdicts and self._is_exempt(attributes, may_deny):
-            return []
-        rules = self._index.matching(attributes)
-        found = []
-        for rule in sorted(rules, key=_position) if len(rules) > 1 else rules:
-            if rule.unless and rule.unless.is_met(attributes):
-                continue
-            limit = rule.limit
-            if rule.reserved_for and rule.reserved_for.is_met(attributes):
-                limit = rule.whole
-            subject = b""
-            for name in rule.per:
-                values = attributes.get(name, _MISSING)
-                if len(values) > 1:
-                    found += [(limit, each) for each in _subjects(rule, attributes)]
-                    break
-                bucket = values[0][1]
-                subject += LENGTHS[len(bucket)] + bucket  # `join`, but faster
-            else:
-                found.append((limit, subject))
-        if len(found) >= MAX_CHARGES:  # a receipt takes the last place
-            found = [each for each in found if not each[0].shadow]
-        if len(found) >= MAX_CHARGES:
-            raise TooLarge(f"{MAX_CHARGES - 1} limits that apply")
-        return found
+    def match(
+        self, parts: Sequence[Hashable], decode: Decoder | None, cost: int, may_deny: bool = True
+    ) -> Match:
+        """Find a request's charges. All its descriptors together are its attributes."""
+        facts: list[bytes | Fact] = []
+        buckets = [*FIRST_BUCKETS]
+        readings, has_terms = self._readings, False
+        for part in parts:
+            own_facts, own_buckets, terms = readings.get(part) or self._read(part, decode)
+            facts += own_facts
+            buckets += own_buckets
+            if terms:
+                has_terms = True
+        shape = tuple(facts)
+        selection = self._selections.get(shape) or self._select(shape)
+        if has_terms:
+            stated = [readings.get(part) or self._read(part, decode) for part in parts]
+            may_deny = may_deny and all(not each or each.action == TAKE for _, _, each in stated)
+        if selection.access == "deny" and may_deny:
+            raise Denied
+        if pick := selection.pick:
+            plan = selection.plan
+            charges = plan, pick(buckets), plan.unit_costs if cost == 1 else plan.costs(cost)
+        else:
+            charges = selection.charges(buckets, cost)
+        return self._on_terms(charges, stated, cost) if has_terms else charges, None
+
+    def _read(self, part: Any, decode: Decoder | None) -> _Reading:
+        entries, terms = decode(part) if decode else ((part,), None)
+        facts: list[bytes | Fact] = []
+        buckets: list[bytes] = []
+        size, tests = 300, self._selector.tests
+        for key, text in entries:
+            size += 2 * len(text) + len(key) + 150
+            for name, seen, bucket in self._reader.values(key, text):
+                facts.append(name)
+                for test in tests.get(name, ()):
+                    facts += test(seen)
+                if seen == b"":
+                    facts.append(Sign.EMPTY)
+                buckets.append(LENGTHS[len(bucket)] + bucket)
+        # Paths seldom repeat, nor do the headers that no rule reads, such as a request's id.
+        if (facts and facts[0] == _PATH) or not (facts or decode):
+            return facts, buckets, terms
+        size += sum(map(len, buckets[1:])) + 50 * len(facts)
+        return self._readings.keep(part, (tuple(facts), tuple(buckets), terms), size)
+
+    def _select(self, shape: Shape) -> Selection:
+        selection = self._selector.select(shape)
+        size = 300 + 16 * len(shape) + (16 if selection.pick else 400) * len(selection.plan.limits)
+        return self._selections.keep(shape, selection, size)
+
+    def _on_terms(self, charges: Charges, readings: list[_Reading], usual_cost: int) -> Charges:
+        """Charge each limit as the descriptors that carry its attributes say.
+
+        Those are the attributes of its `when` or, without one, of its `per`.
+        """
+        stated = []
+        for facts, _, terms in readings:
+            action, cost, _ = terms or Terms()
+            names = {CLIENT_IP if each == STATED_CLIENT_IP else each for each in facts}
+            stated.append((names, (action, usual_cost if cost is None else cost)))
+        is_afterwards = any(action != TAKE for _, (action, _) in stated)
+        found: list[Charge] = []
+        for limit, subject in zip(charges[0].limits, charges[1], strict=True):
+            rule = self._by_name[limit.name]
+            wanted = rule.when or rule.per
+            own = [terms for names, terms in stated if not wanted or not names.isdisjoint(wanted)]
+            action, cost = max(own, default=(TAKE, usual_cost))
+            if limit.follows_cost if action != TAKE else not is_afterwards:
+                found.append((limit, subject, limit.fixed_cost or cost, action))
+        return by_column(found)
 
     @cached_property
-    def _by_name(self) -> dict[str, list[tuple[When, _Rule]]]:
-        return {entry[1].limit.name: [entry] for entry in self.entries}
+    def _by_name(self) -> dict[str, ListRule]:
+        return {rule.limit.name: rule for rule in self.rules}
 
-    def owned_by(self, pairs: Pairs, name: str | None) -> Iterator[Match]:
-        """The buckets that these attributes name, in limits whose `when` they do not rule out."""
+    def owned_by(self, pairs: list[Pair], name: str | None) -> Iterator[Bucket]:
+        """Find the attributes' buckets, in the limits whose `when` they do not rule out."""
         attributes = self._reader.read(pairs)
-        for when, rule in self.entries if name is None else self._by_name.get(name, []):
+        named = self._by_name.get(name or "")
+        for rule in self.rules if name is None else [named] if named else []:
             if rule.per and all(each in attributes for each in rule.per):
-                known = {each: options for each, options in when.items() if each in attributes}
-                if not known or Index([(known, rule)]).matching(attributes):
-                    yield from [(rule.whole, each) for each in _subjects(rule, attributes)]
-
-    def names_in(self, pairs: Pairs) -> frozenset[bytes]:
-        return frozenset(self._reader.read(pairs))
+                known = {each: options for each, options in rule.when.items() if each in attributes}
+                if not known or holds(known, attributes):
+                    columns = [[bucket for _, _, bucket in attributes[each]] for each in rule.per]
+                    yield from [(rule.with_reserve, each) for each in rule.subjects(columns)]
 
     def attributes(self, pairs: Pairs) -> Attributes:
         return self._reader.read(pairs)
 
-    def access_items(self, attributes: Attributes) -> list[tuple[int, str]]:
-        """The position and verdict of the first item of `access` that covers each address."""
-        covering = [self._access.covering(int(n)) for n, _ in attributes.get(CLIENT_IP, _MISSING)]
-        return [(min(each), self._verdicts[min(each)]) for each in covering if each]
-
-    def exempts(self, attributes: Attributes) -> bool:
-        return self._is_exempt(attributes, may_deny=False)
-
-    def _is_exempt(self, attributes: Attributes, may_deny: bool) -> bool:
-        exempt = True
-        for number, _ in attributes.get(CLIENT_IP, _MISSING):
-            positions = self._access.covering(int(number))
-            verdict = self._verdicts[min(positions)] if positions else "allow"
-            if verdict == "deny" and may_deny:
-                raise Denied
-            exempt = exempt and verdict == "exempt"
-        return exempt
+    def access_items(self, attributes: Attributes) -> list[tuple[int, str] | None]:
+        """For each of the client's addresses, return the first item of `access` that covers it."""
+        addresses = [int(number) for _, number, _ in attributes.get(CLIENT_IP, ())] or [UNKNOWN]
+        return list(map(self._selector.access_item, addresses))
 
 
-def _subjects(rule: _Rule, attributes: Attributes) -> list[bytes]:
-    buckets = [
-        sorted({bucket for _, bucket in attributes.get(name, _MISSING)}) for name in rule.per
-    ]
-    if prod(map(len, buckets)) > MAX_BUCKETS:
-        if rule.limit.shadow:
-            return []
-        raise TooLarge(f"{MAX_BUCKETS} values for one limit")
-    return [join(*combination) for combination in product(*buckets)]
-
-
-def _rule(domain: str, position: int, spec: LimitSpec) -> _Rule:
-    counter = join(b"limits", domain.encode(), spec.name.encode(), *spec.per)
-    limit, whole = spec.compile(counter, spec.name, domain=domain, label=spec.name, per=spec.per)
-    unless = Privilege(spec.unless) if spec.unless else None
-    reserved_for = Privilege(spec.reserve.when) if spec.reserve else None
-    return _Rule(position, limit, spec.per, unless, reserved_for, whole)
-
-
-def _check_names(spec: LimitFile, file: str, document: Any) -> None:
-    lines: dict[str, int] = {}
-    problems = []
-    for position, each in enumerate(spec.limits):
-        line = line_of(document, ("limits", position, "name"))
-        if each.name in lines:
-            message = f"the name {quoted(each.name)} is also on line {lines[each.name]}; rename one"
-            problems.append(Problem(file, line, message))
-        lines[each.name] = line
-    if problems:
-        raise RulesError(*problems)
+def _named_paths(rules: list[ListRule]) -> set[bytes]:
+    """Return the paths in a `when` of the limits that are `per` path."""
+    choices = (each for rule in rules if _PATH in rule.per for each in rule.when.get(_PATH, ()))
+    return {each.rstrip(b"/") for each in choices if isinstance(each, bytes) and b"*" not in each}

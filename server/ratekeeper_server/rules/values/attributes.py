@@ -1,26 +1,35 @@
 """Reads a request's (name, value) pairs into the attributes that a domain's rules look at."""
 
 import re
-from collections.abc import Callable, Iterable
-from typing import Final, TypeAlias
+from collections.abc import Callable, Collection, Iterable
+from typing import Final, TypeAlias, TypeVar
 from urllib.parse import unquote_to_bytes
 
 from ratekeeper_server.rules.values import spelling
 from ratekeeper_server.rules.values.addresses import IPV4, UNKNOWN, Network, Networks, address
 from ratekeeper_server.text import quoted
 
-Pairs: TypeAlias = Iterable[tuple[bytes, bytes]]
-Value: TypeAlias = tuple[bytes | int, bytes]
-"""What conditions see (for client_ip, a number), and what names its bucket."""
+Pair: TypeAlias = tuple[bytes, bytes]
+Pairs: TypeAlias = Iterable[Pair]
+Value: TypeAlias = tuple[bytes, bytes | int, bytes]
+"""A value is its attribute's name, what conditions see, and what names its bucket.
+
+For client_ip, conditions see a number.
+"""
 Attributes: TypeAlias = dict[bytes, list[Value]]
+T = TypeVar("T")
 
 CLIENT_IP: Final = b"client_ip"
+# These two serve `client_ip_header`. No rule can name them, since they have a space.
+STATED_CLIENT_IP: Final = b"stated client_ip"
+_FROM_A_PROXY: Final = b"from a proxy"
 _BUILT_IN: Final = {
     **{name: name for name in ("method", "host", "path", "client_ip")},
     "remote_address": "client_ip",
 }
 _COOKIE_ESCAPE: Final = re.compile(rb"\\(?:([0-3][0-7]{2})|(.))")
 _JOIN: Final = re.compile(rb",(?! )")  # with a space, it is the client's own punctuation
+_CREDENTIALS: Final = b"header:authorization", b"header:proxy-authorization"
 _KINDS: Final = ("header", "query", "cookie")
 
 
@@ -51,96 +60,136 @@ def _cookie_value(text: bytes) -> bytes:
     return unquote_to_bytes(text)
 
 
+def believe_stated_client(found: dict[bytes, list[T]]) -> None:
+    """Put the address in `client_ip_header` in the place of client_ip, if a proxy has sent it."""
+    stated, from_proxies = found.pop(STATED_CLIENT_IP, []), found.pop(_FROM_A_PROXY, [])
+    if stated and from_proxies and len(from_proxies) == len(found[CLIENT_IP]):
+        found[CLIENT_IP] = stated[-1:]  # An end user's own would come before the proxy's.
+
+
+# The methods are kept unbound, so that a reader is freed without the cycle collector.
+_Read: TypeAlias = Callable[["AttributeReader", bytes, bytes], list[Value]]
+
+
 class AttributeReader:
+    """Reads the attributes that have some names, each in its one spelling."""
+
     def __init__(
         self,
         names: Iterable[bytes],
         trusted_proxies: Iterable[Network] = (),
         ipv4_prefix: int = 32,
         ipv6_prefix: int = 64,
+        client_ip_header: bytes = b"",
+        named_paths: Collection[bytes] = (),
     ) -> None:
+        """A path that is one of `named_paths` but for its case shares that one's bucket."""
         self._names = frozenset(names)
         self._trusted = Networks((each, True) for each in trusted_proxies)
         self._ipv4_shift, self._ipv6_shift = 32 - ipv4_prefix, 128 - ipv6_prefix
+        self._client_ip_header = client_ip_header if CLIENT_IP in self._names else b""
+        self._named_paths = {spelling.folded(each): each for each in sorted(named_paths)}
         kinds = {name.partition(b":")[0] for name in self._names if b":" in name}
-        self._wants_query, self._wants_headers = b"query" in kinds, bool(kinds - {b"query"})
-        # Unbound, so that a reader is freed without the cycle collector.
-        special: dict[bytes, Callable[[AttributeReader, Attributes, bytes], None]] = {}
+        self._wants_query = b"query" in kinds
+        self._wants_cookies = b"cookie" in kinds
+        # The name of each of these may come in any case.
+        self._special: dict[bytes, _Read] = {}
+        headers = {name for name in self._names if name.startswith(b"header:")}
+        headers |= {b"header:cookie"} if self._wants_cookies else set()
+        for name in filter(None, [*headers, self._client_ip_header]):
+            self._special[name] = AttributeReader._header
         if CLIENT_IP in self._names:
-            special[CLIENT_IP] = special[b"remote_address"] = AttributeReader._client_ip
+            self._special[CLIENT_IP] = self._special[b"remote_address"] = AttributeReader._client_ip
         if b"method" in self._names:
-            special[b"method"] = AttributeReader._method
+            self._special[b"method"] = AttributeReader._method
         if b"host" in self._names:
-            special[b"host"] = AttributeReader._host
+            self._special[b"host"] = AttributeReader._host
         if b"path" in self._names or self._wants_query:
-            special[b"path"] = AttributeReader._path
-        if b"cookie" in kinds:
-            special[b"header:cookie"] = AttributeReader._cookies
-        self._special = special
+            self._special[b"path"] = AttributeReader._path
 
     def read(self, pairs: Pairs) -> Attributes:
         found: Attributes = {}
-        for name, value in pairs:
-            if self._wants_headers and name[:7].lower() == b"header:":
-                name, value = name.lower(), value.strip()
-                if value.find(b",") >= 0:
-                    self._joined(found, name, value)
-            if name in self._special:
-                self._special[name](self, found, value)
-            elif name in found:
-                found[name].append((value, value))
-            elif name in self._names:
-                found[name] = [(value, value)]
-            elif name.lower() in self._special:
-                self._special[name.lower()](self, found, value)
+        for name, text in pairs:
+            for value in self.values(name, text):
+                found.setdefault(value[0], []).append(value)
+        believe_stated_client(found)
         return found
 
-    def _add(self, found: Attributes, name: bytes, value: bytes) -> None:
+    def values(self, name: bytes, text: bytes) -> list[Value]:
+        """Read one pair. It may hold several values, as a path with a query does, or none."""
+        if read := self._special.get(name):
+            return read(self, name, text)
         if name in self._names:
-            found.setdefault(name, []).append((value, value))
+            return [(name, text, text)]
+        name = name.lower()
+        return self._special[name](self, name, text) if name in self._special else []
 
-    def _joined(self, found: Attributes, name: bytes, value: bytes) -> None:
-        """Envoy and WSGI servers join a repeated header, and the backend may read either part."""
-        if (name in self._names or name in self._special) and len(parts := _JOIN.split(value)) > 1:
-            for part in dict.fromkeys(parts):
-                if name in self._special:
-                    self._special[name](self, found, part.strip())
-                else:
-                    self._add(found, name, part.strip())
+    def _header(self, name: bytes, text: bytes) -> list[Value]:
+        text = text.strip()
+        texts = [text]
+        # Envoy and WSGI servers join a repeated header, and the backend may read either part.
+        if text.find(b",") >= 0 and len(parts := _JOIN.split(text)) > 1:
+            texts = [*map(bytes.strip, dict.fromkeys(parts)), text]
+        found: list[Value] = []
+        if name in _CREDENTIALS:
+            found = [(name, each, spelling.credentials(each)) for each in texts]
+        elif name in self._names:
+            found = [(name, each, each) for each in texts]
+        if name == b"header:cookie" and self._wants_cookies:
+            found += [cookie for each in texts for cookie in self._cookies(each)]
+        if name == self._client_ip_header:
+            number, bucket = self.client(text)
+            found += [(STATED_CLIENT_IP, number, bucket)] if number != UNKNOWN else []
+        return found
 
-    def _method(self, found: Attributes, value: bytes) -> None:
-        self._add(found, b"method", value.upper())
+    def _method(self, name: bytes, text: bytes) -> list[Value]:
+        method = text.upper()
+        return [(name, method, method)]
 
-    def _host(self, found: Attributes, value: bytes) -> None:
-        self._add(found, b"host", spelling.host(value))
+    def _host(self, name: bytes, text: bytes) -> list[Value]:
+        host = spelling.host(text)
+        return [(name, host, host)]
 
-    def _path(self, found: Attributes, value: bytes) -> None:
-        readings = [(each, each.rstrip(b"/")) for each in spelling.path_readings(value)]
-        found.setdefault(b"path", []).extend(readings)
+    def _path(self, name: bytes, target: bytes) -> list[Value]:
+        found: list[Value] = []
+        for path in spelling.path_readings(target):
+            bucket = path.rstrip(b"/")
+            if self._named_paths:
+                bucket = self._named_paths.get(spelling.folded(bucket), bucket)
+            found.append((name, path, bucket))
         if self._wants_query:
-            query = value.partition(b"#")[0].partition(b"?")[2].replace(b"+", b" ")
+            query = target.partition(b"#")[0].partition(b"?")[2].replace(b"+", b" ")
             for field in filter(None, query.split(b"&")):
-                name, _, text = field.partition(b"=")
-                self._add(found, b"query:" + unquote_to_bytes(name), unquote_to_bytes(text))
+                key, _, text = field.partition(b"=")
+                if (key := b"query:" + unquote_to_bytes(key)) in self._names:
+                    text = unquote_to_bytes(text)
+                    found.append((key, text, text))
+        return found
 
-    def _cookies(self, found: Attributes, value: bytes) -> None:
-        self._add(found, b"header:cookie", value)
-        for cookie in value.split(b";"):
+    def _cookies(self, header: bytes) -> list[Value]:
+        found: list[Value] = []
+        for cookie in header.split(b";"):
             name, _, text = cookie.partition(b"=")
             if (name := b"cookie:" + name.strip()) in self._names:
-                self._add(found, name, _cookie_value(text.strip()))
+                text = _cookie_value(text.strip())
+                found.append((name, text, text))
+        return found
 
-    def _client_ip(self, found: Attributes, value: bytes) -> None:
-        found.setdefault(CLIENT_IP, []).append(self.client(value))
+    def _client_ip(self, name: bytes, hops: bytes) -> list[Value]:
+        number, bucket = self.client(hops)
+        found: list[Value] = [(CLIENT_IP, number, bucket)]
+        if self._client_ip_header and self._trusted.covering(address(hops.rpartition(b",")[2])):
+            found.append((_FROM_A_PROXY, b"", b""))
+        return found
 
-    def client(self, value: bytes) -> Value:
-        """From an address, or a list like X-Forwarded-For: the rightmost that is not trusted."""
-        hops = value.split(b",")
+    def client(self, text: bytes) -> tuple[int, bytes]:
+        """Return a client's address and bucket. In a list, it is the rightmost not trusted."""
+        hops = text.split(b",")
         number = address(hops.pop())
         while hops and self._trusted.covering(number):
             number = address(hops.pop())
         if number == UNKNOWN:
             # Whatever stands further left in a list is the client's own invention.
-            return UNKNOWN, b"" if value.count(b",") or not value else b"?" + value
+            return UNKNOWN, b"" if text.count(b",") or not text else b"?" + text
         shift = self._ipv4_shift if number >= IPV4 else self._ipv6_shift
         return number, (number >> shift << shift).to_bytes(17)

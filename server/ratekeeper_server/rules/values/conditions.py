@@ -1,12 +1,15 @@
 """`when` and `unless`, compiled so that a request meets only the conditions that it fulfils."""
 
 import re
-from collections.abc import Iterable
-from typing import Generic, TypeAlias, TypeVar
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from itertools import chain
+from typing import Final, TypeAlias, TypeVar
 
 from ratekeeper_server.rules.values import spelling
 from ratekeeper_server.rules.values.addresses import Network, Networks, network
-from ratekeeper_server.rules.values.attributes import CLIENT_IP, Attributes
+from ratekeeper_server.rules.values.attributes import CLIENT_IP, AttributeReader, Attributes, Pairs
 from ratekeeper_server.rules.values.patterns import Patterns
 from ratekeeper_server.text import quoted
 
@@ -50,86 +53,157 @@ def _spellings(name: bytes, text: str) -> list[bytes]:
     return [path] if path.endswith(b"*") else [path.rstrip(b"/"), path.rstrip(b"/") + b"/"]
 
 
-class _Lookup(Generic[T]):
-    """Finds the items whose choices a value is among."""
+_Names: TypeAlias = tuple[bytes, ...]
 
-    __slots__ = ("_exact", "_networks", "_patterns")
+# Many servers ignore the case of these, so a `when` does. A condition that grants does not.
+_LOOSE_SPELLINGS: Final = {
+    b"path": spelling.folded,
+    b"header:authorization": spelling.loose_credentials,
+    b"header:proxy-authorization": spelling.loose_credentials,
+}
 
-    def __init__(self, items: Iterable[tuple[Choices, T]]) -> None:
-        self._exact: dict[bytes, list[T]] = {}
-        self._patterns: Patterns[T] | None = None
+
+class Listing:
+    """The conditions that list some choice for some attribute.
+
+    They are grouped by all the attributes that each names. Choices that the same conditions list
+    share one listing, so that requests which differ only in such choices look alike.
+    """
+
+    __slots__ = ("by_names", "grants")
+
+    def __init__(self, by_names: dict[_Names, frozenset[int]], grants: bool) -> None:
+        self.by_names = by_names
+        self.grants = grants  # It tells the listings of a domain's two indexes apart.
+
+
+Listings: TypeAlias = dict[bytes, list[Sequence[Listing]]]
+"""A request has, for each value of each attribute, the listings of the choices that it meets."""
+
+
+class Lookup:
+    """Finds the listings of the choices that a value of one attribute meets."""
+
+    __slots__ = ("_exact", "_networks", "_patterns", "_respell")
+
+    def __init__(
+        self, listings: dict[bytes | Network, Listing], respell: Callable[[bytes], bytes] | None
+    ) -> None:
+        self._respell = respell
+        self._exact: dict[bytes, Listing] = {}
+        self._patterns: Patterns[Listing] | None = None
         networks = []
-        for options, item in items:
-            for option in options:
-                if isinstance(option, tuple):
-                    networks.append((option, item))
-                elif b"*" in option:
-                    self._patterns = self._patterns or Patterns()
-                    self._patterns.add(option, item)
-                else:
-                    self._exact.setdefault(option, []).append(item)
+        for choice, listing in listings.items():
+            if isinstance(choice, tuple):
+                networks.append((choice, listing))
+            elif b"*" in choice:
+                self._patterns = self._patterns or Patterns()
+                self._patterns.add(choice, listing)
+            else:
+                self._exact[choice] = listing
         self._networks = Networks(networks) if networks else None
 
-    def matching(self, value: bytes | int) -> Iterable[T]:
+    def find(self, value: bytes | int) -> Sequence[Listing]:
         if isinstance(value, int):
             return self._networks.covering(value) if self._networks else ()
-        if self._patterns:
-            return [*self._exact.get(value, ()), *self._patterns.matching(value)]
-        return self._exact.get(value, ())
+        if self._respell:
+            value = self._respell(value)
+        found = self._patterns.matching(value) if self._patterns else []
+        if value in self._exact:
+            found.append(self._exact[value])
+        return found
+
+
+class Index:
+    """Finds the numbered conditions that hold, in a time that hardly depends on their number."""
+
+    def __init__(self, conditions: Sequence[When], grants: bool) -> None:
+        """`grants` says that meeting them favours a request, so they are read strictly."""
+        self.grants = grants
+        respellings = {} if grants else _LOOSE_SPELLINGS
+        distinct: dict[_Names, _Names] = {}
+        self._names = [distinct.setdefault(key, key) for key in map(tuple, map(sorted, conditions))]
+        self._always = [number for number, names in enumerate(self._names) if not names]
+        numbers: dict[bytes, dict[bytes | Network, list[int]]] = {}
+        for number, condition in enumerate(conditions):
+            for name, options in condition.items():
+                respell, by_choice = respellings.get(name), numbers.setdefault(name, {})
+                for choice in options:
+                    spelt = respell(choice) if respell and isinstance(choice, bytes) else choice
+                    by_choice.setdefault(spelt, []).append(number)
+        self.lookups = {
+            name: Lookup(self._listings(by_choice), respellings.get(name))
+            for name, by_choice in numbers.items()
+        }
+        # Each group of names is filed under its rarest, so that a request meets few groups.
+        uses = Counter(name for names in distinct for name in names)
+        self._groups: dict[bytes, list[_Names]] = {}
+        for names in filter(None, distinct):
+            self._groups.setdefault(min(names, key=uses.__getitem__), []).append(names)
+
+    def _listings(self, by_choice: dict[T, list[int]]) -> dict[T, Listing]:
+        @cache
+        def listing(numbers: tuple[int, ...]) -> Listing:
+            by_names: dict[_Names, list[int]] = {}
+            for number in numbers:
+                by_names.setdefault(self._names[number], []).append(number)
+            return Listing(
+                {names: frozenset(each) for names, each in by_names.items()}, self.grants
+            )
+
+        return {choice: listing(tuple(dict.fromkeys(each))) for choice, each in by_choice.items()}
+
+    def listings(self, attributes: Attributes) -> Listings:
+        return {
+            name: [self.lookups[name].find(seen) for _, seen, _ in values]
+            for name, values in attributes.items()
+            if name in self.lookups
+        }
+
+    def met_by_any(self, listings: Listings) -> list[int]:
+        """Return, in order, the conditions that hold for some value of each of their attributes."""
+        found = self._always.copy()
+        distinct = {name: set(chain(*values)) for name, values in listings.items()}
+        for name in distinct:
+            for names in self._groups.get(name, ()):
+                columns = [
+                    [each.by_names[names] for each in distinct.get(n, ()) if names in each.by_names]
+                    for n in names
+                ]
+                # An intersection takes the time of its smaller side, so the smallest goes first.
+                columns.sort(key=lambda column: sum(map(len, column)))
+                met = frozenset[int]().union(*columns[0])
+                for column in columns[1:]:
+                    met = frozenset().union(*[met & numbers for numbers in column])
+                found += met
+        return sorted(found)
+
+    def is_met_by_all(self, number: int, listings: Listings) -> bool:
+        """Return whether a condition holds for every value of each of its attributes."""
+        names = self._names[number]
+        return all(
+            name in listings
+            and all(
+                any(number in each.by_names.get(names, ()) for each in value)
+                for value in listings[name]
+            )
+            for name in names
+        )
+
+
+def holds(when: When, attributes: Attributes, grants: bool = False) -> bool:
+    """Judge one condition on its own. This is too slow for serving requests."""
+    index = Index([when], grants)
+    listings = index.listings(attributes)
+    return index.is_met_by_all(0, listings) if grants else bool(index.met_by_any(listings))
 
 
 class Privilege:
-    """A condition that favours a request. So every value of a repeated attribute must meet it."""
+    """One condition that favours a request, with the reader of its attributes."""
 
     def __init__(self, when: When) -> None:
         self.when = when
-        self._lookups = [(name, _Lookup([(options, True)])) for name, options in when.items()]
+        self._reader, self._index = AttributeReader(when), Index([when], grants=True)
 
-    def is_met(self, attributes: Attributes) -> bool:
-        for name, lookup in self._lookups:
-            if name not in attributes:
-                return False
-            for value, _ in attributes[name]:
-                if not lookup.matching(value):
-                    return False
-        return True
-
-
-class Index(Generic[T]):
-    """Items by their conditions: a tree with one attribute for each level."""
-
-    __slots__ = ("_branches", "_items")
-
-    def __init__(self, entries: Iterable[tuple[When, T]]) -> None:
-        self._items: list[T] = []
-        groups: dict[bytes, dict[Choices, list[tuple[When, T]]]] = {}
-        for when, item in entries:
-            if when:
-                name = min(when)
-                rest = {other: options for other, options in when.items() if other != name}
-                groups.setdefault(name, {}).setdefault(when[name], []).append((rest, item))
-            else:
-                self._items.append(item)
-        self._branches = {
-            name: _Lookup((options, Index(below)) for options, below in by_choices.items())
-            for name, by_choices in groups.items()
-        }
-
-    def matching(self, attributes: Attributes) -> list[T]:
-        """The items whose conditions hold for some value of each attribute, in no fixed order."""
-        if not self._branches:
-            return self._items
-        seen = set()
-        found: list[T] = []
-        waiting = [self]
-        for node in waiting:
-            found += node._items
-            if node._branches:
-                for name, values in attributes.items():
-                    if lookup := node._branches.get(name):
-                        for value, _ in values:
-                            for child in lookup.matching(value):
-                                if child not in seen:
-                                    seen.add(child)
-                                    waiting.append(child)
-        return found
+    def is_met(self, pairs: Pairs) -> bool:
+        return self._index.is_met_by_all(0, self._index.listings(self._reader.read(pairs)))

@@ -1,11 +1,10 @@
 """Patterns in which * stands for any run of bytes, indexed so that their number hardly matters."""
 
-from collections.abc import Iterator
-from typing import Final, Generic, TypeVar
+from typing import Final, Generic, TypeAlias, TypeVar
 
 T = TypeVar("T")
 
-_FEW: Final = 8
+_FEW: Final = 3
 _PIECE: Final = 6
 
 
@@ -22,50 +21,92 @@ def matches(parts: list[bytes], text: bytes) -> bool:
     return True
 
 
-class _Group(Generic[T]):
-    """Patterns with the same ends. Past a few, each is filed under a piece of its middle."""
+_Entry: TypeAlias = tuple[list[bytes], T]
 
-    __slots__ = ("by_piece", "few")
+
+class _Group(Generic[T]):
+    """Patterns with the same ends. Past a few, each is filed under a rare part of its middle.
+
+    That is a segment between two slashes if one will do, since those are quick to find in a text.
+    """
+
+    __slots__ = ("by_piece", "by_segment", "few")
 
     def __init__(self) -> None:
-        self.few: list[tuple[list[bytes], T]] = []
-        self.by_piece: dict[int, dict[bytes, list[tuple[list[bytes], T]]]] = {}
+        self.few: list[_Entry[T]] = []
+        self.by_segment: dict[bytes, list[_Entry[T]]] = {}
+        self.by_piece: dict[int, dict[bytes, list[_Entry[T]]]] = {}  # The key is their length.
 
     def add(self, parts: list[bytes], item: T) -> None:
-        middle = max(parts[1:-1], key=len, default=b"")
-        if len(self.few) < _FEW or not middle:
+        middles = list(filter(None, parts[1:-1]))
+        if len(self.few) < _FEW or not middles:
             return self.few.append((parts, item))
-        size = min(len(middle), _PIECE)
-        filed = self.by_piece.setdefault(size, {})
-        pieces = [middle[at : at + size] for at in range(len(middle) - size + 1)]
-        rarest = min(pieces, key=lambda piece: len(filed.get(piece, ())))
-        filed.setdefault(rarest, []).append((parts, item))
+        segments = [each for middle in middles for each in middle.split(b"/")[1:-1]]
+        segment = min(segments, key=self._filed_under_segment, default=None)
+        pieces = [
+            middle[at : at + _PIECE]
+            for middle in middles
+            for at in range(max(len(middle) - _PIECE, 0) + 1)
+        ]
+        piece = min(pieces, key=self._filed_under_piece)
+        if segment is None or (
+            self._filed_under_segment(segment) >= self._filed_under_piece(piece) + _FEW
+        ):
+            self.by_piece.setdefault(len(piece), {}).setdefault(piece, []).append((parts, item))
+        else:
+            self.by_segment.setdefault(segment, []).append((parts, item))
 
-    def candidates(self, text: bytes) -> list[tuple[list[bytes], T]]:
-        found = self.few
+    def _filed_under_segment(self, segment: bytes) -> int:
+        return len(self.by_segment.get(segment, ()))
+
+    def _filed_under_piece(self, piece: bytes) -> int:
+        return len(self.by_piece.get(len(piece), {}).get(piece, ()))
+
+    def candidates(self, text: bytes) -> list[_Entry[T]]:
+        found = self.few.copy()
+        if self.by_segment:
+            for segment in self.by_segment.keys() & text.split(b"/"):
+                found += self.by_segment[segment]
         for size, filed in self.by_piece.items():
-            pieces = {text[at : at + size] for at in range(len(text) - size + 1)}
-            found = found + [each for piece in pieces if piece in filed for each in filed[piece]]
+            for piece in filed.keys() & [
+                text[at : at + size] for at in range(len(text) - size + 1)
+            ]:
+                found += filed[piece]
         return found
 
 
 class Patterns(Generic[T]):
+    """Finds the items of the patterns that a text matches."""
+
     def __init__(self) -> None:
-        # By the lengths of the text before the first star and after the last, then by that text.
-        self._index: dict[tuple[int, int], dict[bytes, _Group[T]]] = {}
+        # These are by the length of the text before the only star, and then by that text.
+        self._prefixes: dict[int, dict[bytes, list[T]]] = {}
+        # The rest are by the lengths of the texts before the first star and after the last, and
+        # then by those texts.
+        self._groups: dict[tuple[int, int], dict[bytes, _Group[T]]] = {}
 
     def add(self, pattern: bytes, item: T) -> None:
         parts = pattern.split(b"*")
-        by_ends = self._index.setdefault((len(parts[0]), len(parts[-1])), {})
-        by_ends.setdefault(parts[0] + parts[-1], _Group()).add(parts, item)
+        head, tail = parts[0], parts[-1]
+        if len(parts) == 2 and not tail:
+            self._prefixes.setdefault(len(head), {}).setdefault(head, []).append(item)
+        else:
+            by_ends = self._groups.setdefault((len(head), len(tail)), {})
+            by_ends.setdefault(head + tail, _Group()).add(parts, item)
 
-    def matching(self, text: bytes) -> Iterator[T]:
-        """The items of all patterns that match, in no particular order."""
-        length = len(text)
-        for (head, tail), by_ends in self._index.items():
-            if head + tail <= length and (
-                group := by_ends.get(text[:head] + text[length - tail :])
-            ):
-                for parts, item in group.candidates(text):
-                    if len(parts) == 2 or matches(parts, text):
-                        yield item
+    def matching(self, text: bytes) -> list[T]:
+        """Return the items of all patterns that match, in no particular order."""
+        found: list[T] = []
+        for head, by_head in self._prefixes.items():
+            if items := by_head.get(text[:head]):
+                found += items
+        if self._groups:
+            length = len(text)
+            for (head, tail), by_ends in self._groups.items():
+                if head + tail <= length and (
+                    group := by_ends.get(text[:head] + text[length - tail :])
+                ):
+                    found += [
+                        item for parts, item in group.candidates(text) if matches(parts, text)
+                    ]
+        return found

@@ -1,4 +1,4 @@
-"""One spelling for each path and host, so that a rule cannot be dodged by another."""
+"""One spelling for each path, host and credential, so that a rule cannot be dodged by another."""
 
 import re
 from typing import Final
@@ -7,6 +7,12 @@ from urllib.parse import unquote_to_bytes
 _UNUSUAL: Final = re.compile(rb"[%\\;?#]|/[/.]|^[^/]|^$")
 _ORIGIN: Final = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?#]*")
 _QUERY: Final = re.compile(rb"[?#]")
+
+# A scheme that is not here is spelt with one capital.
+_SCHEMES: Final = {
+    scheme.lower(): scheme
+    for scheme in b"ApiKey Api-Key AWS AWS4-HMAC-SHA256 DPoP HMAC JWT MAC NTLM OAuth SSWS".split()
+}
 
 
 def path_readings(target: bytes) -> list[bytes]:
@@ -49,3 +55,28 @@ def host(text: bytes) -> bytes:
     text = text.strip().lower()
     name, bracket, _ = text.partition(b"]" if text.startswith(b"[") else b":")
     return name + bracket if bracket == b"]" else name.rstrip(b".")
+
+
+def folded(text: bytes) -> bytes:
+    """Return the same bytes for all texts that differ only in case."""
+    if text.isascii():
+        return text.lower()
+    # Some servers compare in upper case, where a dotless i is an I.
+    return text.decode(errors="surrogateescape").upper().casefold().encode(errors="surrogateescape")
+
+
+def trimmed_and_folded(text: bytes) -> bytes:
+    return folded(text.decode(errors="surrogateescape").strip().encode(errors="surrogateescape"))
+
+
+def credentials(header: bytes) -> bytes:
+    """Spell an Authorization header's scheme as is usual, since HTTP ignores its case."""
+    words = header.split(None, 1)
+    if len(words) < 2:
+        return header
+    scheme, rest = words
+    return b"%b %b" % (_SCHEMES.get(scheme.lower()) or scheme.capitalize(), rest)
+
+
+def loose_credentials(header: bytes) -> bytes:
+    return b" ".join(folded(header).split(None, 1))

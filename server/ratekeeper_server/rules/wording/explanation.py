@@ -8,15 +8,16 @@ from functools import cache
 from os.path import commonprefix
 from typing import AnyStr, Literal, TypeAlias
 
+from ratekeeper_server.charges import one_by_one
 from ratekeeper_server.model import Limit
-from ratekeeper_server.rules.matching.charges import Denied, TooLarge
 from ratekeeper_server.rules.matching.descriptor_tree import Branch, DescriptorTree
 from ratekeeper_server.rules.matching.limit_list import LimitList
+from ratekeeper_server.rules.matching.matcher import Denied, TooLarge, plain_descriptor
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address_text
 from ratekeeper_server.rules.values.attributes import Attributes
-from ratekeeper_server.rules.values.conditions import Choices, Index
+from ratekeeper_server.rules.values.conditions import Choices, holds
 from ratekeeper_server.rules.wording.description import choices_text, name_of, settings_of
-from ratekeeper_server.rules.wording.masking import caller_label
+from ratekeeper_server.rules.wording.masking import caller_label, lacking
 from ratekeeper_server.text import listing, quoted, text_of
 
 Descriptor: TypeAlias = list[tuple[bytes, bytes]]
@@ -74,54 +75,58 @@ def _explain_list(domain: LimitList, pairs: Descriptor) -> Explanation:
         attributes={text_of(name): _values(attributes, name) for name in attributes}
     )
     items = domain.access_items(attributes)
-    found.access = [f"item {position + 1} says {verdict}" for position, verdict in items]
+    found.access = [
+        f"item {position + 1} says {verdict}" for position, verdict in filter(None, items)
+    ]
     obstacle = "it is in shadow, and the request has too many values or limits for that"
-    matches = []
+    charges = []
     try:
-        matches = domain.matches(pairs)
+        charges = one_by_one(domain.match(pairs, None, 1)[0])
     except Denied:
         found.verdict, obstacle = "denied", "the access list denies the client first"
     except TooLarge as what:
         found.verdict, obstacle = "too_large", f"the request has more than {what}"
     else:
-        if domain.exempts(attributes):
+        if all(item and item[1] == "exempt" for item in items):
             found.verdict, obstacle = "exempt", "the access list exempts the client"
-    for limit, subject in matches:
+    for limit, subject, _, _ in charges:
         found.add(limit, subject)
-    met = {limit.name: limit for limit, _ in matches}
+    met = {limit.name: limit for limit, _, _, _ in charges}
 
     @cache
-    def holds(name: bytes, choices: Choices) -> bool:
-        return bool(Index([({name: choices}, True)]).matching(attributes))
+    def is_among(name: bytes, choices: Choices) -> bool:
+        return holds({name: choices}, attributes)
 
     ranked = []
-    for when, rule in domain.entries:
+    for rule in domain.rules:
         if rule.limit.name in met:
             continue
-        failed = {name: choices for name, choices in when.items() if not holds(name, choices)}
+        failed = {
+            name: choices for name, choices in rule.when.items() if not is_among(name, choices)
+        }
         reasons = [_unmet(attributes, name, choices) for name, choices in failed.items()]
-        if rule.unless and rule.unless.is_met(attributes):
-            terms = [f"{text_of(n)} is {choices_text(n, c)}" for n, c in rule.unless.when.items()]
+        if rule.unless and holds(rule.unless, attributes, grants=True):
+            terms = [f"{text_of(n)} is {choices_text(n, c)}" for n, c in rule.unless.items()]
             reasons.append("unless: " + " and ".join(terms))
         likeness = sum(_likeness(attributes, name, choices) for name, choices in failed.items())
         ranked.append(((len(failed), -likeness), Missed(rule.limit.name, reasons or [obstacle])))
     found.not_matched = [missed for _, missed in sorted(ranked, key=lambda each: each[0])]
 
-    lacking = {name for limit in met.values() for name in limit.per or () if name not in attributes}
+    unsent = {name for limit, subject, _, _ in charges for name in lacking(limit, subject)}
     found.notes += [
-        f"the request has no {text_of(name)}, so it shares a bucket with all others that have none"
-        for name in sorted(lacking)
+        f"the request has no {name}, so it shares a bucket with all others that have none"
+        for name in sorted(unsent)
     ]
     found.notes += [
         f"no rule reads {quoted(text_of(name))}"
         for name, value in dict(pairs).items()
-        if not domain.attributes([(name, value)])
+        if not domain.attributes([(name, value)]) and name.lower() != domain.client_ip_header
     ]
     return found
 
 
 def _values(attributes: Attributes, name: bytes) -> list[str]:
-    return [_value_text(value) for value, _ in attributes[name]]
+    return [_value_text(value) for _, value, _ in attributes[name]]
 
 
 def _value_text(value: bytes | int) -> str:
@@ -139,7 +144,7 @@ def _unmet(attributes: Attributes, name: bytes, choices: Choices) -> str:
 
 def _likeness(attributes: Attributes, name: bytes, choices: Choices) -> int:
     """The longest start that a value shares with a choice."""
-    values = [value for value, _ in attributes.get(name, ()) if isinstance(value, bytes)]
+    values = [value for _, value, _ in attributes.get(name, ()) if isinstance(value, bytes)]
     texts = [choice for choice in choices if isinstance(choice, bytes)]
     return max((_shared_start(a, b) for a in values for b in texts), default=0)
 
@@ -150,7 +155,7 @@ def _shared_start(first: AnyStr, second: AnyStr) -> int:
 
 def _explain_tree(tree: DescriptorTree, descriptors: list[Descriptor]) -> Explanation:
     found = Explanation()
-    charges = tree.charges(descriptors)
+    charges = one_by_one(tree.match(list(map(tuple, descriptors)), plain_descriptor, 1)[0])
     for limit, subject, _, _ in charges:
         found.add(limit, subject)
     met = {limit.label for limit, _, _, _ in charges}

@@ -25,7 +25,7 @@ def lacking(limit: Limit, subject: bytes) -> list[str]:
     """The attributes of its `per` that the caller did not send."""
     return (
         [_text(name) for name, value in _pairs(limit, subject) if not value and name != b"path"]
-        if limit.per
+        if limit.per and len(split(subject)) == len(limit.per)
         else []
     )
 
@@ -34,6 +34,8 @@ def _pairs(limit: Limit, subject: bytes) -> Iterable[tuple[bytes, bytes]]:
     parts = split(subject)
     if limit.per is None:
         return zip(parts[::2], parts[1::2], strict=True)
+    if len(parts) > len(limit.per):  # An OPTIONS request is counted by its address.
+        return zip((*limit.per, b"client_ip"), parts, strict=True)
     return zip(limit.per, parts, strict=True)
 
 

@@ -9,31 +9,10 @@ import pytest
 from harness.processes import ROOT
 from ratekeeper_server.model import Calendar
 from ratekeeper_server.rules.loader import load
-from ratekeeper_server.rules.matching.charges import Denied
+from ratekeeper_server.rules.matching.matcher import Denied
 from ratekeeper_server.rules.problems import RulesError
 from ratekeeper_server.rules.values.addresses import Networks, address, network
-
-
-@pytest.fixture
-def domain(write):
-    def domain(*limits, head=""):
-        lines = [f"  - {{name: l{n}, rate: 1/s, {each}}}" for n, each in enumerate(limits)]
-        return load([write("\n".join(["domain: d", head, "limits:", *lines]))]).domains[b"d"]
-
-    return domain
-
-
-def matches(domain, *pairs):
-    return domain.matches([tuple(pair.encode().split(b"=", 1)) for pair in pairs])
-
-
-def names(domain, *pairs):
-    return [limit.name for limit, _ in matches(domain, *pairs)]
-
-
-def buckets(domain, name, values):
-    return {subject for value in values for _, subject in matches(domain, f"{name}={value}")}
-
+from tests.rules.asking import buckets, matches, names
 
 LOGIN_SPELLINGS = [
     *("/login", "/login/", "//login", "/./login", "/a/../login", "/../login", "/login/.", "login"),

@@ -7,17 +7,16 @@ request waits for company: a lone one leaves at once.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
 from itertools import chain
 from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
-from ratekeeper_server.engine.debts import Debts
-from ratekeeper_server.engine.job import PATIENCE, Job
+from ratekeeper_server.charges import REFUSED, Kind
+from ratekeeper_server.engine.job import PATIENCE, Backend, Job, release_claims
 from ratekeeper_server.engine.overload import Overload
-from ratekeeper_server.engine.tally import Tally
-from ratekeeper_server.model import REFUSED, RELEASE, Charge
+from ratekeeper_server.engine.retry_queue import RetryQueue
+from ratekeeper_server.engine.stats import Stats
 from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.link import Link, Redirection, Reply, StoreError
 from ratekeeper_server.store.script import outcomes
@@ -31,22 +30,23 @@ RECONNECT_PAUSE: Final = 0.1
 STALLED_AFTER: Final = 0.25
 
 
-class Lane:
+class ShardQueue:
+    """The backend for one Redis server, which may be a shard of a cluster."""
+
     name = "Redis"
 
-    def __init__(
-        self, store: Store, tally: Tally, overload: Overload, give_back: Callable[[Job], None]
-    ) -> None:
+    def __init__(self, store: Store, stats: Stats, overload: Overload, backend: Backend) -> None:
+        """`backend` takes the releases that this queue's jobs give rise to."""
         self.has_connected = False
-        self.is_down = False  # the breaker: while true, calls fail at once
-        self._tally = tally
+        self.is_down = False  # This is the breaker: while it is true, jobs fail at once.
+        self._stats = stats
         self._overload = overload
-        self._give_back = give_back
+        self._backend = backend
         self._store = store
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
         self._queue: deque[Job] = deque()
-        self.debts = Debts()
+        self.retries = RetryQueue()
         self._round_due = False
         self._in_flight: list[list[Job]] = []
         self._round_began = 0.0
@@ -55,19 +55,14 @@ class Lane:
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = inf
 
-    def submit(self, job: Job, charges: list[Charge], timeout: float) -> None:
-        job.charges = charges
-        job.holds = None
-        job.waiting = True
-        job.submitted = now = monotonic()
-        job.deadline = deadline = now + timeout * PATIENCE
+    def submit(self, job: Job) -> None:
         if self.is_down:
             return self._drop(job)
         if len(self._queue) >= MAX_QUEUED:
             return self._drop(job, "too many requests are waiting")
         self._queue.append(job)
-        if deadline < self._alarm_at:
-            self._set_alarm(deadline)
+        if job.deadline < self._alarm_at:
+            self._set_alarm(job.deadline)
         if not self._round_due:
             # After this turn of the loop, which may bring more requests.
             self._round_due = True
@@ -75,7 +70,7 @@ class Lane:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._queue or self.debts.jobs or self._in_flight) and not self.is_down
+        return bool(self._queue or self.retries.jobs or self._in_flight) and not self.is_down
 
     @property
     def backlog(self) -> int:
@@ -83,16 +78,13 @@ class Lane:
         is_stalled = self._in_flight and monotonic() > self._round_began + STALLED_AFTER
         return 0 if is_stalled or not self._link else len(self._queue)
 
-    def hand_over(self, submit: Callable[[Job, list[Charge], float], None]) -> None:
-        """Pass on the work of a lane that has nothing in flight, and will not be used again."""
-        for job in self._queue:
-            if not job.waiting:
-                self.debts.keep(job)
-        jobs = [*self.debts.jobs, *(job for job in self._queue if job.waiting)]
+    def hand_over(self, successor: Backend) -> None:
+        """Pass on the work of a queue that has nothing in flight, and will not be used again."""
+        jobs = [*self.retries.jobs, *self._queue]
         self._queue.clear()
-        self.debts = Debts()
+        self.retries = RetryQueue()
         for job in jobs:
-            submit(job, job.charges, job.timeout_left())
+            successor.submit(job)
 
     async def _connect(self) -> Link:
         return await self._store.connect(self._finish_round)
@@ -105,7 +97,7 @@ class Lane:
             except StoreError as error:
                 if isinstance(error, StoreUnfit) and not self.has_connected:
                     raise
-                self._tally.totals["redis_errors"] += 1
+                self._stats.events["redis_errors"] += 1
                 self._go_down(error)
                 await asyncio.sleep(RECONNECT_PAUSE)
                 continue
@@ -128,12 +120,12 @@ class Lane:
         jobs, self._in_flight = list(chain(*self._in_flight)), []
         if jobs:
             log.warning("a call to %s failed: %s", self.name, cause)
-            self._tally.totals["redis_errors"] += 1
+            self._stats.events["redis_errors"] += 1
         for job in jobs:
-            self._fail(job)
-            self._give_back(job)
-            if job.charges[0][3] == RELEASE:  # the one thing that is harmless to do twice
-                self.debts.keep(job)
+            job.fail("Redis is unavailable")
+            release_claims(self._backend, job.claims)
+            if job.charges[0].kind is Kind.RELEASE:
+                self.retries.keep(job)
         return bool(jobs)
 
     def _go_down(self, error: StoreError) -> None:
@@ -147,19 +139,19 @@ class Lane:
     def _start_round(self) -> None:
         if self._in_flight or not self._link or self._link.ended.done():
             return  # whatever ends that wait starts the next round
-        queue, debts, room = self._queue, self.debts, ROUND_CHARGES
+        queue, retries, room = self._queue, self.retries, ROUND_CHARGES
         jobs = []
-        while debts.jobs and room > 0:
-            jobs.append(debts.pop())
-            room -= len(jobs[-1].charges)
+        while retries.jobs and room > 0:
+            jobs.append(retries.pop())
+            room -= len(jobs[-1].charges[1])
         while queue and room > 0:
             job = queue.popleft()
-            if job.waiting:
+            if job.listener or job.deadline == inf:
                 jobs.append(job)
-                room -= len(job.charges)
-            else:
-                debts.keep(job)
-        if not jobs and debts.jobs:
+                room -= len(job.charges[1])
+            else:  # Its deadline has passed.
+                retries.keep(job)
+        if not jobs and retries.jobs:
             return self._start_round()
         self._round_due = bool(jobs)
         if jobs:
@@ -195,38 +187,28 @@ class Lane:
 
     def _answer(self, batch: list[Job], reply: bytes) -> None:
         results = outcomes(reply)
-        tally, end = self._tally, 0
-        tally.batches.observe(len(batch))
-        # They queued in order, so the one in the middle stands for all.
-        tally.latency.observe(monotonic() - batch[len(batch) // 2].submitted, len(batch))
+        now_us, end = results[-1][0], 0
+        self._stats.batches.observe(len(batch))
+        # The jobs queued in order, so the one in the middle stands for all.
+        self._stats.latency.observe(monotonic() - batch[len(batch) // 2].submitted, len(batch))
         for job in batch:
             start = end
-            end += len(job.charges)
-            heard = False
-            if job.waiting:
-                job.waiting = False
-                own = results[start:end]
-                if job.is_part:
-                    job.decided_us = results[-1][0]
-                else:
-                    tally.record(job.charges, own)
+            end += len(job.charges[1])
+            if listener := job.listener:
+                job.listener, job.taken_us = None, now_us
                 try:
-                    heard = job.decided(own)
+                    listener.decided(job, results[start:end])
+                    continue
                 except Exception:
                     log.exception("could not answer a request")
-                    job.failed("the answer could not be built")
-            if not heard and not results[start][0] & REFUSED:
-                self._give_back(job)
-
-    def _fail(self, job: Job, reason: str = "Redis is unavailable") -> None:
-        if job.waiting:
-            job.waiting = False
-            job.give_up(reason, self._tally)
+                    listener.failed(job, "the answer could not be built")
+            if not results[start][0] & REFUSED:
+                release_claims(self._backend, job.claims)
 
     def _drop(self, job: Job, reason: str = "Redis is unavailable") -> None:
-        """For a job that has not run."""
-        self._fail(job, reason)
-        self.debts.keep(job)
+        """End a job that has not run."""
+        job.fail(reason)
+        self.retries.keep(job)
 
     def _set_alarm(self, deadline: float) -> None:
         if self._alarm:
@@ -247,10 +229,10 @@ class Lane:
         for job in list(chain(*self._in_flight, self._queue)):
             if job.deadline <= now:
                 timeout = (job.deadline - job.submitted) / PATIENCE
-                if job.waiting and now > job.submitted + timeout:
+                if job.listener and now > job.submitted + timeout:
                     self._overload.note_late_answer(timeout)
-                self._fail(job, "Redis did not answer in time")
-            elif job.waiting and job.deadline < soonest:
+                job.fail("Redis did not answer in time")
+            elif job.listener and job.deadline < soonest:
                 soonest = job.deadline
         if soonest < self._alarm_at:
             self._set_alarm(soonest)
@@ -267,5 +249,5 @@ def in_batches(jobs: list[Job], charges: int) -> list[list[Job]]:
             batches.append(batch := list[Job]())
             room = BATCH_CHARGES
         batch.append(job)
-        room -= len(job.charges)
+        room -= len(job.charges[1])
     return batches

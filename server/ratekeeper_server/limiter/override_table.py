@@ -12,16 +12,18 @@ from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Final, NamedTuple, NoReturn
 
-from ratekeeper_server.control.override import (
+from ratekeeper_server.charges import TAKE, Charge, Charges, Plan, by_column, one_by_one, plan_of
+from ratekeeper_server.engine import Engine
+from ratekeeper_server.limiter.override_record import (
     Generation,
     Override,
-    Terms,
     hasher_for,
-    overridden,
+    override_id,
     read_override,
 )
-from ratekeeper_server.engine import Engine
-from ratekeeper_server.model import RELEASE, TAKE, Charge, Limit, join
+from ratekeeper_server.limiter.override_terms import Stack, overridden
+from ratekeeper_server.memo import PLANS, Memo
+from ratekeeper_server.model import Limit, join
 from ratekeeper_server.notices import notice
 from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.link import StoreError
@@ -37,23 +39,23 @@ _Name = tuple[str, str]  # a domain, and a limit's label
 
 class _Entry(NamedTuple):
     name: _Name
-    periods: tuple[tuple[Terms, float], ...]  # terms and their end; the first ends first
+    stack: Stack
 
-    def terms(self) -> Terms | None:
-        for terms, until in self.periods:
-            if until == inf or until > time.time():
-                return terms
-        return None
+    def in_force(self) -> Stack:
+        """Return the stack without the terms that have ended."""
+        now = time.time()
+        # Only a block's end shows in a verdict. Without the others', equal terms share one limit.
+        return tuple([(each, end if each.block else inf) for each, end in self.stack if end > now])
 
     @property
     def until(self) -> float:
-        return self.periods[0][1]
+        return self.stack[0][1]
 
 
 @lru_cache(maxsize=4096)
-def _entry(domain: str, limit: str, periods: tuple[tuple[Terms, float], ...]) -> _Entry:
+def _entry(domain: str, limit: str, stack: Stack) -> _Entry:
     """Many overrides are alike, and then share one."""
-    return _Entry((domain, limit), periods)
+    return _Entry((domain, limit), stack)
 
 
 class _Table:
@@ -78,8 +80,8 @@ class _Table:
             self.counts[old.name] -= 1
         if record:
             stored = Override.model_validate_json(record)
-            periods = tuple((each.terms, each.end) for each in (stored, *stored.then))
-            entry = _entry(stored.domain, stored.limit, periods)
+            stack = tuple((each.terms, each.end) for each in (stored, *stored.then))
+            entry = _entry(stored.domain, stored.limit, stack)
             self.entries[digest] = entry
             self.counts[entry.name] += 1
             if entry.until < inf:
@@ -89,7 +91,22 @@ class _Table:
             heapify(self.endings)
 
 
+def _overridden_charge(charge: Charge, stack: Stack) -> Charge:
+    limit, subject, cost, action = charge
+    # A block stops new requests. What earlier ones owe is still counted, on the terms beneath it.
+    while action != TAKE and stack and stack[0][0].block:
+        stack = stack[1:]
+    if not stack:
+        return charge
+    try:
+        return overridden(limit, stack), subject, 0 if stack[0][0].exempt else cost, action
+    except ValueError:  # The limit has become another kind.
+        return charge
+
+
 class OverrideTable:
+    """Applies the overrides and resets to charges, and keeps up with their changes in Redis."""
+
     def __init__(self, store: Store, engine: Engine) -> None:
         self.stored = OverrideStore(store)
         self._engine = engine
@@ -97,39 +114,56 @@ class OverrideTable:
         self._table = _Table()
         self._last_change: bytes | None = None
         self._syncing = asyncio.Lock()
-        self._prepared = lru_cache(maxsize=16_384)(self._prepare)
-
-    @property
-    def is_loaded(self) -> bool:
-        return self._engine.knows_overrides
+        self.are_known = False  # Until they are, a verdict might be wrong.
+        self.are_in_use = False  # While they are not, `apply` changes nothing.
+        self._watched: set[_Name] = set()  # These limits have overrides.
+        self._generations: dict[_Name, bytes] = {}
+        self._limits = lru_cache(maxsize=16_384)(self._since_reset)
+        self._plans = Memo[Plan, tuple[Plan, list[tuple[int, blake2b]]]](PLANS)
 
     def __len__(self) -> int:
         return len(self._table.entries)
 
-    def _prepare(self, limit: Limit) -> tuple[Limit, blake2b | None]:
-        name = limit.domain, limit.label
-        if generation := self._table.generations.get(name):
-            limit = replace(limit, counter=limit.counter + join(generation))
-        return limit, hasher_for(limit, self._secret) if self._table.counts[name] else None
+    def _since_reset(self, limit: Limit, generation: bytes) -> Limit:
+        return replace(limit, counter=limit.counter + join(generation))
 
     def since_reset(self, limit: Limit) -> Limit:
-        return self._prepared(limit)[0]
+        """Return the limit with the keys that it has had since it was last reset for everyone."""
+        generation = self._table.generations.get((limit.domain, limit.label))
+        return self._limits(limit, generation) if generation else limit
 
-    def apply(self, charges: list[Charge]) -> list[Charge]:
-        adjusted = []
-        for limit, subject, cost, action in charges:
-            limit, hasher = self._prepared(limit)
-            if hasher and action < RELEASE:
-                hasher = hasher.copy()
-                hasher.update(subject)
-                entry = self._table.entries.get(hasher.digest())
-                terms = entry and entry.terms()
-                if terms and (action == TAKE or not terms.block):
-                    with suppress(ValueError):  # the limit has become another kind
-                        limit = overridden(limit, terms)
-                        cost = 0 if terms.exempt else cost
-            adjusted.append((limit, subject, cost, action))
-        return adjusted
+    def _prepare(self, plan: Plan) -> tuple[Plan, list[tuple[int, blake2b]]]:
+        """Return the plan since any resets, and a hasher for each of its limits with overrides."""
+        hashers = [
+            (position, hasher_for(limit, self._secret))
+            for position, limit in enumerate(plan.limits)
+            if (limit.domain, limit.label) in self._watched
+        ]
+        prepared = plan_of(tuple(map(self.since_reset, plan.limits)), plan.actions), hashers
+        return self._plans.keep(plan, prepared, 200 + 600 * len(hashers))
+
+    def apply(self, charges: Charges) -> Charges:
+        written, subjects, costs = charges
+        plan, hashers = self._plans.get(written) or self._prepare(written)
+        changed = None
+        for position, hasher in hashers:
+            hasher = hasher.copy()
+            hasher.update(subjects[position])
+            entry = self._table.entries.get(hasher.digest())
+            if entry and (stack := entry.in_force()):
+                changed = changed or one_by_one((plan, subjects, costs))
+                changed[position] = _overridden_charge(changed[position], stack)
+        return by_column(changed) if changed else (plan, subjects, costs)
+
+    def layers(self, limit: Limit, subject: bytes) -> set[bytes]:
+        """Return the endings of all the keys in which this bucket is counted now."""
+        entry = self._table.entries.get(bytes.fromhex(override_id(limit, subject, self._secret)))
+        stack = entry.in_force() if entry else ()
+        found = {b""}
+        for height in range(len(stack)):
+            with suppress(ValueError):
+                found.add(overridden(limit, stack[height:]).layer)
+        return found
 
     async def follow(self) -> NoReturn:
         """Raises StoreUnfit if we have no right to read them."""
@@ -142,18 +176,18 @@ class OverrideTable:
                 await self._purge()
                 has_warned = False
             except StoreError as error:
-                if isinstance(error, StoreUnfit) and not self.is_loaded:
+                if isinstance(error, StoreUnfit) and not self.are_known:
                     raise
                 # The engine reports an outage itself.
-                if not has_warned and not (self.is_loaded and self._engine.is_down):
-                    effect = "the last ones stay" if self.is_loaded else "there are no verdicts"
+                if not has_warned and not (self.are_known and self._engine.is_down):
+                    effect = "the last ones stay" if self.are_known else "there are no verdicts"
                     log.error("the overrides cannot be read, so %s: %s", effect, error)
                 has_warned = True
             await asyncio.sleep(POLL_SECONDS)
 
     async def refresh(self) -> None:
         """Catch up if that can be done, since the caller's own keys may be on another shard."""
-        if not self.is_loaded:
+        if not self.are_known:
             await self.sync()
         elif not self._engine.is_down:
             with suppress(StoreError):
@@ -161,7 +195,7 @@ class OverrideTable:
 
     async def sync(self) -> None:
         async with self._syncing:
-            changes = await self.stored.changes(self._last_change) if self.is_loaded else None
+            changes = await self.stored.changes(self._last_change) if self.are_known else None
             if changes is None:
                 return await self._load()
             for change, ids in changes:
@@ -181,13 +215,17 @@ class OverrideTable:
         if self._table.entries and last_change is None:
             log.error("Redis has lost its %d overrides; import them again", len(self))
         self._table, self._last_change = table, last_change
-        self._engine.knows_overrides = True
+        self.are_known = True
         self._publish()
 
     def _publish(self) -> None:
-        self._prepared.cache_clear()
-        is_needed = self._table.entries or self._table.generations
-        self._engine.adjust = self.apply if is_needed else None
+        table = self._table
+        watched = {name for name, count in table.counts.items() if count}
+        # Most changes concern one caller, and leave every plan as it was.
+        if (watched, table.generations) != (self._watched, self._generations):
+            self._watched, self._generations = watched, table.generations.copy()
+            self._plans.clear()
+        self.are_in_use = bool(watched or table.generations)
 
     async def _purge(self) -> None:
         """Drop the terms that have ended, unless someone has just changed the record."""
@@ -200,7 +238,7 @@ class OverrideTable:
         try:
             for record_id, record in zip(ids, await self.stored.read(ids), strict=True):
                 if record and (old := read_override(record)) and old.end < time.time():
-                    left = old.with_wishes([old, *old.then])
+                    left = old.with_rulings([old, *old.then])
                     changes.append((record_id, record, left.record() if left else b""))
             await self.stored.write(changes)
         except StoreError:

@@ -1,0 +1,154 @@
+-- Handles the charges that are more than a plain take: bans, delays, leases, refunds, receipts and
+-- layers. It is loaded only for a batch that has such a charge, so that the others cost less.
+--
+-- After the request's own keys and costs, each such charge adds, in this order:
+-- keys    its ban's, if its limit bans and the action is TAKE, CONFIRM or ABANDON; then one for
+--         each limit beneath its own
+-- notes   one if its algorithm has notes; then, for UNDO, the time at which the cost was taken
+
+local _, module = ...
+
+local TAKE, REFUND, FORCE, REDEEM, UNDO, CONFIRM, ABANDON, RELEASE = 0, 1, 2, 3, 4, 5, 6, 7 -- and RENEW
+local BANNED = 8
+
+return function(numbers, state_of_key, counters, now_us)
+  local receipt -- This is the state of the receipt that the current request redeems, if any.
+
+  local function judge(extra, over)
+    local state, limit, cost, action = extra.state, extra.limit, extra.cost, extra.action
+    if action == REDEEM then
+      receipt = state
+      return state.used == 0
+    elseif action == REFUND or action == UNDO then
+      state.asked = math.max(state.asked - 2 * cost, -state.used) -- The driver has just added it.
+    end
+    if action ~= TAKE then
+      return false
+    end
+    if over and cost > 0 and state.asked <= limit.size then
+      extra.excess = state.used + state.asked - limit.size
+      extra.asked = state.asked
+    end
+    if limit.algorithm.delay and cost > 0 then
+      local late_us
+      extra.ahead = state.asked - cost
+      extra.delay_us, late_us = limit.algorithm.delay(state, extra.ahead, extra.note)
+      over = over or late_us > 0
+    end
+    return over or (extra.ban and extra.ban.end_us > now_us)
+  end
+
+  local function refund(state, limit, cost, taken_us)
+    local amount = math.min(cost, state.used)
+    if amount > 0 then
+      amount = limit.algorithm.refund(state, amount, taken_us, now_us)
+      state.used, state.dirty = state.used - amount, true
+    end
+  end
+
+  local function raise_beneath(extra, cost)
+    for i, limit in ipairs(extra.beneath) do
+      counters.raise(extra.lower[i], limit, cost, limit.denied_cap)
+    end
+  end
+
+  -- Makes a charge that is no take, and returns whether what it names was gone.
+  local function adjust(extra, over, refused)
+    local state, limit, action = extra.state, extra.limit, extra.action
+    local cost = receipt and refused and 0 or extra.cost -- A receipt settles only once.
+    if action == FORCE and cost > 0 then
+      counters.raise(state, limit, cost, math.huge)
+      raise_beneath(extra, cost)
+    elseif action == REFUND or action == UNDO then
+      local taken_us = extra.taken_us or (receipt and receipt.taken_us)
+      refund(state, limit, cost, taken_us)
+      for i, lower in ipairs(extra.beneath) do
+        refund(extra.lower[i], lower, cost, taken_us)
+      end
+    elseif action == REDEEM then
+      state.used, state.dirty = 0, true
+    elseif action == CONFIRM then
+      module('b').confirm(extra.ban, cost, limit.size - state.used, now_us)
+    elseif action == ABANDON then
+      module('b').abandon(extra.ban, cost, limit.algorithm.wait(state, 0, now_us), now_us)
+    elseif action >= RELEASE then
+      return not limit.algorithm[action == RELEASE and 'release' or 'renew'](state, extra.note)
+    end
+    return over
+  end
+
+  -- Completes a take, and returns its outcome as its delay and its ban change it.
+  local function finish(extra, denied, flags, left, wait_us, reset_us)
+    local limit, ban, delay_us = extra.limit, extra.ban, 0
+    if extra.taken then
+      raise_beneath(extra, extra.taken)
+    end
+    if extra.ahead and denied then
+      wait_us = math.max(wait_us, (select(2, limit.algorithm.delay(extra.state, extra.ahead, extra.note))))
+    elseif extra.ahead then
+      delay_us = extra.delay_us
+    end
+    if ban and extra.excess then
+      module('b').strike(ban, extra.asked, extra.excess, now_us)
+    elseif ban and limit.provisional and extra.taken and not denied then
+      module('b').add_pending(ban, extra.taken, now_us)
+    end
+    local banned_us = ban and ban.end_us - now_us or 0
+    if banned_us > 0 then
+      return flags + BANNED, 0, math.max(denied and wait_us or 0, banned_us), math.max(reset_us, banned_us), delay_us
+    end
+    return flags, left, wait_us, reset_us, delay_us
+  end
+
+  local function open_ban(state, limit)
+    -- The driver tells a changed rule by the bytes from the 18th on.
+    limit.ban = limit.ban
+      or { algorithm = module('b'), period_us = limit.block_us, packed = struct.pack('<ddBd', 0, 0, 0, limit.block_us) }
+    if state.limit ~= limit.ban then
+      counters.open(state, limit.ban)
+    end
+    return state
+  end
+
+  -- Returns a request's extras by charge, and the places of its last number and its last key.
+  return function(plan, at, last_key)
+    local extras = { judge = judge, adjust = adjust, finish = finish }
+    local next_at, next_key = at + #plan, last_key + #plan
+    receipt = nil
+    for i = 1, #plan do
+      local details = plan.details[i]
+      if details then
+        local limit, action, beneath = plan[i], details.action, details.beneath
+        local extra = {
+          state = state_of_key[last_key + i],
+          limit = limit,
+          cost = numbers[at + i],
+          action = action,
+          beneath = beneath,
+          ban = false,
+          note = false,
+          taken = false,
+        }
+        if limit.block_us > 0 and (action == TAKE or action == CONFIRM or action == ABANDON) then
+          next_key = next_key + 1
+          extra.ban = open_ban(state_of_key[next_key], limit)
+        end
+        if #beneath > 0 then
+          extra.lower = { unpack(state_of_key, next_key + 1, next_key + #beneath) }
+          next_key = next_key + #beneath
+          module('layers')(extra, counters, now_us)
+        end
+        if limit.algorithm.has_note then
+          next_at = next_at + 1
+          extra.note = ARGV[numbers[next_at]]
+        end
+        if action == UNDO then
+          next_at = next_at + 1
+          extra.taken_us = struct.unpack('<d', ARGV[numbers[next_at]])
+        end
+        extras[i] = extra
+      end
+    end
+    return extras, next_at, next_key
+  end
+end

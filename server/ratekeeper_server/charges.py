@@ -1,0 +1,131 @@
+"""What a request asks of its limits, and what each of them answers."""
+
+from collections.abc import Iterable, Sequence
+from enum import Enum, auto
+from typing import Final, TypeAlias
+
+from ratekeeper_server.memo import PLANS, Memo
+from ratekeeper_server.model import Algorithm, Limit, OnFailure
+
+# A charge has one of these actions. lua/extras.lua has the same numbers.
+TAKE: Final = 0  # Spend the cost if the request passes. A cost of 0 only looks.
+REFUND: Final = 1  # Give the cost back.
+FORCE: Final = 2  # Spend the cost, even past the limit.
+REDEEM: Final = 3  # Use up a receipt. If it is gone, the request's other charges are void.
+UNDO: Final = 4  # Give back what was taken at the job's `taken_us`.
+CONFIRM: Final = 5  # A pending cost's request has had its verdict (see lua/ban.lua).
+ABANDON: Final = 6  # A pending cost's request will get no verdict.
+RELEASE: Final = 7  # Give a claim's slots back. The subject is the claim.
+RENEW: Final = 8  # Make a claim last its full length from now.
+
+# An outcome has these flags.
+OVER: Final = 1  # This limit has no room, or the lease or receipt was gone.
+REFUSED: Final = 2  # The request is refused, by this limit or by another.
+NEVER: Final = 4  # The cost is above the limit's size, so no wait will help.
+BANNED: Final = 8
+
+# These are plain tuples because every request makes them. Unpack them by name.
+Charge: TypeAlias = tuple[Limit, bytes, int, int]
+"""A charge is (limit, subject, cost, action). The subject says whose count it is."""
+
+Outcome: TypeAlias = tuple[int, int, int, int, int]
+"""An outcome is (flags, remaining, wait_us, reset_us, delay_us), for one charge.
+
+`wait_us` is the time until the limit has more room: enough for a retry if the charge was denied,
+and otherwise one more unit. `reset_us` is the time until nothing is used. `delay_us` is the time
+that a request which passed must wait for its turn.
+"""
+
+NO_OUTCOME: Final[Outcome] = 0, 0, 0, 0, 0
+
+
+class Kind(Enum):
+    """Says what becomes of some charges when Redis gives no answer."""
+
+    CHECK = auto()  # They are dropped, and `on_failure` may decide.
+    RELEASE = auto()  # They are sent again, even if they may have run, since that is harmless.
+    DEBT = auto()  # They are sent later if they have not run: a late charge or a settlement.
+    ADJUSTMENT = auto()  # They are dropped. What a refund gives back may never have been taken.
+
+
+class Plan:
+    """The limits and actions of a request's charges, without the caller's part in them.
+
+    Most requests share a few plans, so whatever follows from one is worked out only once.
+    """
+
+    __slots__ = (
+        "actions",
+        "enforced",
+        "has_blocks",
+        "has_delays",
+        "has_slots",
+        "kind",
+        "limits",
+        "on_failure",
+        "ones",
+        "unit_costs",
+    )
+
+    def __init__(self, limits: tuple[Limit, ...], actions: tuple[int, ...]) -> None:
+        self.limits, self.actions = limits, actions
+        self.unit_costs = tuple([limit.fixed_cost or 1 for limit in limits])
+        # Costs that are this very tuple are all takes of 1, which the tally then need not check.
+        self.ones = self.unit_costs if set(self.unit_costs) == {1} and not any(actions) else None
+        algorithms = [limit.algorithm for limit in limits]
+        self.has_slots = Algorithm.semaphore in algorithms
+        self.has_delays = Algorithm.leaky_bucket in algorithms
+        self.has_blocks = any([limit.blocked_until for limit in limits])  # noqa: C419 (faster)
+        enforced = [
+            position
+            for position, limit in enumerate(limits)
+            if not limit.shadow and limit.algorithm is not Algorithm.receipt
+        ]
+        # These are the positions of the limits that can refuse, or None if all can.
+        self.enforced = None if len(enforced) == len(limits) else enforced
+        self.kind = _kind(set(actions))
+        policies = [limits[position].on_failure for position in enforced]
+        self.on_failure = (
+            OnFailure.error if any(actions) else max(policies, default=OnFailure.allow)
+        )
+
+    def costs(self, stated: int) -> Sequence[int]:
+        """Return what each limit takes from a request that states this cost."""
+        if stated == 1:
+            return self.unit_costs
+        return [limit.fixed_cost or stated for limit in self.limits]
+
+
+def _kind(actions: set[int]) -> Kind:
+    if TAKE in actions:
+        return Kind.CHECK
+    if actions == {RELEASE}:
+        return Kind.RELEASE
+    return Kind.DEBT if actions == {FORCE} or REDEEM in actions else Kind.ADJUSTMENT
+
+
+Charges: TypeAlias = tuple[Plan, Sequence[bytes], Sequence[int]]
+"""A request's charges by column: (plan, subjects, costs)."""
+
+_plans: Final = Memo[tuple[tuple[Limit, ...], tuple[int, ...]], Plan](PLANS)
+
+
+def plan_of(limits: tuple[Limit, ...], actions: tuple[int, ...] = ()) -> Plan:
+    """Return the plan for these limits. Without actions, each is a take."""
+    key = limits, actions or (TAKE,) * len(limits)
+    return _plans.get(key) or _plans.keep(key, Plan(*key), 400 + 32 * len(limits))
+
+
+NO_CHARGES: Final[Charges] = plan_of(()), (), ()
+
+
+def by_column(charges: Iterable[Charge]) -> Charges:
+    if columns := list(zip(*charges, strict=True)):
+        limits, subjects, costs, actions = columns
+        return plan_of(limits, actions), subjects, costs
+    return NO_CHARGES
+
+
+def one_by_one(charges: Charges) -> list[Charge]:
+    plan, subjects, costs = charges
+    return list(zip(plan.limits, subjects, costs, plan.actions, strict=True))

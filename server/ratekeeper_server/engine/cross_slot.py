@@ -1,0 +1,181 @@
+"""Requests that need several script calls, since on Redis Cluster one call sees one hash tag.
+
+Such a request takes from each tag, and gives back if any refuses. For that moment others may be
+refused too readily, but none is ever admitted too readily, and none is banned (see lua/ban.lua).
+"""
+
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Final, Protocol, TypeAlias
+
+from ratekeeper_server.charges import (
+    ABANDON,
+    CONFIRM,
+    NO_OUTCOME,
+    OVER,
+    REDEEM,
+    REFUSED,
+    TAKE,
+    UNDO,
+    Charge,
+    Outcome,
+    Plan,
+    by_column,
+    one_by_one,
+)
+from ratekeeper_server.engine.job import Backend, Job, release_claims
+from ratekeeper_server.model import Algorithm, Limit, OnFailure
+from ratekeeper_server.store.script import Script
+
+Home: TypeAlias = tuple[int, bytes]
+"""Charges with the same home can be in one script call. A home is a hash tag and, while that tag
+migrates, a key."""
+
+_RECEIPT: Final = Algorithm.receipt
+
+
+class Shards(Backend, Protocol):
+    """A cluster, as far as a cross-slot request needs it."""
+
+    def submit_to(self, tag: int, job: Job) -> None:
+        """Send a job to this hash tag's shard, without splitting it."""
+
+
+def has_receipt(plan: Plan) -> bool:
+    return plan.actions[0] == REDEEM or plan.limits[-1].algorithm is _RECEIPT
+
+
+@lru_cache(maxsize=4096)
+def _in_a_part(limit: Limit) -> Limit:
+    """Return the limit as a part meets it, before the other parts' answers are known."""
+    if limit.quota:  # Whether a quota refuses depends on the other parts, so each only reports.
+        limit = replace(limit, quota=False, shadow=True)
+    return replace(limit, provisional=True) if limit.block_us else limit
+
+
+@dataclass(slots=True)
+class _Part:
+    """The charges of a request that have one home."""
+
+    tag: int
+    charges: dict[int, Charge] = field(default_factory=dict)  # They are by place in the request.
+    job: Job | None = None  # It is set if the part passed, and so took its costs.
+    outcomes: list[Outcome] = field(default_factory=list)
+
+
+class CrossSlotRequest:
+    """Sends a job's parts to their shards, and gives its listener one result."""
+
+    def __init__(self, shards: Shards, script: Script, job: Job, homes: list[Home]) -> None:
+        self._shards, self._job = shards, job
+        self._charges = one_by_one(job.charges)
+        self._is_refused = False
+        self._failure = ""
+        parts: dict[Home, _Part] = {}
+        for position, (limit, subject, cost, action) in enumerate(self._charges):
+            if limit.algorithm is not _RECEIPT:
+                home = homes[position]
+                part = parts[home] = parts.get(home) or _Part(home[0])
+                if limit.quota or limit.block_us:
+                    limit = _in_a_part(limit)
+                part.charges[position] = limit, subject, cost, action
+        self._parts = list(parts.values())
+        self._awaited = len(parts)
+        if has_receipt(job.charges[0]):
+            self._copy_receipt(script)
+
+    def _copy_receipt(self, script: Script) -> None:
+        """Give each part its own, so that it is settled once and by its own shard's clock."""
+        position = 0 if self._charges[0][3] == REDEEM else len(self._charges) - 1
+        for part in self._parts:
+            if any(limit.follows_cost for limit, _, _, _ in part.charges.values()):
+                own = script.moved_to(self._charges[position], part.tag)
+                part.charges = dict(sorted({**part.charges, position: own}.items()))
+
+    def start(self) -> None:
+        request = self._job
+        for part in self._parts:
+            job = Job(by_column(part.charges.values()), self, part)
+            job.submitted, job.deadline = request.submitted, request.deadline
+            job.lease_us, job.max_delay_us = request.lease_us, request.max_delay_us
+            job.taken_us = request.taken_us
+            self._shards.submit_to(part.tag, job)
+
+    def decided(self, job: Job, outcomes: list[Outcome]) -> None:
+        part, job.context = job.context, None  # A cycle would wait for the collector.
+        part.outcomes = outcomes
+        if outcomes[0][0] & REFUSED:
+            self._is_refused = True
+        else:
+            part.job = job
+        self._part_ended()
+
+    def failed(self, job: Job, reason: str) -> None:
+        self._failure = reason
+        self._part_ended()
+
+    def _part_ended(self) -> None:
+        self._awaited -= 1
+        if self._awaited:
+            return
+        job, outcomes = self._job, self._joined_outcomes()
+        # A refusal stands, whatever a silent shard would have said.
+        is_refused = self._is_refused or self._are_all_quotas_over(outcomes)
+        has_failed = bool(self._failure) and not is_refused
+        must_undo = is_refused or (has_failed and job.charges[0].on_failure is OnFailure.deny)
+        is_heard = job.listener and not (is_refused or has_failed)
+        for part in self._parts:
+            if part.job:
+                job.taken_us = part.job.taken_us
+                if not is_heard:
+                    release_claims(self._shards, part.job.claims)
+                elif part.job.claims:
+                    job.claims = (job.claims or []) + part.job.claims
+                ending = ABANDON if has_failed else CONFIRM
+                self._follow_up(part, part.job.taken_us, outcomes, must_undo, ending)
+        if has_failed:
+            job.fail(self._failure)
+        elif listener := job.listener:
+            job.listener = None
+            if is_refused:
+                outcomes = [(each[0] | REFUSED, *each[1:]) for each in outcomes]
+            listener.decided(job, outcomes)
+
+    def _joined_outcomes(self) -> list[Outcome]:
+        """Return one for each charge. A receipt counts as redeemed if any of its copies was."""
+        found: dict[int, Outcome] = {}
+        for part in self._parts:
+            for position, outcome in zip(part.charges, part.outcomes, strict=False):
+                found[position] = min(outcome, found.get(position, outcome))
+        return [found.get(position, NO_OUTCOME) for position in range(len(self._charges))]
+
+    def _are_all_quotas_over(self, outcomes: list[Outcome]) -> bool:
+        quotas = [
+            outcome[0] & OVER and not limit.shadow
+            for limit, outcome in zip(self._job.charges[0].limits, outcomes, strict=True)
+            if limit.quota
+        ]
+        return bool(quotas) and all(quotas)
+
+    def _follow_up(
+        self, part: _Part, taken_us: int, outcomes: list[Outcome], must_undo: bool, ending: int
+    ) -> None:
+        """Give a part's costs back if need be, and end those that are pending."""
+        charges: list[Charge] = []
+        for position, (limit, subject, cost, action) in part.charges.items():
+            flags, left, _, reset_us, _ = outcomes[position]
+            if action != TAKE or flags & OVER:
+                continue
+            if must_undo:
+                is_kept = limit.count_denied or not cost
+                outcomes[position] = flags, left if is_kept else left + cost, 0, reset_us, 0
+                if limit.algorithm is _RECEIPT:
+                    charges.append((limit, subject, 0, REDEEM))
+                elif not is_kept and limit.algorithm is not Algorithm.semaphore:
+                    charges.append((limit, subject, cost, UNDO))
+            if limit.provisional and cost:
+                charges.append((limit, subject, cost, ending))
+        if charges:
+            job = Job(by_column(charges))
+            job.taken_us = taken_us
+            self._shards.submit_to(part.tag, job)

@@ -1,0 +1,65 @@
+"""What a front end gives the limiter."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from math import inf
+from typing import Protocol
+
+from ratekeeper_server.limiter.verdict import Verdict
+from ratekeeper_server.model import SECOND_US, Limit
+from ratekeeper_server.rules.matching.matcher import Decoder, DescriptorRule
+
+
+class Replier(Protocol):
+    """Takes a request's answer back to its caller. It gets one `reply` or one `fail`."""
+
+    def reply(self, verdict: Verdict) -> bool:
+        """Send the verdict, and return whether the caller was still there."""
+
+    def fail(self, reason: str) -> None:
+        """Say that there is no verdict. The request may or may not have been counted."""
+
+    def if_unheard(self, undo: Callable[[], object]) -> None:
+        """After `reply`, call `undo` if it turns out that the caller had left."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Abilities:
+    """What one kind of caller can do, and so how its requests are treated."""
+
+    name: str = ""  # A notice about its set-up calls it this. Without a name, it causes none.
+    can_release: bool = True  # If it cannot, it only looks at concurrency limits.
+    lease_us: int = 600 * SECOND_US  # This is long, because a gateway cannot renew a lease.
+    can_wait: bool = False  # It waits for its turn itself. For the others, the reply is delayed.
+    keeps_order: bool = True  # Its attributes can be read as a descriptor's entries.
+    needs_domain: bool = True  # If it does not, a request for an unknown domain passes.
+
+
+class Request:
+    """One request to be decided. The fields that few requests have are set after it is made."""
+
+    is_look = False  # It spends nothing, not even a limit's fixed cost.
+    inline_limit: Limit | None = None  # This takes the place of the domain's rules.
+    max_delay_us = inf  # A caller that can wait for its turn will wait this long.
+    restated: bytes | None = None  # If it wants a receipt, that must carry these bytes.
+    stub = b""  # The limiter sets this start of the receipt.
+
+    def __init__(
+        self,
+        abilities: Abilities,
+        replier: Replier,
+        domain: bytes,
+        parts: Sequence[Hashable],
+        decode: Decoder | None = None,
+        cost: int = 1,
+        timeout: float = inf,
+    ) -> None:
+        """The parts are attributes or, with a decoder for them, descriptors."""
+        self.abilities = abilities
+        self.replier = replier
+        self.domain = domain
+        self.parts = parts
+        self.decode = decode
+        self.cost = cost
+        self.timeout = timeout
+        self.rules: Sequence[DescriptorRule] | None = None  # The limiter sets these.

@@ -1,0 +1,95 @@
+"""What the limiter has decided since it was last asked. A request only adds to plain numbers."""
+
+from collections import Counter
+from typing import Final
+
+from ratekeeper_server.charges import FORCE, OVER, REFUSED, TAKE, Charges, Outcome, Plan
+from ratekeeper_server.model import Limit
+
+_CALLER_BYTES: Final = 256 << 10
+
+
+class Row:
+    """One limit's results. Each request adds to one of the first five."""
+
+    __slots__ = ("allowed", "hits", "near", "near_below", "other", "refused", "shadow")
+
+    def __init__(self, limit: Limit) -> None:
+        self.allowed = 0
+        self.near = 0  # These were allowed, with over 80% in use.
+        self.refused = 0
+        self.shadow = 0  # These would have been refused.
+        self.other = 0  # These were refused by another limit.
+        self.hits = [0, 0, 0]  # This is cost beyond 1 each: within, near and over the limit.
+        self.near_below = limit.size - limit.size * 4 // 5
+
+
+class Tally:
+    """Counts verdicts for the metrics, the log and the dashboard."""
+
+    def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
+        self.requests = 0  # These needed Redis.
+        self.unmatched = 0
+        self.events: Counter[str] = Counter()  # These are the rarer ones.
+        self.rows: dict[Limit, Row] = {}
+        self._rows_by_plan: dict[Plan, list[Row]] = {}
+        # Under a flood this fills up, but those who are refused most tend to get in first.
+        self.refused: dict[tuple[Limit, bytes], int] = {}
+        self._room = _CALLER_BYTES
+
+    def take(self) -> "Tally":
+        """Hand the counts over, and start again."""
+        taken = Tally()
+        for name in "requests", "unmatched", "events", "rows", "refused":
+            setattr(taken, name, getattr(self, name))
+        self._clear()
+        return taken
+
+    def record(self, charges: Charges, outcomes: list[Outcome]) -> None:
+        plan, subjects, costs = charges
+        rows = self._rows_by_plan.get(plan) or self._rows_of(plan)
+        if costs is not plan.ones:
+            self._record_hits(rows, charges, outcomes)
+        position = -1
+        for row in rows:
+            position += 1
+            flags, left, _, _, _ = outcomes[position]
+            if plan.actions[position]:
+                continue
+            if not flags:
+                if left < row.near_below:
+                    row.near += 1
+                else:
+                    row.allowed += 1
+            elif not flags & OVER:
+                row.other += 1
+            elif plan.limits[position].shadow or not flags & REFUSED:
+                row.shadow += 1
+            else:
+                row.refused += 1
+                self._record_caller(plan.limits[position], subjects[position])
+
+    def _rows_of(self, plan: Plan) -> list[Row]:
+        for limit in plan.limits:
+            if limit not in self.rows:
+                self.rows[limit] = Row(limit)
+        rows = self._rows_by_plan[plan] = [self.rows[limit] for limit in plan.limits]
+        return rows
+
+    def _record_hits(self, rows: list[Row], charges: Charges, outcomes: list[Outcome]) -> None:
+        plan, _, costs = charges
+        for row, action, cost, outcome in zip(rows, plan.actions, costs, outcomes, strict=True):
+            if action in (TAKE, FORCE):
+                flags, left, _, _, _ = outcome
+                row.hits[2 if flags & OVER else left < row.near_below] += cost - (action == TAKE)
+
+    def _record_caller(self, limit: Limit, subject: bytes) -> None:
+        caller = limit, subject
+        if caller in self.refused:
+            self.refused[caller] += 1
+        elif self._room > 0:
+            self._room -= 200 + len(subject)
+            self.refused[caller] = 1

@@ -1,0 +1,76 @@
+"""What both rule forms have in common: a request goes in, and its charges come out."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, NamedTuple, Protocol, TypeAlias
+
+from ratekeeper_server.charges import TAKE, Charges
+from ratekeeper_server.model import Limit
+from ratekeeper_server.rules.values.attributes import Pair
+from ratekeeper_server.rules.values.conditions import Privilege
+
+Bucket: TypeAlias = tuple[Limit, bytes]
+"""A bucket is a limit, and the subject whose count it is."""
+
+
+class Terms(NamedTuple):
+    """What a descriptor says about its own charge."""
+
+    action: int = TAKE
+    cost: int | None = None  # Without one, the request's cost applies.
+    rate: tuple[int, int] | None = None  # This count and period take the place of the rules.
+
+
+Descriptor: TypeAlias = tuple[tuple[Pair, ...], Terms | None]
+"""A descriptor is its entries, and its terms if it states any."""
+
+Decoder: TypeAlias = Callable[[Any], Descriptor]
+"""A decoder reads a descriptor as it was sent. It is called only for those not seen before."""
+
+
+def plain_descriptor(entries: tuple[Pair, ...]) -> Descriptor:
+    """Decode a descriptor that is given as its entries."""
+    return entries, None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class DescriptorRule:
+    """What a rule file with `descriptors` says of one descriptor."""
+
+    limit: Limit | None = None
+    unlimited: bool = False
+    replaces: tuple[str, ...] = ()
+    metadata: dict[str, Any] = field(default_factory=dict)
+    # This says who may use the reserve, and has the rule that includes it.
+    reserve: "tuple[Privilege, DescriptorRule] | None" = None
+
+
+NO_RULE: Final = DescriptorRule()
+
+Match: TypeAlias = tuple[Charges, Sequence[DescriptorRule] | None]
+"""A match is a request's charges and, if descriptors are judged one by one, the rule of each."""
+
+
+class Denied(Exception):
+    """The access list refuses the client."""
+
+
+class TooLarge(Exception):
+    """The request has more than this. It gets a refusal, since a gateway lets errors through."""
+
+
+class Matcher(Protocol):
+    """One domain's rules."""
+
+    limits: list[Limit]
+
+    def match(
+        self, parts: Sequence[Hashable], decode: Decoder | None, cost: int, may_deny: bool = True
+    ) -> Match:
+        """Find a request's charges. Raises Denied or TooLarge.
+
+        With a decoder, the parts are descriptors. Without one, they are attributes, each a pair.
+        """
+
+    def owned_by(self, pairs: list[Pair], name: str | None) -> Iterator[Bucket]:
+        """Find the buckets that an operator means by these attributes, in all limits or one."""
