@@ -63,6 +63,14 @@ class Connection(asyncio.Protocol):
         self._ageing = self._listener.loop.call_later(AGE_GRACE_SECONDS, self.abort)
         self.retire()
 
+    def eof_received(self) -> None:
+        """Give the caller up now, since the loop reports the loss only in its next turn.
+
+        An answer in between would count as heard, and the slots of its lease would stay taken.
+        """
+        if not self.transport.get_write_buffer_size():
+            self.connection_lost(None)
+
     def connection_lost(self, error: Exception | None) -> None:
         self._listener.connections.pop(self, None)
         self._listener.newcomers.pop(self, None)
