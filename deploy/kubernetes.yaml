@@ -1,4 +1,5 @@
 # Build the image from the Dockerfile and push it, then set `image` and the Secret's URL below.
+# kubernetes-envoy.yaml has a gateway for these pods.
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: ratekeeper-rules}

@@ -10,7 +10,8 @@ from harness.processes import ROOT, child, free_port, is_listening
 
 _NGINX = """
 daemon off; master_process off; pid nginx.pid; error_log stderr;
-events {}
+worker_rlimit_nofile 16384;
+events { worker_connections 16000; }
 http {
   access_log access.log;
   client_body_temp_path .; proxy_temp_path .;
@@ -27,6 +28,11 @@ _ARGUMENTS = {
     " --global.checknewversion=false --global.sendanonymoususage=false --log.level=DEBUG",
 }
 _READY = {"envoy": "starting workers", "traefik": "Configuration received"}
+
+
+def with_second_instance(text: str) -> str:
+    """Turn on an example's lines for a second instance: HTTP on 8090, gRPC 8091, SPOE 8092."""
+    return text.replace("# For a second instance: ", "")
 
 
 @contextmanager

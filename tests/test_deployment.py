@@ -6,14 +6,17 @@ import re
 import shutil
 import subprocess
 import sys
+from contextlib import closing
 
 import httpx
 import pytest
 import yaml
 
+from harness.gateways import gateway
 from harness.processes import ROOT, child, free_port, is_listening
 from harness.servers import ratekeeper
 from ratekeeper_server.store.embedded import find_server
+from tests.application import Application
 from tests.calls import passes
 from tests.docs import code_blocks
 
@@ -124,6 +127,53 @@ def test_the_compose_files_commands_as_local_processes(compose, program, tmp_pat
         loop[2:].replace("10000", str(ports["envoy"])), shell=True, text=True
     )
     assert printed.split() == expected.split() == ["200"] * 5 + ["429"] * 2
+
+
+def kubernetes_envoy():
+    config_map, _, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes-envoy.yaml").read_text())
+    return config_map["data"]["envoy.yaml"]
+
+
+def safeguards(text):
+    """The settings of an Envoy configuration that keep limits shut in floods and outages."""
+    resources = yaml.safe_load(text)["static_resources"]
+    manager = resources["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
+    bound, limit, _ = (each["typed_config"] for each in manager["http_filters"])
+    [cluster] = [each for each in resources["clusters"] if each["name"] == "ratekeeper"]
+    of_limit = "timeout", "rate_limit_service", "rate_limited_as_resource_exhausted"
+    of_cluster = "connect_timeout", "circuit_breakers", "health_checks", "common_lb_config"
+    return [
+        manager["http2_protocol_options"],
+        bound,
+        *(limit[name] for name in of_limit),
+        *(cluster[name] for name in (*of_cluster, "typed_extension_protocol_options")),
+    ]
+
+
+def test_every_envoy_configuration_has_the_same_safeguards():
+    expected = safeguards((ROOT / "examples/envoy/envoy.yaml").read_text())
+
+    for path in "examples/envoy/envoy-descriptors.yaml", "deploy/compose/envoy.yaml":
+        assert safeguards((ROOT / path).read_text()) == expected
+    assert safeguards(kubernetes_envoy()) == expected
+
+
+def test_the_manifests_envoy_limits_logins_and_counts_preflights_by_address(
+    serve, program, tmp_path, stack
+):
+    config = re.sub(
+        r"address: (app|ratekeeper|0\.0\.0\.0),", "address: 127.0.0.1,", kubernetes_envoy()
+    )
+    app = stack.enter_context(closing(Application()))
+    ports = {9000: app.server_port, 8081: serve(ROOT / "examples/rules/shop.yaml").grpc_port}
+    url = stack.enter_context(gateway(program("envoy"), tmp_path, ports, lambda _: config))
+
+    def preflight(address):
+        with httpx.Client(transport=httpx.HTTPTransport(local_address=address)) as http:
+            return http.options(f"{url}/api/items").headers["ratelimit"].split(";")[1]
+
+    assert [httpx.get(f"{url}/login").status_code for _ in range(7)] == [200] * 5 + [429] * 2
+    assert [preflight(f"127.0.0.{n}") for n in range(2, 6)] == ["r=19"] * 4
 
 
 def test_the_manifests_rules_and_probes(serve):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from types import SimpleNamespace
 
+import grpc
 import httpx
 import pytest
 
@@ -36,6 +37,20 @@ def test_five_of_seven_logins_pass_over_two_instances(shop):
     assert replies[0].headers["x-ratelimit-limit"] == '5, 5;w=60;name="login"'
     assert 1 <= int(replies[-1].headers["retry-after"]) <= 60
     assert sorted(metric(each, "requests_total") for each in shop.instances) == [3, 4]
+
+
+def test_other_spellings_take_the_login_route(shop):
+    paths = [b"/login"] * 5 + [
+        b"/LOGIN",
+        b"//login",
+        b"/%6cogin",
+        b"/x/..%2Flogin",
+        b"/x/%2e%2e/login",
+    ]
+    urls = [shop.http.base_url.copy_with(raw_path=each) for each in paths]
+    replies = [shop.http.post(each, follow_redirects=True) for each in urls]
+
+    assert [each.status_code for each in replies] == [200] * 5 + [429] * 5
 
 
 def test_a_header_that_is_not_utf8_is_counted_like_any_other(shop):
@@ -73,6 +88,7 @@ domain: shop
 limits:
   - {name: fleet, when: {path: /work}, concurrency: 2, reserve: {share: 50%, when: {method: POST}}}
   - {name: tokens, when: {budget: llm}, rate: 1000/d}
+  - {name: calls, when: {path: /shop.Orders/*}, rate: 0/d}
 """
 
 
@@ -94,6 +110,17 @@ def test_load_is_shed_with_503_while_critical_requests_get_in(front):
         wait_until(lambda: app.waiting)
         assert [http.get("/work").status_code, http.post("/work").status_code] == [503, 200]
         app.proceed.set()
+
+
+def test_a_refused_grpc_caller_gets_resource_exhausted(front):
+    http, _ = front()
+    with (
+        grpc.insecure_channel(f"127.0.0.1:{http.base_url.port}") as channel,
+        pytest.raises(grpc.RpcError) as refused,
+    ):
+        channel.unary_unary("/shop.Orders/Place")(b"", timeout=10)
+
+    assert refused.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 def test_a_budget_is_looked_at_first_and_charged_when_the_stream_ends(front):

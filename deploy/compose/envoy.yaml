@@ -9,25 +9,48 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: shop
                 use_remote_address: true
+                http2_protocol_options: {max_concurrent_streams: 100}
                 route_config:
                   virtual_hosts:
                     - name: shop
                       domains: ["*"]
                       routes: [{match: {prefix: /}, route: {cluster: app}}]
                 http_filters:
+                  # Past this many open requests, Envoy answers 503. Otherwise a flood's checks would
+                  # time out, and go in unchecked. An equal minimum and maximum make the bound fixed.
+                  - name: envoy.filters.http.adaptive_concurrency
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.adaptive_concurrency.v3.AdaptiveConcurrency
+                      gradient_controller_config:
+                        concurrency_limit_params: {max_concurrency_limit: 20000, concurrency_update_interval: 1s}
+                        min_rtt_calc_params: {min_concurrency: 20000, interval: 60s}
                   - name: envoy.filters.http.ratelimit
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
                       domain: shop
                       timeout: 6s # a leaky bucket holds a request for up to 80% of this
                       failure_mode_deny: false # true refuses requests that got no verdict
+                      rate_limited_as_resource_exhausted: true # gRPC callers would retry UNAVAILABLE
                       rate_limit_service:
                         transport_api_version: V3
-                        grpc_service: {envoy_grpc: {cluster_name: ratekeeper}}
+                        grpc_service:
+                          envoy_grpc: {cluster_name: ratekeeper}
+                          # A call that was cut off goes to another instance, since counting a
+                          # request twice is better than not at all.
+                          retry_policy:
+                            retry_on: connect-failure,refused-stream,reset
+                            num_retries: 3
+                            # Envoy also takes `max_interval` as each try's timeout, so keep it above `timeout`.
+                            retry_back_off: {base_interval: 0.01s, max_interval: 60s}
+                            host_selection_retry_max_attempts: 5
+                            retry_host_predicate:
+                              - name: envoy.retry_host_predicates.previous_hosts
+                                typed_config: {"@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate}
                       # Envoy drops a descriptor if one of its headers is missing, so each
                       # attribute has its own. Add one for each header that your rules name.
                       rate_limits:
                         - actions: [{remote_address: {}}]
+                        - actions: [{request_headers: {header_name: ":method", descriptor_key: method}}]
                         - actions: [{request_headers: {header_name: ":path", descriptor_key: path}}]
                         - actions: # with every value, if it is repeated
                             - extension:
@@ -55,10 +78,26 @@ static_resources:
     - name: ratekeeper
       type: STRICT_DNS
       dns_lookup_family: V4_ONLY
+      connect_timeout: 4s
+      # A call past one of these bounds fails, and its request goes in unchecked. So they are out of
+      # reach, and the bound is the first HTTP filter's, which refuses the end user.
+      circuit_breakers:
+        thresholds: [{max_requests: 1000000000, max_pending_requests: 1000000000, max_retries: 1000000000}]
+      health_checks:
+        - {grpc_health_check: {}, timeout: 1s, interval: 1s, no_traffic_interval: 1s, unhealthy_threshold: 1, healthy_threshold: 1}
+      # Envoy asks instances that have failed their health check only when all have.
+      common_lb_config: {healthy_panic_threshold: {value: 1}}
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
-          explicit_http_config: {http2_protocol_options: {}}
+          explicit_http_config:
+            http2_protocol_options:
+              # A failed health check leaves open calls waiting. An unanswered ping ends them
+              # early enough for another instance to answer.
+              connection_keepalive: {interval: 0.5s, timeout: 2s}
+              # Envoy would take its own backlog of frames for an attack, and close the connection.
+              max_outbound_frames: 1000000000
+              max_outbound_control_frames: 1000000000
       load_assignment:
         cluster_name: ratekeeper
         endpoints:
