@@ -43,7 +43,7 @@ class Endpoint:
         self._address, self._target = address, target
         self._has_ever_answered = False
         self._silences = 0
-        self._silent_at = self._failed_at = -inf
+        self._silent_at = self._failed_at = self._renewed_at = -inf
         self._lock = threading.Lock()
 
     def read(self, get: Callable[[], bytes], parse: Callable[[bytes], T], began: float) -> T:
@@ -88,8 +88,10 @@ class Endpoint:
 
         Any answer closes the breaker, but only a verdict ends the suspicion.
         """
-        # After silence the old channel may be stuck connecting, or have stale addresses.
-        is_fresh = self.is_away or self._silences > 0
+        # After silence the old channel may be stuck connecting, have stale addresses, or take turns
+        # with a frozen instance. A new one uses only the instances that greet it.
+        began = monotonic()
+        is_fresh = self.is_away or self._silent_at > self._renewed_at
         channels = Channels(self._address, self._target) if is_fresh else self.channels
         timeout = max(self._target.timeout, PROBE_TIMEOUT)
         try:
@@ -106,7 +108,7 @@ class Endpoint:
         with self._lock:
             if self.is_away:
                 log.info("Ratekeeper at %s answers again", self._address)
-            self.channels, self._silences = channels, 0
+            self.channels, self._silences, self._renewed_at = channels, 0, began
             self.is_away, self.is_suspect = False, not is_sound
         return is_sound
 

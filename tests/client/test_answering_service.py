@@ -13,7 +13,7 @@ from harness.processes import wait_until
 from harness.servers import RATEKEEPER
 from harness.topologies import cluster
 from ratekeeper import AsyncClient, Client, Reason
-from tests.calls import check
+from tests.calls import check, metric
 
 RULES = """
 domain: test
@@ -118,6 +118,19 @@ def test_a_frozen_instance_costs_one_verdict(connect, serve, stack):
     freeze(frozen, stack)
 
     assert tally([limiter.check({"user": n}) for n in range(20)]) == (20, 1)
+
+
+def test_a_frozen_instance_behind_a_shared_name_is_left_out(serve, stack):
+    frozen, sound = serve(RULES), serve(RULES)
+    # One target with several addresses is what a DNS name comes to.
+    limiter = Client([f"ipv4:{frozen.grpc},{sound.grpc}"], domain="test", timeout=1)
+    (endpoint,) = stack.enter_context(limiter)._connected().transport._endpoints
+    wait_until(lambda: limiter.check(KIM, cost=0) and metric(frozen, "requests_total"))
+    freeze(frozen, stack)
+    wait_until(lambda: limiter.check(KIM, cost=0).degraded)
+    wait_until(lambda: not endpoint.is_suspect)
+
+    assert tally([limiter.check({"user": n}) for n in range(20)]) == (20, 0)
 
 
 def test_a_burst_of_tasks_is_decided_by_the_service(service):
