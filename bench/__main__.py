@@ -17,7 +17,6 @@ from bench import (
     memory,
     middleware,
     overload,
-    realistic,
     replay,
     shapes,
     tags,
@@ -27,7 +26,7 @@ from bench.rig import Rig
 from harness.servers import local_redis
 
 PARTS = (
-    *("realistic", "versus", "algorithms", "large-rules", "client", "gateways"),
+    *("versus", "algorithms", "large-rules", "client", "gateways"),
     *("shapes", "behind-envoy", "middleware", "commands"),
     *("cluster", "overload", "memory", "tags"),
     "replay",
@@ -39,7 +38,6 @@ BINARY = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pa
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--peer", type=BINARY, help="The binary of envoyproxy/ratelimit.")
 @click.option("--limitador", type=BINARY, help="The binary of Limitador.")
-@click.option("--earlier", metavar="COMMIT", help="An earlier Ratekeeper to compare with.")
 @click.option("--plot", type=click.Path(path_type=Path), help="Where to draw the comparison.")
 @click.option("--calls", type=click.IntRange(1000, 2_000_000), default=100_000, help="In each run.")
 @click.option("--rounds", type=click.IntRange(1, 20), default=3, help="The median is shown.")
@@ -47,7 +45,6 @@ def main(
     parts: tuple[str, ...],
     peer: Path | None,
     limitador: Path | None,
-    earlier: str | None,
     plot: Path | None,
     calls: int,
     rounds: int,
@@ -62,7 +59,6 @@ def main(
         )
         print(f"Python {platform.python_version()}, {redis}, {platform.machine()}")
         runs = {
-            "realistic": lambda: realistic.run(rig, peer, earlier, calls, rounds),
             "versus": lambda: versus.run(rig, peer, limitador, calls, rounds, plot),
             "algorithms": lambda: algorithms.run(rig, calls, rounds),
             "large-rules": lambda: large_rules.run(rig, calls, rounds),

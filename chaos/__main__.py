@@ -1,4 +1,4 @@
-"""Runs the scenarios, prints a table, and exits with 1 on any violation."""
+"""Runs the scenarios, prints a table for each family, and exits with 1 on any violation."""
 
 import argparse
 import os
@@ -10,10 +10,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from chaos import changes, failovers, flood, kills, misuse, outages, sabotage
 from chaos.forms import FULL, SHORT, Form
+from chaos.sites import trial as sites
+from chaos.sites.entrances import ENTRANCES
+from chaos.table import Row, print_table
 from chaos.trial import Result, Trial
 from ratekeeper_server.store.embedded import find_server
 
@@ -50,7 +54,7 @@ _HEADINGS = [
 ]
 
 
-def _run(scenario: Scenario, form: Form, folder: Path, binary: str) -> Result:
+def _run(scenario: Scenario, form: Form, folder: Path, binary: str) -> Row:
     folder /= scenario.__name__
     folder.mkdir()
     trial = Trial(form, folder, binary, ExitStack())
@@ -60,54 +64,53 @@ def _run(scenario: Scenario, form: Form, folder: Path, binary: str) -> Result:
             trial.judge()
     except Exception:  # the other scenarios still have something to say
         trial.result.violations.append(traceback.format_exc())
-    return trial.result
+    return _row(scenario, trial.result)
 
 
-def _cells(scenario: Scenario, result: Result) -> list[str]:
+def _row(scenario: Scenario, result: Result) -> Row:
     found = result.findings
     notes = list(result.notes)
     if result.failed and found.charged_unanswered:
         notes.append(f"counts left by failed calls: {found.charged_unanswered}")
-    return [
-        scenario.__doc__ or scenario.__name__,
-        "**VIOLATED**" if result.violations else "ok",
+    figures = [
         *(f"{n:,}" for n in (result.calls, result.failed, found.over_admitted, found.lost)),
         f"{result.slowest * 1000:.0f} ms",
         "" if result.recovery is None else f"{result.recovery:.2f} s",
         "; ".join(notes),
     ]
-
-
-def _print_row(cells: list[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
+    return Row([scenario.__doc__ or scenario.__name__], figures, result.violations)
 
 
 def main() -> int:
     by_name = {each.__name__: each for each in SCENARIOS}
+    entrance_by_name = {each.name: each for each in ENTRANCES}
+    known = [*by_name, *entrance_by_name]
     parser = argparse.ArgumentParser("python -m chaos", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"only these: {', '.join(by_name)}")
+    parser.add_argument("names", nargs="*", help=f"only these: {', '.join(known)}")
     parser.add_argument("--short", action="store_true", help="brief faults and loose times, for CI")
     parser.add_argument("--server", help="the redis-server or valkey-server to run")
     parser.add_argument("--keep", action="store_true", help="keep the records even if all is well")
     options = parser.parse_args()
-    if unknown := set(options.names) - set(by_name):
+    if unknown := set(options.names) - set(known):
         parser.error(f"no such scenario: {', '.join(sorted(unknown))}")
     binary = shutil.which(options.server or find_server())
     if not binary:
         parser.error(f"no such program: {options.server}")
 
     form, folder = SHORT if options.short else FULL, Path(tempfile.mkdtemp(prefix="chaos-"))
+    names = list(dict.fromkeys(options.names)) or known
+    binary = os.path.abspath(binary)
     violations = []
-    _print_row(_HEADINGS)
-    print("|---" * len(_HEADINGS) + "|")
-    chosen = [by_name[name] for name in dict.fromkeys(options.names)] or SCENARIOS
-    run = partial(_run, form=form, folder=folder, binary=os.path.abspath(binary))
-    with ThreadPoolExecutor(form.at_once) as pool:
-        for scenario, result in zip(chosen, pool.map(run, chosen), strict=True):
-            _print_row(_cells(scenario, result))
-            violations += [f"{scenario.__name__}: {each}" for each in result.violations[:5]]
+    if scenarios := [by_name[name] for name in names if name in by_name]:
+        with ThreadPoolExecutor(form.at_once) as pool:
+            rows = pool.map(partial(_run, form=form, folder=folder, binary=binary), scenarios)
+            violations += print_table(_HEADINGS, rows)
+    if entrances := [entrance_by_name[name] for name in names if name in entrance_by_name]:
+        with ThreadPoolExecutor(form.sites_at_once) as pool:
+            runs = pool.map(partial(sites.run, form=form, folder=folder, binary=binary), entrances)
+            violations += print_table(sites.HEADINGS, chain.from_iterable(runs))
     if violations or options.keep:
-        print("", *violations, f"The verdicts and logs are in {folder}", sep="\n", file=sys.stderr)
+        print(*violations, f"The verdicts and logs are in {folder}", sep="\n", file=sys.stderr)
     else:
         shutil.rmtree(folder)
     return bool(violations)

@@ -21,6 +21,11 @@ class Form:
     flood_rate: int  # keys a second
     flood_memory_mb: int
     misuse_seconds: float
+    sites_at_once: int
+    visits_around: int  # before and after a fault
+    site_outage_seconds: float
+    client_timeout: float  # of the client in a site's application
+    flood_requests: int  # through a site's entrance
 
 
 FULL = Form(
@@ -40,6 +45,11 @@ FULL = Form(
     flood_rate=25_000,
     flood_memory_mb=32,
     misuse_seconds=5,
+    sites_at_once=1,
+    visits_around=300,
+    site_outage_seconds=3,
+    client_timeout=0.1,
+    flood_requests=20_000,
 )
 
 # The same checks of counts. The times are loose, for a machine that is busy with other work.
@@ -60,4 +70,9 @@ SHORT = Form(
     flood_rate=10_000,
     flood_memory_mb=5,
     misuse_seconds=0.5,
+    sites_at_once=3,
+    visits_around=100,
+    site_outage_seconds=1,
+    client_timeout=3,
+    flood_requests=4000,
 )

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any, ClassVar, Protocol
 
 Key = tuple[str, str]
 """A limit's name, and the value that picks its bucket."""
@@ -24,14 +25,25 @@ class Call:
         return self.outcome not in (ADMITTED, REFUSED)
 
 
+class Exchange(Protocol):
+    """A request and its reply, as a dataclass."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @property
+    def sent(self) -> float: ...
+    @property
+    def ended(self) -> float: ...
+
+
 @dataclass(frozen=True)
 class Period:
     start: float
     end: float
 
-    def touches(self, call: Call) -> bool:
+    def touches(self, call: Exchange) -> bool:
         return call.sent <= self.end and call.ended >= self.start
 
 
-def save(calls: Iterable[Call], path: Path) -> None:
+def save(calls: Iterable[Exchange], path: Path) -> None:
     path.write_text("".join(json.dumps(asdict(call)) + "\n" for call in calls))

@@ -1,6 +1,5 @@
 """A request's charges on their way to Redis, and the two ends of that way."""
 
-from collections.abc import Callable
 from math import inf
 from time import monotonic
 from typing import Any, Final, Protocol, final
@@ -26,8 +25,7 @@ class Listener(Protocol):
 class Backend(Protocol):
     """Makes jobs' charges: one Redis, or a cluster."""
 
-    @property
-    def submit(self) -> Callable[["Job"], None]: ...
+    def submit(self, job: "Job") -> None: ...
 
 
 @final

@@ -13,7 +13,6 @@ from ratekeeper_server.frontends import api_reply
 from ratekeeper_server.limiter import (
     Abilities,
     Limiter,
-    Options,
     Replier,
     Request,
     UnknownDomain,
@@ -180,28 +179,17 @@ def _request(check: pb.CheckRequest, replier: Replier, timeout: float) -> Reques
     request = Request(abilities, replier, check.domain.encode(), pairs, None, 1, timeout)
     if check.HasField("cost"):
         request.cost = min(check.cost, MAX_COST)
-    if (
-        check.estimate
-        or not request.cost
-        or check.HasField("limit")
-        or check.HasField("max_delay_ms")
-    ):
-        request.options = _options(check, request.cost)
-    return request
-
-
-def _options(check: pb.CheckRequest, cost: int) -> Options:
-    options = Options(is_look=not (cost or check.estimate))
+        request.is_look = not (request.cost or check.estimate)
     if check.estimate:
-        options.restated = check.SerializeToString()
+        request.restated = check.SerializeToString()
     if check.HasField("max_delay_ms"):
-        options.max_delay_us = check.max_delay_ms * 1000
+        request.max_delay_us = check.max_delay_ms * 1000
     if check.HasField("limit"):
         settings = check.limit.SerializeToString()
         if len(settings) + len(check.domain) > 1000:
             raise _Mistake("the inline limit is over 1,000 bytes")
-        options.inline_limit = _inline_limit(check.domain, settings)
-    return options
+        request.inline_limit = _inline_limit(check.domain, settings)
+    return request
 
 
 @lru_cache(maxsize=4096)
