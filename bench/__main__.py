@@ -17,6 +17,7 @@ from bench import (
     memory,
     middleware,
     overload,
+    realistic,
     replay,
     shapes,
     tags,
@@ -26,7 +27,7 @@ from bench.rig import Rig
 from harness.servers import local_redis
 
 PARTS = (
-    *("versus", "algorithms", "large-rules", "client", "gateways"),
+    *("realistic", "versus", "algorithms", "large-rules", "client", "gateways"),
     *("shapes", "behind-envoy", "middleware", "commands"),
     *("cluster", "overload", "memory", "tags"),
     "replay",
@@ -38,6 +39,7 @@ BINARY = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Pa
 @click.argument("parts", nargs=-1, type=click.Choice(PARTS))
 @click.option("--peer", type=BINARY, help="The binary of envoyproxy/ratelimit.")
 @click.option("--limitador", type=BINARY, help="The binary of Limitador.")
+@click.option("--earlier", metavar="COMMIT", help="An earlier Ratekeeper to compare with.")
 @click.option("--plot", type=click.Path(path_type=Path), help="Where to draw the comparison.")
 @click.option("--calls", type=click.IntRange(1000, 2_000_000), default=100_000, help="In each run.")
 @click.option("--rounds", type=click.IntRange(1, 20), default=3, help="The median is shown.")
@@ -45,6 +47,7 @@ def main(
     parts: tuple[str, ...],
     peer: Path | None,
     limitador: Path | None,
+    earlier: str | None,
     plot: Path | None,
     calls: int,
     rounds: int,
@@ -59,6 +62,7 @@ def main(
         )
         print(f"Python {platform.python_version()}, {redis}, {platform.machine()}")
         runs = {
+            "realistic": lambda: realistic.run(rig, peer, earlier, calls, rounds),
             "versus": lambda: versus.run(rig, peer, limitador, calls, rounds, plot),
             "algorithms": lambda: algorithms.run(rig, calls, rounds),
             "large-rules": lambda: large_rules.run(rig, calls, rounds),

@@ -13,6 +13,7 @@ from redis import Redis
 
 from bench.load import Run
 from harness.processes import child, free_port, is_listening
+from harness.releases import release
 from harness.servers import Service, ratekeeper
 
 
@@ -84,15 +85,19 @@ class Rig:
         return path
 
     @contextmanager
-    def ours(self, rules: str, redis_url: str = "") -> Iterator[Server]:
+    def ours(self, rules: str, redis_url: str = "", commit: str = "") -> Iterator[Server]:
+        """Start Ratekeeper, as it is now or as it was at a commit."""
+        env = release(commit, self.folder) if commit else None
         path = self.folder / f"rules-{free_port()}.yaml"
         path.write_text(rules)
         with ExitStack() as stack:
             with self._on_server_core():
                 service = stack.enter_context(
-                    ratekeeper(self.folder, path, "--redis", redis_url or self.redis_url)
+                    ratekeeper(self.folder, path, "--redis", redis_url or self.redis_url, env=env)
                 )
-            yield Server("Ratekeeper", service.process.pid, service.grpc_port, service)
+            yield Server(
+                f"Ratekeeper {commit}".strip(), service.process.pid, service.grpc_port, service
+            )
 
     @contextmanager
     def peer(self, binary: Path, rules: str, tuning: Mapping[str, str]) -> Iterator[Server]:

@@ -82,8 +82,12 @@ class Traffic:
                 raise AssertionError(f"{server.name} miscounted {counter}")
 
 
+_random = Random(0)
+
+
 def callers(calls: int, distinct: int) -> list[int]:
-    """Every caller in turn, shuffled."""
-    order = [call % distinct for call in range(calls)]
-    Random(0).shuffle(order)
+    """Return each of some callers in turn, shuffled. Another call of this has other callers."""
+    chosen = _random.sample(range(1 << 24), distinct)
+    order = [chosen[call % distinct] for call in range(calls)]
+    _random.shuffle(order)
     return order

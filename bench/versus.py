@@ -1,7 +1,9 @@
 """ShouldRateLimit beside envoyproxy/ratelimit and Limitador."""
 
 import json
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from bench.load import Shape
@@ -45,12 +47,17 @@ TUNINGS = [
 ]
 
 
+def _traffic(calls: int, distinct: int, descriptors: int, limit: int) -> Traffic:
+    return Traffic(callers(calls, distinct), descriptors, limit)
+
+
 class _Contest:
     def __init__(
         self, rig: Rig, ours: Server, tuned: list[Server], others: list[Server], rounds: int
     ) -> None:
         self._rig, self._ours, self._tuned, self._others = rig, ours, tuned, others
         self._rounds = rounds
+        self.excess = 0  # Limitador has admitted this many calls past a limit.
         self.names = [each.name for each in (ours, *tuned[:1], *others)]
 
     def entrants(self, shape: Shape, calls: int, by: str) -> list[Server]:
@@ -65,12 +72,15 @@ class _Contest:
         print(f"{shape.name}: envoyproxy/ratelimit does best with {TUNINGS[best]}", flush=True)
         return [self._ours, self._tuned[best], *self._others]
 
-    def figures(self, servers: list[Server], shape: Shape, traffic: Traffic) -> list[Figures]:
-        # In turns, so that a noisy moment hits all.
-        rounds = [
-            [traffic.measure(self._rig, server, shape) for server in servers]
-            for _ in range(self._rounds)
-        ]
+    def figures(
+        self, servers: list[Server], shape: Shape, make: Callable[[], Traffic]
+    ) -> list[Figures]:
+        """Each round has new callers, or our caches would know them all."""
+        rounds = []
+        for traffic in (make() for _ in range(self._rounds)):
+            # The servers take turns, so that a noisy moment hits all.
+            rounds.append([traffic.measure(self._rig, server, shape) for server in servers])
+            self.excess = max(self.excess, traffic.excess)
         return [median_of(list(runs)) for runs in zip(*rounds, strict=True)]
 
 
@@ -97,11 +107,11 @@ def run(
 
 
 def _throughput(contest: _Contest, calls: int) -> dict[tuple[str, int, int], list[Figures]]:
-    rows, results, excess = [], {}, 0
+    rows, results = [], {}
     for shape in MANY, WIDE:
         servers = contest.entrants(shape, calls // 10, "per_cpu_second")
         for distinct, descriptors in (calls, 1), (calls, 3), (1, 1), (1, 3):
-            traffic = Traffic(callers(calls, distinct), descriptors, LIMIT)
+            traffic = partial(_traffic, calls, distinct, descriptors, LIMIT)
             figures = contest.figures(servers, shape, traffic)
             results[shape.name, distinct, descriptors] = figures
             cells = [each.cost_cell for each in figures]
@@ -109,11 +119,10 @@ def _throughput(contest: _Contest, calls: int) -> dict[tuple[str, int, int], lis
             for position, each in enumerate(figures[1:], 1):
                 cells[position] += f" ({figures[0].per_cpu_second / each.per_cpu_second:.1f}x)"
             rows.append([shape.name, f"{distinct:,}", str(descriptors), *cells])
-            excess = max(excess, traffic.excess)
     header = ["connections x calls", "keys", "descriptors", *contest.names]
     print_table("Server + Redis CPU for each decision, in µs", header, rows)
-    if excess:
-        print(f"\nLimitador admitted up to {excess} calls past the hot key's limit.")
+    if contest.excess:
+        print(f"\nLimitador admitted up to {contest.excess} calls past the hot key's limit.")
     return results
 
 
@@ -123,7 +132,7 @@ def _latency(contest: _Contest, calls: int, peaks: dict[int, float]) -> None:
         paced = Shape(f"{rate / 2:,.0f} a second", 4, 0, rate / 2)
         for shape, by, count in (paced, "p99_us", calls // 4), (LONE, "median_us", calls // 20):
             servers = contest.entrants(shape, count // 4, by)
-            traffic = Traffic(callers(count, count), descriptors, LIMIT)
+            traffic = partial(_traffic, count, count, descriptors, LIMIT)
             results = contest.figures(servers, shape, traffic)
             cells = [f"{each.median_us:,.0f} / {each.p99_us:,.0f}" for each in results]
             rows.append([shape.name, str(descriptors), *cells])
@@ -134,7 +143,7 @@ def _hammered(rig: Rig, peer: Path, calls: int, rounds: int) -> None:
     rules = RULES.replace(str(LIMIT), str(HAMMERED_LIMIT))
     with rig.ours(rules) as ours, rig.peer(peer, rules, {}) as theirs:
         contest = _Contest(rig, ours, [theirs], [], rounds)
-        traffic = Traffic(callers(calls, 1), 1, HAMMERED_LIMIT)
+        traffic = partial(_traffic, calls, 1, 1, HAMMERED_LIMIT)
         rows = []
         for shape in MANY, WIDE:
             first, second = (

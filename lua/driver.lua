@@ -1,5 +1,7 @@
 -- Decides a batch of requests, in order and at one instant. Each key is loaded once and saved once.
 --
+-- sources    gives another file, as a function, by its name; an algorithm's name is its letter
+-- modules    the files that have been loaded, with shared.lua among them
 -- keys       for each request: one for each charge, and then those that extras.lua lists
 -- requests   doubles. For each request: the place of its plan in ARGV, a cost for each charge,
 --            and then the places of the notes that extras.lua lists
@@ -22,7 +24,7 @@
 --   delay(state, ahead, note)           optional: the wait for a turn, and its excess
 --   release(state, note), renew(...)    for leases: return whether the lease was still held
 
-local module, keys, requests, now_us = ...
+local sources, modules, keys, requests, now_us = ...
 local call, unpack_fields = redis.call, struct.unpack
 
 local TAKE = 0
@@ -31,9 +33,15 @@ local MAX_USED = 2 ^ 47
 
 local numbers = { unpack_fields('<' .. string.rep('d', #requests / 8), requests) }
 local limits, plans = {}, {}
-local states, state_of_key = {}, {}
+local states, state_of_key = {}, { unpack(keys) } -- A copy gives the table its size at once.
 local reply, replied = { 0, 0, 0, 0, 0 }, 0
 local needs_of, is_over = { 0 }, { false } -- `judge` leaves these for `apply`, by charge.
+
+-- Redis keeps nothing from one call to the next, so a call loads only the files that it needs.
+local function module(name)
+  modules[name] = modules[name] or sources(name)(modules.shared, module)
+  return modules[name]
+end
 
 local function read_limit(packed)
   local size, block_us, flags, letter, follows, count, period_us, rest = unpack_fields('<ddBc1Bdd', packed)
@@ -42,6 +50,7 @@ local function read_limit(packed)
     packed = packed,
     rest = rest, -- An algorithm's own settings start at this place in `packed`.
     algorithm = algorithm,
+    wait = algorithm.wait,
     size = size,
     count = count,
     period_us = period_us,
@@ -186,7 +195,7 @@ local function apply(plan, at, last_key, extras, refused)
       end
     end
 
-    local wait, size, used = limit.algorithm.wait, limit.size, state.used
+    local wait, size, used = limit.wait, limit.size, state.used
     local flags, left, reset_us = refused and REFUSED or 0, size - used, wait(state, 0, now_us)
     local wait_us, delay_us = 0, 0
     if left < 0 then

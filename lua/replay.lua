@@ -5,14 +5,14 @@
 --                where its keys and its requests end
 -- Reply          the driver's replies, joined
 
-local driver, load_modules = ...
+local driver, sources = ...
 local runs = ARGV[#ARGV]
-local module = load_modules((struct.unpack('<d', runs)))
+local modules = { shared = sources('shared')((struct.unpack('<d', runs))) }
 local replies, last_key, last_byte = {}, 0, 0
 for at = 9, #runs, 24 do
   local now_us, keys_end, bytes_end = struct.unpack('<ddd', runs, at)
   local keys, requests = { unpack(KEYS, last_key + 1, keys_end) }, string.sub(ARGV[1], last_byte + 1, bytes_end)
-  replies[#replies + 1] = driver(module, keys, requests, now_us)
+  replies[#replies + 1] = driver(sources, modules, keys, requests, now_us)
   last_key, last_byte = keys_end, bytes_end
 end
 return table.concat(replies)

@@ -84,7 +84,10 @@ local function wait(state, level)
     return 0
   end
   local tokens, interval_us = limit.tokens, limit.interval_us
-  local wait_us, part = multiply_divide(excess - 1, interval_us, tokens)
+  local wait_us, part = 0, (excess - 1) * interval_us
+  if part >= 2 ^ 51 then
+    wait_us, part = multiply_divide(excess - 1, interval_us, tokens)
+  end
   part = part + interval_us - state.drained + tokens - 1
   wait_us = wait_us + (part - part % tokens) / tokens
   return wait_us < MAX_WAIT_US and wait_us or MAX_WAIT_US

@@ -83,3 +83,35 @@ def test_a_list_file_reloads_even_after_it_went_missing(serve, write):
     write("192.0.2.2", "bad.txt")
     wait_until(lambda: passes(service, "client_ip=192.0.2.1"))
     assert service.log.count("loaded rules") == 2
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [rules(20).replace("rate:", "rat:"), "domain: [", "", f"{rules(20)}---\n{rules(30)}"],
+    ids=["a wrong key", "not YAML", "empty", "a domain twice"],
+)
+def test_a_bad_file_holds_back_no_other_domain(serve, write, bad):
+    def other(count):
+        return rules(count).replace("test", "other")
+
+    write(other(1), "rules/other.yaml")
+    service = serve(write(rules(10), "rules/test.yaml").parent)
+    write(bad, "rules/test.yaml")
+    wait_until(lambda: metric(service, "reload_failures_total"))
+    for count in 2, 3:
+        write(other(count), "rules/other.yaml")
+        wait_until(lambda count=count: remaining(service, "user=kim", domain="other") == count)
+
+    assert in_force(service) == 10
+
+
+def test_a_domain_that_moves_into_a_bad_file_keeps_its_rules_until_that_is_mended(serve, write):
+    path = write(rules(10), "rules/old.yaml")
+    service = serve(path.parent)
+    write(f"domain: other\n---\n{rules(20)}".replace("rate:", "rat:"), "rules/new.yaml")
+    path.unlink()
+    wait_until(lambda: "in 2 domains" in service.log)
+    assert in_force(service) == 10
+
+    write("domain: other", "rules/new.yaml")
+    wait_until(lambda: in_force(service) == 0)

@@ -76,15 +76,14 @@ class Plan:
         self.has_slots = Algorithm.semaphore in algorithms
         self.has_delays = Algorithm.leaky_bucket in algorithms
         self.has_blocks = any([limit.blocked_until for limit in limits])  # noqa: C419 (faster)
-        enforced = [
+        # These are the positions of the limits that can refuse.
+        self.enforced = [
             position
             for position, limit in enumerate(limits)
             if not limit.shadow and limit.algorithm is not Algorithm.receipt
         ]
-        # These are the positions of the limits that can refuse, or None if all can.
-        self.enforced = None if len(enforced) == len(limits) else enforced
         self.kind = _kind(set(actions))
-        policies = [limits[position].on_failure for position in enforced]
+        policies = [limits[position].on_failure for position in self.enforced]
         self.on_failure = (
             OnFailure.error if any(actions) else max(policies, default=OnFailure.allow)
         )

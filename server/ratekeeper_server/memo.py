@@ -10,7 +10,8 @@ from typing import Any, Final, TypeVar
 K = TypeVar("K")
 V = TypeVar("V")
 
-_TURNOVER: Final = 8  # A budget starts afresh when it has turned away this many times its size.
+
+_USUAL_SIZE: Final = 500
 
 
 class Budget:
@@ -18,10 +19,18 @@ class Budget:
 
     __slots__ = ("floor", "left", "memos", "size")
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, turnover: int = 8) -> None:
+        """The memos start afresh when they have turned away `turnover` times the size."""
         self.size = self.left = size
-        self.floor = -_TURNOVER * size
+        self.floor = -turnover * size
         self.memos: list[Memo[Any, Any]] = []
+
+    def is_spent(self) -> bool:
+        """Return whether a result would be turned away, before its size has been worked out."""
+        if self.left >= 0:
+            return False
+        self.left -= _USUAL_SIZE
+        return self.left >= self.floor
 
     def clear(self) -> None:
         for memo in self.memos:
@@ -30,7 +39,8 @@ class Budget:
 
 
 # There are two budgets, so that end users' values cannot crowd out what is costly to work out.
-CALLERS: Final = Budget(24 << 20)
+# A larger one for callers is slower: a hit outside the processor's cache costs as much as a miss.
+CALLERS: Final = Budget(4 << 20)
 PLANS: Final = Budget(16 << 20)
 
 

@@ -2,11 +2,13 @@
 
 import gc
 import ipaddress
+from fnmatch import fnmatchcase
 from random import Random
 
 import pytest
 
 from harness.processes import ROOT
+from ratekeeper_server import memo
 from ratekeeper_server.model import Calendar
 from ratekeeper_server.rules.loader import load
 from ratekeeper_server.rules.matching.matcher import Denied
@@ -287,3 +289,30 @@ def test_a_shadow_limit_never_makes_a_request_too_large(domain):
     rules = domain("per: id, shadow: true", "", *["shadow: true"] * 300)
 
     assert names(rules, *[f"id={n}" for n in range(17)]) == ["l1"]
+
+
+def test_patterns_with_shared_parts_agree_with_trying_each(domain):
+    random = Random(0)
+    words = ["api", "orgs", "r1", "r2", "r-1", "x"]
+
+    def path(*more):
+        return "/" + "/".join(random.choices([*words, *more], k=random.randint(1, 5)))
+
+    patterns = sorted({path("*", "*", "*r1", "r*", "*-*") + "*" for _ in range(400)})
+    rules = domain(*[f"when: {{path: '{each}'}}" for each in patterns])
+    for asked in (path() for _ in range(300)):
+        expected = [f"l{n}" for n, each in enumerate(patterns) if fnmatchcase(asked, each)]
+        assert names(rules, f"path={asked}") == expected
+
+
+def test_a_request_gets_the_same_charges_however_full_the_memos_are(domain, monkeypatch):
+    rules = domain("per: [a, client_ip]", "when: {b: x}, per: a", "unless: {b: x}, per: b")
+    random = Random(0)
+    pool = ["a=1", "a=2", "a=", "b=x", "b=y", "client_ip=192.0.2.1", "method=OPTIONS"]
+    requests = [random.choices(pool, k=4) for _ in range(300)]
+    remembered = [matches(rules, *each) for each in requests * 2]
+    memo.forget_all()
+    for budget in memo.CALLERS, memo.PLANS:
+        monkeypatch.setattr(budget, "left", -1)
+
+    assert [matches(rules, *each) for each in requests * 2] == remembered

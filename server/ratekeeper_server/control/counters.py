@@ -8,7 +8,7 @@ from typing import Any, Final
 from ratekeeper_server.charges import BANNED, NEVER, OVER, Outcome
 from ratekeeper_server.control import audit
 from ratekeeper_server.control.callers import Caller, NotFound
-from ratekeeper_server.limiter import Abilities, Limiter, Request, Verdict
+from ratekeeper_server.limiter import Abilities, Limiter, Options, Request, Verdict
 from ratekeeper_server.limiter.override_record import Generation
 from ratekeeper_server.limiter.override_table import RESET, OverrideTable
 from ratekeeper_server.model import MAX_COST, Algorithm, Limit, join
@@ -65,7 +65,7 @@ class Counters:
         asked.rules(self._rules.current)  # It words the error for an unknown domain.
         awaited = _Awaited()
         request = Request(_OPERATOR, awaited, asked.domain.encode(), asked.pairs, cost=asked.cost)
-        request.is_look = not asked.cost
+        request.options = Options(is_look=not asked.cost)
         self._limiter.check(request)
         verdict = await awaited.verdict
         limits = self._states(verdict)
@@ -134,7 +134,7 @@ class Counters:
         done = []
         for limit, subject in matches:
             keys = self._store.script.keys
-            key = keys.of(self._table.since_reset(limit))[subject]
+            key = keys.counter(self._table.since_reset(limit), subject)
             layers = [key + ending for ending in sorted(self._table.layers(limit, subject))]
             for each in *layers, keys.ban(limit, key):
                 await self._store.call(keys.tag(key), "UNLINK", each)

@@ -81,7 +81,7 @@ class Overrides:
         keys = self._store.script.keys
         for limit, subject in caller.buckets(self._rules.current):
             if limit.block_us and limit.label in labels:
-                key = keys.of(self._table.since_reset(limit))[subject]
+                key = keys.counter(self._table.since_reset(limit), subject)
                 await self._store.call(keys.tag(key), "UNLINK", keys.ban(limit, key))
 
     def _made_from(self, asked: NewOverride) -> list[Override]:

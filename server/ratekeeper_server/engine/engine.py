@@ -1,7 +1,7 @@
 """One way to Redis, whatever its topology."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from ratekeeper_server.engine.cluster import Cluster
@@ -21,9 +21,7 @@ class Engine:
         self._overload = Overload()
         self._single = ShardQueue(store, self.stats, self._overload, self)
         self._cluster: Cluster | None = None
-
-    def submit(self, job: Job) -> None:
-        (self._cluster or self._single).submit(job)
+        self.submit: Callable[[Job], None] = self._single.submit
 
     @property
     def _queues(self) -> Sequence[ShardQueue]:
@@ -68,6 +66,7 @@ class Engine:
         except IsCluster as found:
             self._cluster = Cluster(self._store, self.stats, self._overload)
             self._cluster.assign(found.owners)
+        self.submit = self._cluster.submit
         self._single.hand_over(self._cluster)
         await self._cluster.follow()
 

@@ -1,5 +1,6 @@
 """A request's charges on their way to Redis, and the two ends of that way."""
 
+from collections.abc import Callable
 from math import inf
 from time import monotonic
 from typing import Any, Final, Protocol, final
@@ -25,7 +26,8 @@ class Listener(Protocol):
 class Backend(Protocol):
     """Makes jobs' charges: one Redis, or a cluster."""
 
-    def submit(self, job: "Job") -> None: ...
+    @property
+    def submit(self) -> Callable[["Job"], None]: ...
 
 
 @final

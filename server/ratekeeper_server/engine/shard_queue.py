@@ -23,8 +23,8 @@ from ratekeeper_server.store.script import outcomes
 
 log = logging.getLogger(__name__)
 
-BATCH_CHARGES: Final = 128  # so that one call never holds Redis for long
-ROUND_CHARGES: Final = 1024
+BATCH_CHARGES: Final = 384  # This keeps one call from holding Redis for over a millisecond or so.
+ROUND_CHARGES: Final = 3 * BATCH_CHARGES
 MAX_QUEUED: Final = 32_768
 RECONNECT_PAUSE: Final = 0.1
 STALLED_AFTER: Final = 0.25

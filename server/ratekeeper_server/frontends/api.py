@@ -13,6 +13,7 @@ from ratekeeper_server.frontends import api_reply
 from ratekeeper_server.limiter import (
     Abilities,
     Limiter,
+    Options,
     Replier,
     Request,
     UnknownDomain,
@@ -179,17 +180,28 @@ def _request(check: pb.CheckRequest, replier: Replier, timeout: float) -> Reques
     request = Request(abilities, replier, check.domain.encode(), pairs, None, 1, timeout)
     if check.HasField("cost"):
         request.cost = min(check.cost, MAX_COST)
-        request.is_look = not (request.cost or check.estimate)
+    if (
+        check.estimate
+        or not request.cost
+        or check.HasField("limit")
+        or check.HasField("max_delay_ms")
+    ):
+        request.options = _options(check, request.cost)
+    return request
+
+
+def _options(check: pb.CheckRequest, cost: int) -> Options:
+    options = Options(is_look=not (cost or check.estimate))
     if check.estimate:
-        request.restated = check.SerializeToString()
+        options.restated = check.SerializeToString()
     if check.HasField("max_delay_ms"):
-        request.max_delay_us = check.max_delay_ms * 1000
+        options.max_delay_us = check.max_delay_ms * 1000
     if check.HasField("limit"):
         settings = check.limit.SerializeToString()
         if len(settings) + len(check.domain) > 1000:
             raise _Mistake("the inline limit is over 1,000 bytes")
-        request.inline_limit = _inline_limit(check.domain, settings)
-    return request
+        options.inline_limit = _inline_limit(check.domain, settings)
+    return options
 
 
 @lru_cache(maxsize=4096)

@@ -16,7 +16,7 @@ def encode(verdict: Verdict) -> bytes:
     if verdict.limit:
         reply += field(3, _state(verdict.limit, verdict.outcome))
     plan, _, _ = verdict.charges
-    if plan.enforced is not None:
+    if len(plan.enforced) < len(plan.limits):
         for limit, outcome in zip(plan.limits, verdict.outcomes, strict=True):
             if limit.shadow:
                 reply += field(9, _state(limit, outcome))

@@ -17,6 +17,7 @@ from ratekeeper.v1.envoy_pb2 import Unit
 from ratekeeper_server.charges import NEVER, OVER, Outcome
 from ratekeeper_server.frontends.headers import Headers, headers_for
 from ratekeeper_server.limiter import Reason, Verdict
+from ratekeeper_server.memo import Budget, Memo
 from ratekeeper_server.model import SECOND_US, UNITS_US, Limit, Response
 from ratekeeper_server.rules.matching.matcher import DescriptorRule
 
@@ -37,13 +38,30 @@ _UNLIMITED: Final = _Reply(
 ).SerializeToString()
 
 
+_replies: Final = Memo[tuple[object, ...], bytes](Budget(2 << 20, turnover=0))
+
+
 def encode(verdict: Verdict, statuses: int) -> bytes:
     """Encode the reply to a request with this many descriptors."""
     if verdict.rules is not None:
         reply = _by_descriptor(verdict, verdict.rules)
-    elif verdict.limit:  # The descriptors were one request, so each reports its tightest limit.
-        reply = _code_and_headers(verdict.allowed, headers_for(verdict))
-        reply += _status(verdict.limit, verdict.outcome) * statuses
+    elif limit := verdict.limit:
+        # The descriptors were one request, so each reports its tightest limit. Envoy hears only of
+        # whole seconds, and at that grain most replies have been made before.
+        flags, left, wait_us, reset_us, _ = verdict.outcome
+        gist: tuple[object, ...] = (
+            limit,
+            left,
+            -wait_us // SECOND_US,
+            -reset_us // SECOND_US,
+            statuses,
+        )
+        if not verdict.allowed:
+            gist += flags, verdict.reason, -verdict.retry_us // SECOND_US
+        if not (reply := _replies.get(gist, b"")):
+            reply = _code_and_headers(verdict.allowed, headers_for(verdict))
+            reply += _status(limit, verdict.outcome) * statuses
+            _replies.keep(gist, reply, 300 + len(reply))
     else:
         reply = _code_and_headers(verdict.allowed, headers_for(verdict))
         reply += (_NO_LIMIT if verdict.allowed else _BARRED) * statuses
@@ -54,7 +72,9 @@ def encode(verdict: Verdict, statuses: int) -> bytes:
 
 
 def _by_descriptor(verdict: Verdict, rules: Sequence[DescriptorRule]) -> bytes:
-    reply = OK if verdict.allowed else _code_and_headers(False, verdict.response.headers)
+    reply = OK if verdict.allowed else _OVER_LIMIT
+    if verdict.response.headers:
+        reply = _code_and_headers(False, verdict.response.headers)
     limits, outcomes, position = verdict.charges[0].limits, verdict.outcomes, 0
     for rule in rules:
         if rule.limit:
@@ -105,7 +125,6 @@ def _reset(seconds: int) -> bytes:
     return b"\x22%c%b" % (len(duration), duration)  # field 4
 
 
-@lru_cache(maxsize=4096)
 def _code_and_headers(allowed: bool, headers: Headers) -> bytes:
     encoded = [field(3, _header_key(name) + field(2, text.encode())) for name, text in headers]
     return (OK if allowed else _OVER_LIMIT) + b"".join(encoded)

@@ -1,13 +1,14 @@
 """Decides requests. Every front end and command comes this way, and only parses and encodes."""
 
 from ratekeeper_server.limiter.limiter import Limiter, UnknownDomain
-from ratekeeper_server.limiter.request import Abilities, Replier, Request
+from ratekeeper_server.limiter.request import Abilities, Options, Replier, Request
 from ratekeeper_server.limiter.verdict import Reason, Verdict
 from ratekeeper_server.store.leases import complete_part
 
 __all__ = [
     "Abilities",
     "Limiter",
+    "Options",
     "Reason",
     "Replier",
     "Request",

@@ -21,7 +21,7 @@ from ratekeeper_server.engine import PATIENCE, Backend, Job
 from ratekeeper_server.limiter import receipts
 from ratekeeper_server.limiter.listeners import Checks, FollowUps, Inspections
 from ratekeeper_server.limiter.override_table import OverrideTable
-from ratekeeper_server.limiter.request import Replier, Request
+from ratekeeper_server.limiter.request import Options, Replier, Request
 from ratekeeper_server.limiter.tally import Tally
 from ratekeeper_server.limiter.verdict import (
     DENIAL,
@@ -77,7 +77,7 @@ class Limiter:
             return
         if self._overrides.are_in_use:
             charges = self._overrides.apply(charges)
-        if plan.has_slots or request.is_look or request.restated is not None:
+        if plan.has_slots or request.options:
             charges = _as_asked(request, charges)
         job = Job(charges, self._checks, request, request.timeout, request.abilities.lease_us)
         if plan.has_delays:
@@ -98,7 +98,7 @@ class Limiter:
         parts = request.parts
         if len(parts) > MAX_ENTRIES:
             raise TooLarge(f"{MAX_ENTRIES} attributes")
-        if limit := request.inline_limit:
+        if request.options and (limit := request.options.inline_limit):
             plan = plan_of((limit,))
             return (plan, [inline_subject(parts)], plan.costs(request.cost)), None
         domain = self._rules.current.domains.get(request.domain)
@@ -108,7 +108,7 @@ class Limiter:
 
     def _max_delay_us(self, request: Request) -> float:
         if request.abilities.can_wait:
-            return request.max_delay_us
+            return request.options.max_delay_us if request.options else inf
         return (self._max_delay if request.timeout == inf else request.timeout * PATIENCE) * 1e6
 
     def responses(self, domain: bytes) -> frozenset[Response]:
@@ -190,8 +190,8 @@ def _without_rules(request: Request) -> Match:
 def _as_asked(request: Request, charges: Charges) -> Charges:
     """Return the charges of a request that only looks, cannot hold slots, or wants a receipt."""
     plan, subjects, costs = charges
-    abilities = request.abilities
-    if request.is_look:
+    abilities, options = request.abilities, request.options or Options()
+    if options.is_look:
         costs = [0] * len(costs)
     elif plan.has_slots and not abilities.can_release:
         taken = list(costs)
@@ -204,7 +204,7 @@ def _as_asked(request: Request, charges: Charges) -> Charges:
                 f"{abilities.name} met a concurrency limit; it looks at the limit, "
                 "but takes no slot"
             )
-    if request.restated is None or not any(limit.follows_cost for limit in plan.limits):
+    if options.restated is None or not any(limit.follows_cost for limit in plan.limits):
         return plan, subjects, costs
-    request.stub = receipts.new_stub(request.restated)
-    return by_column([*one_by_one((plan, subjects, costs)), receipts.issuing(request.stub)])
+    options.stub = receipts.new_stub(options.restated)
+    return by_column([*one_by_one((plan, subjects, costs)), receipts.issuing(options.stub)])

@@ -25,18 +25,18 @@ class Checks:
         request: Request = job.context
         self._tally.record(job.charges, outcomes)
         verdict = sum_up(job.charges, outcomes, request.rules)
-        if (job.claims or request.stub or verdict.delay_us) and verdict.allowed:
+        if (job.claims or request.options or verdict.delay_us) and verdict.allowed:
             self._grant(job, verdict, outcomes)
         else:
             request.replier.reply(verdict)
 
     def _grant(self, job: Job, verdict: Verdict, outcomes: list[Outcome]) -> None:
-        """Answer a request that gets a lease or a receipt, or has to wait for its turn."""
+        """Answer a request that may get a lease or a receipt, or have to wait for its turn."""
         request: Request = job.context
         if job.claims:
             verdict.lease, verdict.lease_ms = lease_id(job.claims), lease_ms(job.claims)
-        if request.stub:
-            verdict.receipt = receipts.write(request.stub, job.charges, outcomes)
+        if request.options and request.options.stub:
+            verdict.receipt = receipts.write(request.options.stub, job.charges, outcomes)
         if verdict.delay_us and not request.abilities.can_wait:
             delay = min(verdict.delay_us / 1e6, job.deadline - monotonic())
             asyncio.get_running_loop().call_later(delay, self._send, job, verdict)

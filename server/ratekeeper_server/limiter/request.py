@@ -35,14 +35,31 @@ class Abilities:
     needs_domain: bool = True  # If it does not, a request for an unknown domain passes.
 
 
-class Request:
-    """One request to be decided. The fields that few requests have are set after it is made."""
+@dataclass(slots=True, kw_only=True)
+class Options:
+    """What few requests ask for."""
 
-    is_look = False  # It spends nothing, not even a limit's fixed cost.
+    is_look: bool = False  # It spends nothing, not even a limit's fixed cost.
     inline_limit: Limit | None = None  # This takes the place of the domain's rules.
-    max_delay_us = inf  # A caller that can wait for its turn will wait this long.
+    max_delay_us: float = inf  # A caller that can wait for its turn will wait this long.
     restated: bytes | None = None  # If it wants a receipt, that must carry these bytes.
-    stub = b""  # The limiter sets this start of the receipt.
+    stub: bytes = b""  # The limiter sets this start of the receipt.
+
+
+class Request:
+    """One request to be decided."""
+
+    __slots__ = (
+        "abilities",
+        "cost",
+        "decode",
+        "domain",
+        "options",
+        "parts",
+        "replier",
+        "rules",
+        "timeout",
+    )
 
     def __init__(
         self,
@@ -62,4 +79,5 @@ class Request:
         self.decode = decode
         self.cost = cost
         self.timeout = timeout
+        self.options: Options | None = None
         self.rules: Sequence[DescriptorRule] | None = None  # The limiter sets these.

@@ -51,13 +51,13 @@ class Tally:
     def record(self, charges: Charges, outcomes: list[Outcome]) -> None:
         plan, subjects, costs = charges
         rows = self._rows_by_plan.get(plan) or self._rows_of(plan)
-        if costs is not plan.ones:
+        if has_others := costs is not plan.ones:
             self._record_hits(rows, charges, outcomes)
         position = -1
         for row in rows:
             position += 1
             flags, left, _, _, _ = outcomes[position]
-            if plan.actions[position]:
+            if has_others and plan.actions[position]:
                 continue
             if not flags:
                 if left < row.near_below:

@@ -15,7 +15,7 @@ from ratekeeper_server.charges import (
     Charges,
     Outcome,
 )
-from ratekeeper_server.model import SECOND_US, Algorithm, Limit, OnFailure, Response
+from ratekeeper_server.model import MAX_COST, SECOND_US, Algorithm, Limit, OnFailure, Response
 from ratekeeper_server.rules.matching.matcher import DescriptorRule
 
 
@@ -34,17 +34,18 @@ class Reason(IntEnum):
     UNAVAILABLE = 9
 
 
+_WITHIN_LIMITS: Final = Reason.WITHIN_LIMITS  # Reading an enum's member is slow.
+_MOST: Final = MAX_COST + 1
+_USUAL_RESPONSE: Final = Response()
+
+
 class Verdict:
     """The answer to one request. Most requests pass, so the defaults are those of one that does."""
 
-    allowed = True
-    reason = Reason.WITHIN_LIMITS
-    retry_us = 0  # A refused request would pass after this long.
-    delay_us = 0  # An allowed request must wait this long for its turn.
-    response = Response()
-    lease = ""
-    lease_ms = 0
-    receipt = b""
+    __slots__ = (
+        *("allowed", "charges", "delay_us", "lease", "lease_ms", "limit", "outcome", "outcomes"),
+        *("reason", "receipt", "response", "retry_us", "rules"),
+    )
 
     def __init__(
         self,
@@ -54,6 +55,14 @@ class Verdict:
         outcomes: Sequence[Outcome] = (),
         rules: Sequence[DescriptorRule] | None = None,
     ) -> None:
+        self.allowed = True
+        self.reason = _WITHIN_LIMITS
+        self.retry_us = 0  # A refused request would pass after this long.
+        self.delay_us = 0  # An allowed request must wait this long for its turn.
+        self.response = _USUAL_RESPONSE
+        self.lease = ""
+        self.lease_ms = 0
+        self.receipt = b""
         # This is the enforced limit that refused for longest or, if none did, has the least left.
         self.limit = limit
         self.outcome = outcome
@@ -91,16 +100,15 @@ def sum_up(
     plan = charges[0]
     if outcomes[0][0] & REFUSED:
         return _refused(charges, outcomes, rules)
-    enforced = outcomes if plan.enforced is None else [outcomes[at] for at in plan.enforced]
-    if not enforced:
-        return Verdict(None, NO_OUTCOME, charges, outcomes, rules)
-    # The flags come first in an outcome, so a spent quota that did not refuse is passed over.
-    tightest = min(enforced)
-    position = enforced.index(tightest)
-    limit = plan.limits[position if plan.enforced is None else plan.enforced[position]]
+    limit, tightest, least, longest_delay_us = None, NO_OUTCOME, _MOST, 0
+    for position in plan.enforced:
+        flags, left, _, _, delay_us = outcome = outcomes[position]
+        if left < least and not flags:  # A quota may be spent although the request passes.
+            limit, tightest, least = plan.limits[position], outcome, left
+        if delay_us > longest_delay_us:
+            longest_delay_us = delay_us
     verdict = Verdict(limit, tightest, charges, outcomes, rules)
-    if plan.has_delays:
-        verdict.delay_us = max(delay_us for _, _, _, _, delay_us in enforced)
+    verdict.delay_us = longest_delay_us
     return verdict
 
 
@@ -111,7 +119,7 @@ def _refused(
     if plan.has_blocks:
         outcomes = list(map(with_end_of_block, plan.limits, outcomes))
     best, position, retry_us = (-1, 0, 0), 0, 0
-    for at in range(len(outcomes)) if plan.enforced is None else plan.enforced:
+    for at in plan.enforced:
         flags, _, wait_us, _, _ = outcomes[at]
         if (rank := (flags & OVER, flags & NEVER, wait_us)) > best:
             best, position = rank, at

@@ -8,17 +8,14 @@ Without a prefix a name has 30 bytes, the most that fits Redis's 32-byte allocat
 
 from binascii import a2b_base64, b2a_base64
 from collections.abc import Sequence
-from functools import lru_cache
 from hashlib import blake2b
 from typing import Final
 
-from ratekeeper_server.memo import CALLERS, Budget, Memo
 from ratekeeper_server.model import Algorithm, Limit, join
 
 FORMAT: Final = b"rk1"
 DIGEST_SIZE: Final = 16
 _HASH_LENGTH: Final = 22  # A digest has this length in base64.
-_NO_MEMORY: Final = Budget(0)
 
 # Redis Cluster hash tags. The nth falls near the middle of the nth equal share of the slots.
 TAGS: Final = b"18 Bh dj 1C d2 Sj uh dI 5E St Fn q6 F6 5f Wl FM".split()
@@ -43,18 +40,19 @@ class Keys:
         self._tag_numbers = {
             heads[number]: number for heads in self.heads.values() for number in range(len(tags))
         }
-        self._names = lru_cache(maxsize=16_384)(self._key_names)
 
     def named(self, name: str) -> bytes:
         """For what is not a counter. These are all under the first tag."""
         return b"%b%b{%b}:%b" % (self._prefix, FORMAT, self._first_tag, name.encode())
 
-    def _key_names(self, counter: bytes, algorithm: Algorithm) -> "KeyNames":
-        hasher = blake2b(join(counter), digest_size=DIGEST_SIZE, key=self.secret)
-        return KeyNames(hasher, self.heads[algorithm], is_reused=algorithm is not Algorithm.receipt)
+    def hasher(self, limit: Limit) -> blake2b:
+        """Return a hash that is waiting for a subject. Copy it for each one."""
+        return blake2b(join(limit.counter), digest_size=DIGEST_SIZE, key=self.secret)
 
-    def of(self, limit: Limit) -> "KeyNames":
-        return self._names(limit.counter, limit.algorithm)
+    def counter(self, limit: Limit, subject: bytes) -> bytes:
+        hasher = self.hasher(limit)
+        hasher.update(subject)
+        return key_name(self.heads[limit.algorithm], hasher.digest())
 
     def ban(self, limit: Limit, counter_key: bytes) -> bytes:
         digest = digest_in(counter_key)
@@ -65,22 +63,6 @@ class Keys:
     def tag(self, key: bytes) -> int:
         """Return the number of a counter key's hash tag."""
         return self._tag_numbers[key[:-_HASH_LENGTH]]
-
-
-class KeyNames(Memo[bytes, bytes]):
-    """Gives the key of each subject in one counter."""
-
-    __slots__ = ("_hasher", "_heads")
-
-    def __init__(self, hasher: blake2b, heads: list[bytes], is_reused: bool) -> None:
-        super().__init__(CALLERS if is_reused else _NO_MEMORY)
-        self._hasher, self._heads = hasher, heads
-
-    def __missing__(self, subject: bytes) -> bytes:
-        hasher = self._hasher.copy()
-        hasher.update(subject)
-        key = key_name(self._heads, hasher.digest())
-        return self.keep(subject, key, (200 if self else 1000) + len(subject))
 
 
 def key_name(heads: list[bytes], digest: bytes) -> bytes:

@@ -3,13 +3,13 @@
 import hashlib
 import struct
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.resources import files
 from itertools import count
 from math import inf
-from operator import getitem
-from typing import Final, NamedTuple, Protocol
+from typing import Final, NamedTuple, Protocol, TypeAlias
 
 from ratekeeper_server.charges import (
     ABANDON,
@@ -39,11 +39,14 @@ def _assemble(start: str) -> bytes:
     """Join the Lua files into one script, in which each is a function."""
     names = {each.value.decode(): each.name for each in Algorithm}
     names |= {name: name for name in ("shared", "extras", "layers")}
-    sources = ",\n".join(f"{key} = {_function(name)}" for key, name in names.items())
-    load_modules = f"function(base_us) return ({_function('modules')})({{{sources}}}, base_us) end"
+    # A table of them would make a closure of every file in every call.
+    choices = "".join(
+        f"if name == '{key}' then return {_function(n)} end\n" for key, n in names.items()
+    )
+    sources = f"function(name)\n{choices}end"
     # With a shebang, a replica or a full Redis refuses the script before it starts, and so
     # can neither answer from stale counts nor stop halfway.
-    return f"#!lua\nreturn ({_function(start)})({_function('driver')}, {load_modules})\n".encode()
+    return f"#!lua\nreturn ({_function(start)})({_function('driver')}, {sources})\n".encode()
 
 
 def _sha(source: bytes) -> bytes:
@@ -87,24 +90,18 @@ class PlainRequest:
     claims: list[bytes] | None = None
 
 
-class _KeySource(Protocol):
-    def __getitem__(self, subject: bytes, /) -> bytes: ...
+_Namer: TypeAlias = tuple[hashlib.blake2b | None, list[bytes], bytes]
+"""A namer has a limit's hash, the starts of its keys, and the key of the empty subject.
 
-
-class _ClaimKeys(NamedTuple):
-    """Gives the key that a claim names."""
-
-    heads: list[bytes]
-
-    def __getitem__(self, claim: bytes) -> bytes:  # type: ignore[override]
-        return key_name(self.heads, claim[:DIGEST_SIZE])
+There is no hash if the subject is a claim, which starts with its key's digest.
+"""
 
 
 class _Prepared(NamedTuple):
     """What follows from a plan alone."""
 
     packed: bytes  # It is empty if it depends on the time.
-    key_sources: list[_KeySource]
+    namers: list[_Namer]
     with_extras: list[int]  # These charges need more than their key (see lua/extras.lua).
 
 
@@ -133,6 +130,7 @@ class Script:
     def __init__(self, keys: Keys) -> None:
         self.keys = keys
         self._prepared = Memo[Plan, _Prepared](PLANS)
+        self._namer = lru_cache(maxsize=16_384)(self._new_namer)
 
     def command(self, batch: Iterable[Request]) -> Command:
         """Return the command that decides these requests."""
@@ -157,7 +155,9 @@ class Script:
         """Return the key of each charge's limit, without any layer's ending."""
         plan, subjects, _ = charges
         prepared = self._prepared.get(plan) or self._prepare(plan)
-        return list(map(getitem, prepared.key_sources, subjects))
+        keys: list[bytes] = []
+        _add_keys(keys, prepared.namers, subjects)
+        return keys
 
     def tags(self, charges: Charges) -> list[int]:
         return list(map(self.keys.tag, self.counter_keys(charges)))
@@ -165,25 +165,26 @@ class Script:
     def moved_to(self, charge: Charge, tag: int) -> Charge:
         """Return a receipt's charge under a subject of that tag. It is always the same one."""
         limit, subject, cost, action = charge
-        names, subject = self.keys.of(limit), hashlib.blake2b(subject).digest()
+        subject = hashlib.blake2b(subject).digest()
         tries = (b"%b%d" % (subject, salt) for salt in count())
-        moved = next(each for each in tries if self.keys.tag(names[each]) == tag)
+        moved = next(each for each in tries if self.keys.tag(self.keys.counter(limit, each)) == tag)
         return limit, moved, cost, action
 
+    def _new_namer(self, limit: Limit, is_for_claims: bool) -> _Namer:
+        hasher = None if is_for_claims else self.keys.hasher(limit)
+        return hasher, self.keys.heads[limit.algorithm], self.keys.counter(limit, b"")
+
     def _prepare(self, plan: Plan) -> _Prepared:
-        key_sources: list[_KeySource] = []
+        namers: list[_Namer] = []
         with_extras, has_calendar = [], False
         for position, (limit, action) in enumerate(zip(plan.limits, plan.actions, strict=True)):
-            is_claim = action >= RELEASE
-            key_sources.append(
-                _ClaimKeys(self.keys.heads[_SEMAPHORE]) if is_claim else self.keys.of(limit)
-            )
+            namers.append(self._namer(limit, action >= RELEASE))
             has_note = action == UNDO or limit.algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
             if has_note or limit.block_us or limit.beneath:
                 with_extras.append(position)
             has_calendar = has_calendar or bool(limit.calendar or limit.beneath)
-        prepared = _Prepared(b"" if has_calendar else _pack(plan, 0), key_sources, with_extras)
-        return self._prepared.keep(plan, prepared, 300 + 80 * len(key_sources))
+        prepared = _Prepared(b"" if has_calendar else _pack(plan, 0), namers, with_extras)
+        return self._prepared.keep(plan, prepared, 300 + 80 * len(namers))
 
     def _add(
         self,
@@ -202,9 +203,9 @@ class Script:
                     prepared = self._prepared.get(plan) or self._prepare(plan)
                     call.arguments.append(prepared.packed or _pack_for_hour(plan, int(now // 3600)))
                     places[plan] = len(call.arguments) + 1, prepared
-                place, (_, key_sources, with_extras) = places[plan]
+                place, (_, namers, with_extras) = places[plan]
                 last_plan = plan
-            keys += map(getitem, key_sources, subjects)
+            _add_keys(keys, namers, subjects)
             numbers.append(place)
             numbers += costs
             if with_extras:
@@ -237,6 +238,22 @@ class Script:
                     request.claims = [*(request.claims or ()), claim]
             if action == UNDO:
                 call.add_note(_DOUBLE.pack(request.taken_us))
+
+
+def _add_keys(keys: list[bytes], namers: list[_Namer], subjects: Sequence[bytes]) -> None:
+    """Hashing a subject takes no longer than finding its key in a large memo would."""
+    position = -1
+    for subject in subjects:
+        position += 1  # `enumerate` would add a tenth to this loop's time.
+        hasher, heads, shared_key = namers[position]
+        if not subject:
+            keys.append(shared_key)
+        elif hasher is None:
+            keys.append(key_name(heads, subject[:DIGEST_SIZE]))
+        else:
+            hasher = hasher.copy()
+            hasher.update(subject)
+            keys.append(key_name(heads, hasher.digest()))
 
 
 _packed_by_hour: Final = Memo[tuple[Plan, int], bytes](PLANS)

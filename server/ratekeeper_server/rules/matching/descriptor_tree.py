@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from ratekeeper_server.charges import TAKE, Charge, Plan, by_column, plan_of
 from ratekeeper_server.memo import CALLERS, PLANS, Memo
@@ -20,6 +20,7 @@ from ratekeeper_server.rules.matching.matcher import (
     Match,
     Terms,
     plain_descriptor,
+    size_of,
 )
 from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.rules.values.attributes import Pair, Pairs
@@ -47,6 +48,9 @@ class _Node:
         assert self.wildcards
         found = self.wildcards.matching(key + b"\0" + value)
         return min(found, key=lambda node: node.position, default=None)
+
+
+_NOWHERE: Final = _Node()
 
 
 class DescriptorTree:
@@ -176,14 +180,15 @@ class DescriptorTree:
             subject = join(*[text for entry in entries for text in entry])
         else:
             node, subject = self._descend(entries)
-            rule = node.rule if node else NO_RULE
+            rule = node.rule
             if rule.reserve or rule.replaces:
                 terms = terms or Terms()
-        size = 250 + len(subject) + (len(part) if type(part) is bytes else _size(entries))
-        return self._readings.keep(part, (rule, subject, terms), size)
+        if (len(entries) == 1 and not self._root.wildcards) or CALLERS.is_spent():
+            return rule, subject, terms  # One entry is read as quickly as it is found in a memo.
+        return self._readings.keep(part, (rule, subject, terms), 200 + len(subject) + size_of(part))
 
-    def _descend(self, entries: Pairs) -> tuple[_Node | None, bytes]:
-        """Return the node that these entries lead to, if any, and their subject."""
+    def _descend(self, entries: Pairs) -> tuple[_Node, bytes]:
+        """Return the node that these entries lead to, and their subject."""
         node = self._root
         subject = b""
         for entry in entries:
@@ -196,7 +201,7 @@ class DescriptorTree:
             if child is None:
                 child = node.by_key.get(key)
                 if child is None:
-                    return None, b""
+                    return _NOWHERE, b""
             node = child
             subject += LENGTHS[len(key)] + key + LENGTHS[len(value)] + value  # `join`, but faster
         return node, subject
@@ -213,12 +218,8 @@ class DescriptorTree:
     def walk(self, pairs: Sequence[Pair]) -> Branch:
         """Return the branch as far down as these entries lead."""
         reached = (self._descend(pairs[:depth])[0] for depth in range(len(pairs), -1, -1))
-        last = next(filter(None, reached))
+        last = next(node for node in reached if node is not _NOWHERE)
         return next((branch for branch, node in _below(self._root, ()) if node is last), ())
-
-
-def _size(entries: Pairs) -> int:
-    return sum(150 + len(key) + len(value) for key, value in entries)
 
 
 def _below(parent: _Node, above: Branch) -> Iterator[tuple[Branch, _Node]]:

@@ -1,9 +1,11 @@
 """Matches a request's attributes against a list of limits.
 
-Gateways send the same few descriptors again and again, so each is read once. Its reading is its
-part in the request's shape, and its buckets. The limits are then chosen once for each shape.
+Gateways send the same few descriptors again and again, so the frequent ones are read once. A
+reading is its part in the request's shape, and its buckets.
+The limits are then chosen once for each shape.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Final, TypeAlias
@@ -13,7 +15,7 @@ from ratekeeper_server.memo import CALLERS, PLANS, Memo
 from ratekeeper_server.model import LENGTHS
 from ratekeeper_server.rules.files.limit_spec import LimitFile
 from ratekeeper_server.rules.matching.list_rules import ListRule, compile_rules
-from ratekeeper_server.rules.matching.matcher import Bucket, Decoder, Denied, Match, Terms
+from ratekeeper_server.rules.matching.matcher import Bucket, Decoder, Denied, Match, Terms, size_of
 from ratekeeper_server.rules.matching.selection import (
     FIRST_BUCKETS,
     Fact,
@@ -33,8 +35,11 @@ from ratekeeper_server.rules.values.attributes import (
 )
 from ratekeeper_server.rules.values.conditions import holds
 
-_Reading: TypeAlias = tuple[Sequence[bytes | Fact], Sequence[bytes], Terms | None]
-"""A part's reading is what it adds to the shape, its buckets, and its terms if it states any."""
+_Reading: TypeAlias = tuple[Shape, tuple[bytes, ...]]
+"""A part's reading is what it adds to a request's shape, and to its buckets."""
+
+_Stated: TypeAlias = tuple[set[bytes | Fact], tuple[int, int]]
+"""A descriptor states an action and a cost for the attributes that it carries."""
 
 _PATH: Final = b"path"
 
@@ -77,6 +82,7 @@ class LimitList:
             spec.client_ip_header,
             _named_paths(self.rules),
         )
+        self._tests = defaultdict(list, self._selector.tests)
         self._readings = Memo[Hashable, _Reading](CALLERS)
         self._selections = Memo[Shape, Selection](PLANS)
 
@@ -88,16 +94,16 @@ class LimitList:
         buckets = [*FIRST_BUCKETS]
         readings, has_terms = self._readings, False
         for part in parts:
-            own_facts, own_buckets, terms = readings.get(part) or self._read(part, decode)
-            facts += own_facts
-            buckets += own_buckets
-            if terms:
+            if reading := readings.get(part):
+                facts += reading[0]
+                buckets += reading[1]
+            elif self._read(part, decode, facts, buckets):
                 has_terms = True
         shape = tuple(facts)
         selection = self._selections.get(shape) or self._select(shape)
         if has_terms:
-            stated = [readings.get(part) or self._read(part, decode) for part in parts]
-            may_deny = may_deny and all(not each or each.action == TAKE for _, _, each in stated)
+            stated = [self._terms_of(part, decode, cost) for part in parts]
+            may_deny = may_deny and all(action == TAKE for _, (action, _) in stated)
         if selection.access == "deny" and may_deny:
             raise Denied
         if pick := selection.pick:
@@ -107,41 +113,43 @@ class LimitList:
             charges = selection.charges(buckets, cost)
         return self._on_terms(charges, stated, cost) if has_terms else charges, None
 
-    def _read(self, part: Any, decode: Decoder | None) -> _Reading:
+    def _read(
+        self, part: Any, decode: Decoder | None, facts: list[bytes | Fact], buckets: list[bytes]
+    ) -> Terms | None:
+        """Add a part's values to a request's facts and buckets, and return its terms, if any."""
         entries, terms = decode(part) if decode else ((part,), None)
-        facts: list[bytes | Fact] = []
-        buckets: list[bytes] = []
-        size, tests = 300, self._selector.tests
+        first_fact, first_bucket, name = len(facts), len(buckets), b""
         for key, text in entries:
-            size += 2 * len(text) + len(key) + 150
             for name, seen, bucket in self._reader.values(key, text):
                 facts.append(name)
-                for test in tests.get(name, ()):
+                for test in self._tests[name]:
                     facts += test(seen)
-                if seen == b"":
+                if not bucket and name != _PATH:
                     facts.append(Sign.EMPTY)
-                buckets.append(LENGTHS[len(bucket)] + bucket)
+                buckets.append(LENGTHS[len(bucket)] + bucket)  # This is `join`, but faster.
         # Paths seldom repeat, nor do the headers that no rule reads, such as a request's id.
-        if (facts and facts[0] == _PATH) or not (facts or decode):
-            return facts, buckets, terms
-        size += sum(map(len, buckets[1:])) + 50 * len(facts)
-        return self._readings.keep(part, (tuple(facts), tuple(buckets), terms), size)
+        if name and key != _PATH and not terms and not CALLERS.is_spent():
+            reading = tuple(facts[first_fact:]), tuple(buckets[first_bucket:])
+            size = 200 + 50 * len(reading[0]) + sum(map(len, reading[1])) + size_of(part)
+            self._readings.keep(part, reading, size)
+        return terms
+
+    def _terms_of(self, part: Any, decode: Decoder | None, usual_cost: int) -> _Stated:
+        facts: list[bytes | Fact] = []
+        action, cost, _ = self._read(part, decode, facts, []) or Terms()
+        names = {CLIENT_IP if each == STATED_CLIENT_IP else each for each in facts}
+        return names, (action, usual_cost if cost is None else cost)
 
     def _select(self, shape: Shape) -> Selection:
         selection = self._selector.select(shape)
         size = 300 + 16 * len(shape) + (16 if selection.pick else 400) * len(selection.plan.limits)
         return self._selections.keep(shape, selection, size)
 
-    def _on_terms(self, charges: Charges, readings: list[_Reading], usual_cost: int) -> Charges:
+    def _on_terms(self, charges: Charges, stated: list[_Stated], usual_cost: int) -> Charges:
         """Charge each limit as the descriptors that carry its attributes say.
 
         Those are the attributes of its `when` or, without one, of its `per`.
         """
-        stated = []
-        for facts, _, terms in readings:
-            action, cost, _ = terms or Terms()
-            names = {CLIENT_IP if each == STATED_CLIENT_IP else each for each in facts}
-            stated.append((names, (action, usual_cost if cost is None else cost)))
         is_afterwards = any(action != TAKE for _, (action, _) in stated)
         found: list[Charge] = []
         for limit, subject in zip(charges[0].limits, charges[1], strict=True):

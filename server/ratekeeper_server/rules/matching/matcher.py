@@ -33,6 +33,11 @@ def plain_descriptor(entries: tuple[Pair, ...]) -> Descriptor:
     return entries, None
 
 
+def size_of(part: Any) -> int:
+    """Return roughly the memory of a descriptor or an attribute, as the key of a memo."""
+    return len(part) + 40 if type(part) is bytes else sum(map(size_of, part)) + 60
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class DescriptorRule:
     """What a rule file with `descriptors` says of one descriptor."""

@@ -30,6 +30,7 @@ _BUILT_IN: Final = {
 _COOKIE_ESCAPE: Final = re.compile(rb"\\(?:([0-3][0-7]{2})|(.))")
 _JOIN: Final = re.compile(rb",(?! )")  # with a space, it is the client's own punctuation
 _CREDENTIALS: Final = b"header:authorization", b"header:proxy-authorization"
+_COMMA: Final = ord(",")  # A number is found in bytes several times faster than bytes are.
 _KINDS: Final = ("header", "query", "cookie")
 
 
@@ -97,7 +98,9 @@ class AttributeReader:
         headers = {name for name in self._names if name.startswith(b"header:")}
         headers |= {b"header:cookie"} if self._wants_cookies else set()
         for name in filter(None, [*headers, self._client_ip_header]):
-            self._special[name] = AttributeReader._header
+            has_meaning = name in (*_CREDENTIALS, b"header:cookie", self._client_ip_header)
+            read = AttributeReader._header_with_meaning if has_meaning else AttributeReader._header
+            self._special[name] = read
         if CLIENT_IP in self._names:
             self._special[CLIENT_IP] = self._special[b"remote_address"] = AttributeReader._client_ip
         if b"method" in self._names:
@@ -126,19 +129,22 @@ class AttributeReader:
 
     def _header(self, name: bytes, text: bytes) -> list[Value]:
         text = text.strip()
-        texts = [text]
         # Envoy and WSGI servers join a repeated header, and the backend may read either part.
-        if text.find(b",") >= 0 and len(parts := _JOIN.split(text)) > 1:
+        if _COMMA in text and len(parts := _JOIN.split(text)) > 1:
             texts = [*map(bytes.strip, dict.fromkeys(parts)), text]
-        found: list[Value] = []
+            return [(name, each, each) for each in texts]
+        return [(name, text, text)]
+
+    def _header_with_meaning(self, name: bytes, text: bytes) -> list[Value]:
+        """Read a header that has credentials, cookies or the client's address."""
+        values = self._header(name, text)
+        found = values if name in self._names else []
         if name in _CREDENTIALS:
-            found = [(name, each, spelling.credentials(each)) for each in texts]
-        elif name in self._names:
-            found = [(name, each, each) for each in texts]
+            found = [(name, each, spelling.credentials(each)) for _, _, each in found]
         if name == b"header:cookie" and self._wants_cookies:
-            found += [cookie for each in texts for cookie in self._cookies(each)]
+            found = found + [cookie for _, _, each in values for cookie in self._cookies(each)]
         if name == self._client_ip_header:
-            number, bucket = self.client(text)
+            number, bucket = self.client(text.strip())
             found += [(STATED_CLIENT_IP, number, bucket)] if number != UNKNOWN else []
         return found
 
@@ -184,12 +190,15 @@ class AttributeReader:
 
     def client(self, text: bytes) -> tuple[int, bytes]:
         """Return a client's address and bucket. In a list, it is the rightmost not trusted."""
-        hops = text.split(b",")
-        number = address(hops.pop())
-        while hops and self._trusted.covering(number):
+        if _COMMA in text:
+            hops = text.split(b",")
             number = address(hops.pop())
+            while hops and self._trusted.covering(number):
+                number = address(hops.pop())
+        else:
+            number = address(text)
         if number == UNKNOWN:
             # Whatever stands further left in a list is the client's own invention.
-            return UNKNOWN, b"" if text.count(b",") or not text else b"?" + text
+            return UNKNOWN, b"" if _COMMA in text or not text else b"?" + text
         shift = self._ipv4_shift if number >= IPV4 else self._ipv6_shift
         return number, (number >> shift << shift).to_bytes(17)

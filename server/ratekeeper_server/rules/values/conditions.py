@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
-from typing import Final, TypeAlias, TypeVar
+from typing import Any, Final, TypeAlias, TypeVar
 
 from ratekeeper_server.rules.values import spelling
 from ratekeeper_server.rules.values.addresses import Network, Networks, network
@@ -103,9 +103,10 @@ class Lookup:
                 self._exact[choice] = listing
         self._networks = Networks(networks) if networks else None
 
-    def find(self, value: bytes | int) -> Sequence[Listing]:
-        if isinstance(value, int):
-            return self._networks.covering(value) if self._networks else ()
+    def find(self, value: Any) -> Sequence[Listing]:
+        """The value is a number if the choices are networks, and otherwise bytes."""
+        if self._networks:
+            return self._networks.covering(value)
         if self._respell:
             value = self._respell(value)
         found = self._patterns.matching(value) if self._patterns else []

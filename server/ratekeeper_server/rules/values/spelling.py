@@ -4,7 +4,8 @@ import re
 from typing import Final
 from urllib.parse import unquote_to_bytes
 
-_UNUSUAL: Final = re.compile(rb"[%\\;?#]|/[/.]|^[^/]|^$")
+# This matches a path that every server reads alike, up to its query.
+_USUAL: Final = re.compile(rb"(?:/[^%\\;?#/.][^%\\;?#/]*+)*+(?:/|(?<=[^/]))(?=[?#]|\Z)")
 _ORIGIN: Final = re.compile(rb"[A-Za-z][A-Za-z0-9+.-]*://[^/?#]*")
 _QUERY: Final = re.compile(rb"[?#]")
 
@@ -21,11 +22,11 @@ def path_readings(target: bytes) -> list[bytes]:
     Servers disagree on whether dots, an escaped slash, a backslash or a `;` are special, and a
     request must not slip between their views.
     """
-    if not _UNUSUAL.search(target):
-        return [target]
+    if usual := _USUAL.match(target):
+        return [usual[0]]
     origin = _ORIGIN.match(target)
     raw = _QUERY.split(target[origin.end() if origin else 0 :], maxsplit=1)[0]
-    if not _UNUSUAL.search(raw):
+    if _USUAL.match(raw):
         return [raw]
     decoded = unquote_to_bytes(raw)
     segments = decoded.split(b"/")
