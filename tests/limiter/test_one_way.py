@@ -11,8 +11,8 @@ from harness import wire
 from ratekeeper.v1.limiter_pb2 import CheckRequest, Decision
 from ratekeeper_server.rpc import spop
 from tests import command_line
+from tests.admin import result
 from tests.calls import OK, api, ask, descriptor, metric
-from tests.commands import result
 
 RULES = """
 domain: test

@@ -7,7 +7,7 @@ import pytest
 
 from ratekeeper_server.charges import FORCE, REFUND, TAKE
 from ratekeeper_server.limiter.override_terms import Terms, overridden
-from tests.lua_calls import RATED, START_US, Lua, Request, limit
+from tests.lua.calls import RATED, START_US, Lua, Request, limit
 
 HOUR = 3600
 

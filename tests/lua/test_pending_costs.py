@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from ratekeeper_server.charges import ABANDON, BANNED, CONFIRM, UNDO
-from tests.lua_calls import START_US, Lua, limit
+from tests.lua.calls import START_US, Lua, limit
 
 LOGIN = limit("sliding_log", "2/m", block_us=900 * 10**6)
 IN_A_PART = replace(LOGIN, provisional=True)

@@ -6,8 +6,8 @@ import redis
 
 from harness.processes import free_port, wait_until
 from harness.servers import Service, local_redis
+from tests.admin import result, run
 from tests.calls import check, passes, settle
-from tests.commands import result, run
 
 RULES = """
 domain: test

@@ -6,8 +6,8 @@ import pytest
 
 from harness.processes import wait_until
 from harness.releases import FORMAT_1, release
+from tests.admin import run
 from tests.calls import ask, at_once, check, on_lease, passes, remaining, settle
-from tests.commands import run
 
 ALGORITHMS = "token_bucket", "fixed_window", "sliding_log", "sliding_window"
 RULES = """

@@ -13,7 +13,7 @@ from harness.gateways import gateway
 from harness.processes import free_port, wait_until
 from tests.calls import metric
 from tests.docs import code_blocks
-from tests.test_gateways import ALL, FAIL_CLOSED, RELEASING
+from tests.examples.test_gateways import ALL, FAIL_CLOSED, RELEASING
 
 POOLS = 17
 RULES = """

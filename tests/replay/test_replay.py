@@ -12,7 +12,7 @@ from ratekeeper_server.replay.judge import Judge
 from ratekeeper_server.replay.log import LogReader
 from ratekeeper_server.replay.times import Unreadable, time_us
 from tests.command_line import run, run_json
-from tests.lua_calls import ALGORITHMS, START_US, Lua, Request, limit
+from tests.lua.calls import ALGORITHMS, START_US, Lua, Request, limit
 
 START = START_US // SECOND_US
 PER_CLIENT = "{name: client, per: client_ip, rate: 2/m, algorithm: sliding_log}"

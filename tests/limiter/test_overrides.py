@@ -8,6 +8,7 @@ from redis.crc import key_slot
 
 from harness.processes import wait_until
 from harness.topologies import local_cluster
+from tests.admin import result, run
 from tests.calls import (
     ask,
     at_once,
@@ -19,7 +20,6 @@ from tests.calls import (
     passes,
     settle,
 )
-from tests.commands import result, run
 
 RULES = """
 domain: test

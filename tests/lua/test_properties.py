@@ -8,8 +8,8 @@ import pytest
 
 from ratekeeper_server.charges import FORCE, REDEEM, REFUND, TAKE
 from ratekeeper_server.model import Algorithm
-from tests.lua_calls import ALGORITHMS, RECEIPT, START_US, Lua, Request, limit
-from tests.reference import Reference
+from tests.lua.calls import ALGORITHMS, RECEIPT, START_US, Lua, Request, limit
+from tests.lua.reference import Reference
 
 RATES = [
     *("0/s", "1/s", "3/s", "5/m", "7/h", "20/10s", "13/777ms", "100/d", "1/y"),

@@ -7,7 +7,7 @@ import pytest
 
 from ratekeeper_server.charges import FORCE, REDEEM, REFUND, RELEASE, RENEW, TAKE
 from ratekeeper_server.model import MAX_COST, Calendar
-from tests.lua_calls import ALGORITHMS, RATED, RECEIPT, START_US, Lua, Request, limit
+from tests.lua.calls import ALGORITHMS, RATED, RECEIPT, START_US, Lua, Request, limit
 
 S = 1_000_000
 

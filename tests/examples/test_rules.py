@@ -13,8 +13,8 @@ from harness.processes import ROOT
 from ratekeeper.v1.limiter_pb2 import Decision
 from ratekeeper_server.rules.files.schema import json_schema
 from ratekeeper_server.rules.loader import load
+from tests.admin import run
 from tests.calls import at_once, check, check_many, check_request, on_lease, settle
-from tests.commands import run
 from tests.docs import code_blocks
 
 RULES = ROOT / "examples/rules"
