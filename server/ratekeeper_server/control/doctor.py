@@ -11,10 +11,10 @@ from redis import exceptions
 from redis.asyncio import Redis
 
 from ratekeeper_server.control.fleet import SILENT_AFTER, Fleet
-from ratekeeper_server.store import overrides, script
+from ratekeeper_server.store import records, script
 from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.link import StoreError
-from ratekeeper_server.store.overrides import OverrideStore
+from ratekeeper_server.store.records import ACCOUNTS, OVERRIDES, RecordStore
 
 SLOW_MS: Final = 2.0
 _ALLOWED: Final = "return redis.acl_check_cmd(unpack(ARGV))"
@@ -105,7 +105,8 @@ async def _memory(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
 
     eviction = Finding("eviction", "ok", policy)
     if policy.startswith("allkeys"):
-        eviction = Finding("eviction", "problem", f"{policy} can evict overrides", _POLICY_FIX)
+        text = f"{policy} can evict overrides and accounts"
+        eviction = Finding("eviction", "problem", text, _POLICY_FIX)
     elif policy == "noeviction":
         text = "with noeviction, a full Redis fails every decision"
         eviction = Finding("eviction", "warning", text, _POLICY_FIX)
@@ -116,16 +117,18 @@ async def _memory(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
 
 
 async def _persistence(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
-    is_home = client is await store.client()
-    if (
-        is_home
-        and not (await client.info())["aof_enabled"]
-        and await OverrideStore(store).has_any()
-    ):
-        text = "Redis has no append-only file, so a restart can lose overrides"
-        fix = "turn appendonly on, or keep the output of `ratekeeper override export`"
-        return [Finding("persistence", "warning", text, fix)]
-    return []
+    if client is not await store.client() or (await client.info())["aof_enabled"]:
+        return []
+    return [
+        Finding(
+            "persistence",
+            "warning",
+            f"Redis has no append-only file, so a restart can lose {collection.name}",
+            f"turn appendonly on, or keep the output of `ratekeeper {command} export`",
+        )
+        for collection, command in ((OVERRIDES, "override"), (ACCOUNTS, "account"))
+        if await RecordStore(store, collection).has_any()
+    ]
 
 
 async def _coverage(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
@@ -142,7 +145,7 @@ async def _coverage(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
 
 
 async def _acl(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
-    sources = script.SOURCE.decode() + overrides.SOURCE
+    sources = script.SOURCE.decode() + records.SOURCE
     names = sorted({*re.findall(r"call\('([A-Z]+)'", sources), *_OURS})
     key = store.script.keys.named("doctor")
     missing = [f"+{name.lower()}" for name in names if not await _may(client, name, key)]

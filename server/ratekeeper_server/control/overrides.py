@@ -25,7 +25,7 @@ from ratekeeper_server.rules.files.quantities import duration_us
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
-from ratekeeper_server.store.overrides import PAGE
+from ratekeeper_server.store.records import PAGE
 from ratekeeper_server.text import listing
 
 UNREADABLE = "it cannot be read"
@@ -166,7 +166,7 @@ class Overrides:
         matches = asked.caller.buckets(self._rules.current) if asked.caller else []
         own = [override_id(limit, subject, self._secret) for limit, subject in matches]
         ids = [each.encode() for each in dict.fromkeys(asked.ids + own)]
-        records = await self._table.stored.read(ids) if ids else []
+        records = await self._table.stored.read(ids)
         removed = await self._table.stored.write([(each, b"", b"") for each in ids])
         for each in map(read_override, filter(None, records)):
             what = f"{_words(each)} for {_place(each)}" if each else "an unreadable override"

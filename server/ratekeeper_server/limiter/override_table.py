@@ -1,7 +1,5 @@
 """Each worker's copy of the overrides, so that a decision needs no round trip for them."""
 
-import asyncio
-import logging
 import time
 from collections import Counter
 from contextlib import suppress
@@ -10,10 +8,11 @@ from functools import lru_cache
 from hashlib import blake2b
 from heapq import heapify, heappop, heappush
 from math import inf
-from typing import Final, NamedTuple, NoReturn
+from typing import Final, NamedTuple
 
 from ratekeeper_server.charges import TAKE, Charge, Charges, Plan, by_column, one_by_one, plan_of
 from ratekeeper_server.engine import Engine
+from ratekeeper_server.limiter.follower import Follower
 from ratekeeper_server.limiter.override_record import (
     Generation,
     Override,
@@ -25,13 +24,10 @@ from ratekeeper_server.limiter.override_terms import Stack, overridden
 from ratekeeper_server.memo import PLANS, Memo
 from ratekeeper_server.model import Limit, join
 from ratekeeper_server.notices import notice
-from ratekeeper_server.store.connection import Store, StoreUnfit
+from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
-from ratekeeper_server.store.overrides import PAGE, OverrideStore
+from ratekeeper_server.store.records import OVERRIDES, PAGE, RecordStore
 
-log = logging.getLogger(__name__)
-
-POLL_SECONDS: Final = 0.25
 RESET: Final = b"reset:"  # starts the id of a record that has a limit's generation
 
 _Name = tuple[str, str]  # a domain, and a limit's label
@@ -64,6 +60,9 @@ class _Table:
         self.counts: Counter[_Name] = Counter()
         self.generations: dict[_Name, bytes] = {}
         self.endings: list[tuple[float, bytes]] = []  # a heap
+
+    def __len__(self) -> int:
+        return len(self.entries)
 
     def put(self, record_id: bytes, record: bytes | None) -> None:
         try:
@@ -104,25 +103,20 @@ def _overridden_charge(charge: Charge, stack: Stack) -> Charge:
         return charge
 
 
-class OverrideTable:
+class OverrideTable(Follower[_Table]):
     """Applies the overrides and resets to charges, and keeps up with their changes in Redis."""
 
     def __init__(self, store: Store, engine: Engine) -> None:
-        self.stored = OverrideStore(store)
-        self._engine = engine
+        super().__init__(RecordStore(store, OVERRIDES), engine)
         self._secret = store.script.keys.secret
-        self._table = _Table()
-        self._last_change: bytes | None = None
-        self._syncing = asyncio.Lock()
-        self.are_known = False  # Until they are, a verdict might be wrong.
-        self.are_in_use = False  # While they are not, `apply` changes nothing.
+        self.are_in_use = False  # While the overrides are not, `apply` changes nothing.
         self._watched: set[_Name] = set()  # These limits have overrides.
         self._generations: dict[_Name, bytes] = {}
         self._limits = lru_cache(maxsize=16_384)(self._since_reset)
         self._plans = Memo[Plan, tuple[Plan, list[tuple[int, blake2b]]]](PLANS)
 
-    def __len__(self) -> int:
-        return len(self._table.entries)
+    def _empty(self) -> _Table:
+        return _Table()
 
     def _since_reset(self, limit: Limit, generation: bytes) -> Limit:
         return replace(limit, counter=limit.counter + join(generation))
@@ -164,59 +158,6 @@ class OverrideTable:
             with suppress(ValueError):
                 found.add(overridden(limit, stack[height:]).layer)
         return found
-
-    async def follow(self) -> NoReturn:
-        """Raises StoreUnfit if we have no right to read them."""
-        while not self._engine.knows_topology:
-            await asyncio.sleep(0.005)
-        has_warned = False
-        while True:
-            try:
-                await self.sync()
-                await self._purge()
-                has_warned = False
-            except StoreError as error:
-                if isinstance(error, StoreUnfit) and not self.are_known:
-                    raise
-                # The engine reports an outage itself.
-                if not has_warned and not (self.are_known and self._engine.is_down):
-                    effect = "the last ones stay" if self.are_known else "there are no verdicts"
-                    log.error("the overrides cannot be read, so %s: %s", effect, error)
-                has_warned = True
-            await asyncio.sleep(POLL_SECONDS)
-
-    async def refresh(self) -> None:
-        """Catch up if that can be done, since the caller's own keys may be on another shard."""
-        if not self.are_known:
-            await self.sync()
-        elif not self._engine.is_down:
-            with suppress(StoreError):
-                await self.sync()
-
-    async def sync(self) -> None:
-        async with self._syncing:
-            changes = await self.stored.changes(self._last_change) if self.are_known else None
-            if changes is None:
-                return await self._load()
-            for change, ids in changes:
-                for record_id, record in zip(ids, await self.stored.read(ids), strict=True):
-                    self._table.put(record_id, record)
-                self._last_change = change
-                self._publish()
-
-    async def _load(self) -> None:
-        last_change, table, cursor = await self.stored.last_change(), _Table(), 0
-        while True:
-            cursor, records = await self.stored.page(cursor)
-            for record_id, record in records.items():
-                table.put(record_id, record)
-            if not cursor:
-                break
-        if self._table.entries and last_change is None:
-            log.error("Redis has lost its %d overrides; import them again", len(self))
-        self._table, self._last_change = table, last_change
-        self.are_known = True
-        self._publish()
 
     def _publish(self) -> None:
         table = self._table
