@@ -5,16 +5,19 @@
 -- full only by pending costs leaves a suspicion, which is judged as those costs become final.
 -- A cost whose request got no verdict at all starts a grace time, in which nobody is banned.
 --
--- Stored: a string of the ban's end. While there is no ban, that is 0, and the rest follows: the
--- pending cost, its end, the cost under suspicion, and the end of the grace time.
+-- If bans grow, `state.lengths` has their lengths as doubles. Earlier bans are then remembered until
+-- twice the last length has passed without one.
+--
+-- Stored: a string of the ban's end. If there is more to keep, it follows: the pending cost, its
+-- end, the cost under suspicion, the end of the grace time, the number of bans, and when that ends.
 -- Expires: at the last of those ends. `used` is 1 until then.
 
 local shared = ...
-local BAN, UNDECIDED = '<I7', '<I7I6I7I6I7'
+local BAN, BAN_SIZE, FULL = '<I7', 7, '<I7I6I7I6I7BI7'
 local PENDING_US = 10e6 -- An instance that has said no more by then has died.
 
 local function last_end_us(state)
-  return math.max(state.end_us, state.pending > 0 and state.pending_end_us or 0, state.grace_end_us)
+  return math.max(state.end_us, state.pending > 0 and state.pending_end_us or 0, state.grace_end_us, state.history_end_us)
 end
 
 local function changed(state, now_us)
@@ -23,6 +26,7 @@ end
 
 local function load(state, limit, stored, now_us)
   state.end_us, state.pending, state.pending_end_us, state.suspected, state.grace_end_us = 0, 0, 0, 0, 0
+  state.earlier, state.history_end_us = 0, 0
   if not stored then
     return
   end
@@ -31,9 +35,13 @@ local function load(state, limit, stored, now_us)
     -- It gets shorter if `block_for` did, or if the clock stepped back.
     state.used, state.end_us = 1, math.min(end_us, now_us + limit.period_us)
     state.dirty = state.end_us < end_us
-  elseif end_us == 0 then
-    local _, pending, pending_end_us, suspected, grace_end_us = struct.unpack(UNDECIDED, stored)
+  end
+  if #stored > BAN_SIZE then
+    local _, pending, pending_end_us, suspected, grace_end_us, earlier, history_end_us = struct.unpack(FULL, stored)
     state.grace_end_us = grace_end_us
+    if history_end_us > now_us then
+      state.earlier, state.history_end_us = earlier, history_end_us
+    end
     if pending_end_us > now_us then
       state.pending, state.pending_end_us, state.suspected = pending, pending_end_us, suspected
     end
@@ -42,7 +50,13 @@ end
 
 local function place(state, now_us)
   if state.end_us <= now_us and state.grace_end_us <= now_us then
+    local lengths = state.lengths
     state.end_us = now_us + state.limit.period_us
+    if lengths then
+      state.earlier = math.min(state.earlier + 1, #lengths / 8)
+      state.end_us = now_us + struct.unpack('<d', lengths, 8 * state.earlier - 7)
+      state.history_end_us = state.end_us + 2 * struct.unpack('<d', lengths, #lengths - 7)
+    end
     changed(state, now_us)
   end
 end
@@ -86,10 +100,18 @@ local function abandon(state, cost, lasts_us, now_us)
 end
 
 local function save(state, now_us)
-  local stored, end_us = struct.pack(BAN, state.end_us), state.end_us
-  if end_us <= now_us then
-    stored = struct.pack(UNDECIDED, 0, state.pending, state.pending_end_us, state.suspected, state.grace_end_us)
-    end_us = last_end_us(state)
+  local stored, end_us = struct.pack(BAN, state.end_us), last_end_us(state)
+  if end_us > state.end_us then
+    stored = struct.pack(
+      FULL,
+      state.end_us,
+      state.pending,
+      state.pending_end_us,
+      state.suspected,
+      state.grace_end_us,
+      state.earlier,
+      state.history_end_us
+    )
   end
   redis.call('SET', state.key, stored, 'PXAT', shared.expiry(end_us - now_us))
 end

@@ -44,7 +44,7 @@ local function module(name)
 end
 
 local function read_limit(packed)
-  local size, block_us, flags, letter, follows, count, period_us, rest = unpack_fields('<ddBc1Bdd', packed)
+  local size, block_us, flags, letter, role, count, period_us, rest = unpack_fields('<ddBc1Bdd', packed)
   local algorithm = module(letter)
   local limit = {
     packed = packed,
@@ -61,8 +61,9 @@ local function read_limit(packed)
     look_needs = flags % 16 >= 8 and 0 or 1,
     denied_cap = MAX_USED,
   }
-  if flags >= 16 or follows > 0 then
-    limit.provisional, limit.inherits, limit.follows = flags % 32 >= 16, flags >= 32, follows > 0
+  if flags >= 16 or role > 0 then
+    limit.provisional, limit.inherits, limit.bans_grow = flags % 32 >= 16, flags % 64 >= 32, flags >= 64
+    limit.follows, limit.read_only, limit.has_cases = role % 2 >= 1, role % 4 >= 2, role >= 4
   end
   if algorithm.prepare then
     algorithm.prepare(limit, now_us)
@@ -112,7 +113,10 @@ local function fetch_states()
 end
 
 local function save(state)
-  if state.used > 0 then
+  -- A semaphore drops ended leases as it is loaded, so its sum must always be saved.
+  if state.limit.read_only and not state.limit.algorithm.release then
+    return
+  elseif state.used > 0 then
     state.limit.algorithm.save(state, now_us)
   else
     call('UNLINK', state.key)
@@ -198,13 +202,13 @@ local function apply(plan, at, last_key, extras, refused)
     local wait, size, used = limit.wait, limit.size, state.used
     local flags, left, reset_us = refused and REFUSED or 0, size - used, wait(state, 0, now_us)
     local wait_us, delay_us = 0, 0
-    if left < 0 then
+    if left < 0 and not limit.read_only then
       left = 0
     end
     if over then
       flags = flags + OVER
       -- If the limit was made stricter, its key must not expire on the old schedule.
-      state.dirty = state.dirty or (denied and used > 0)
+      state.dirty = state.dirty or (denied and used > 0 and not state.shows_less)
     end
     if denied then
       local needs = needs_of[i]
@@ -214,7 +218,7 @@ local function apply(plan, at, last_key, extras, refused)
         wait_us = wait(state, size - needs, now_us)
       end
     elseif used > 0 and limit.period_us > 0 then
-      local level = size - left - 1
+      local level = (left > 0 and used or size) - 1
       wait_us = level > 0 and wait(state, level, now_us) or reset_us
     end
     if extra and extra.action == TAKE then

@@ -2,13 +2,15 @@
 -- layers. It is loaded only for a batch that has such a charge, so that the others cost less.
 --
 -- After the request's own keys and costs, each such charge adds, in this order:
--- keys    its ban's, if its limit bans and the action is TAKE, CONFIRM or ABANDON; then one for
---         each limit beneath its own
--- notes   one if its algorithm has notes; then, for UNDO, the time at which the cost was taken
+-- keys    its ban's, if its limit bans and the action is TAKE, FORCE, CONFIRM or ABANDON; then one
+--         for each limit beneath its own
+-- notes   with a ban's key, the lengths if bans grow; then one if its algorithm has notes; then,
+--         for UNDO, the time at which the cost was taken
 
 local _, module = ...
 
-local TAKE, REFUND, FORCE, REDEEM, UNDO, CONFIRM, ABANDON, RELEASE = 0, 1, 2, 3, 4, 5, 6, 7 -- and RENEW
+local TAKE, REFUND, FORCE, REDEEM, UNDO, CONFIRM, ABANDON = 0, 1, 2, 3, 4, 5, 6
+local CLEAR, ONCE, RELEASE = 7, 8, 9 -- RENEW is the last.
 local BANNED = 8
 
 return function(numbers, state_of_key, counters, now_us)
@@ -16,9 +18,9 @@ return function(numbers, state_of_key, counters, now_us)
 
   local function judge(extra, over)
     local state, limit, cost, action = extra.state, extra.limit, extra.cost, extra.action
-    if action == REDEEM then
+    if action == REDEEM or action == ONCE then
       receipt = state
-      return state.used == 0
+      return (state.used == 0) == (action == REDEEM)
     elseif action == REFUND or action == UNDO then
       state.asked = math.max(state.asked - 2 * cost, -state.used) -- The driver has just added it.
     end
@@ -46,6 +48,12 @@ return function(numbers, state_of_key, counters, now_us)
     end
   end
 
+  local function clear(state, limit)
+    state.used, state.dirty = 0, true
+    counters.close(state)
+    counters.open(state, limit)
+  end
+
   local function raise_beneath(extra, cost)
     for i, limit in ipairs(extra.beneath) do
       counters.raise(extra.lower[i], limit, cost, limit.denied_cap)
@@ -55,15 +63,31 @@ return function(numbers, state_of_key, counters, now_us)
   -- Makes a charge that is no take, and returns whether what it names was gone.
   local function adjust(extra, over, refused)
     local state, limit, action = extra.state, extra.limit, extra.action
-    local cost = receipt and refused and 0 or extra.cost -- A receipt settles only once.
-    if action == FORCE and cost > 0 then
+    local cost = extra.cost
+    if receipt and refused then
+      return over -- It has been settled or reported before.
+    elseif action == FORCE and cost > 0 then
       counters.raise(state, limit, cost, math.huge)
       raise_beneath(extra, cost)
+      -- No request is refused for this cost, so this is the moment for a ban.
+      if extra.ban and state.used >= limit.size then
+        module('b').strike(extra.ban, 1, state.used + 1 - limit.size, now_us)
+      end
+    elseif action == CLEAR then
+      clear(state, limit)
+      for i, lower in ipairs(extra.beneath) do
+        clear(extra.lower[i], lower)
+      end
+    elseif action == ONCE then
+      state.used, state.dirty = 1, true
     elseif action == REFUND or action == UNDO then
       local taken_us = extra.taken_us or (receipt and receipt.taken_us)
       refund(state, limit, cost, taken_us)
       for i, lower in ipairs(extra.beneath) do
-        refund(extra.lower[i], lower, cost, taken_us)
+        -- So near its cap, a limit beneath may never have counted this cost.
+        if extra.lower[i].used + cost <= lower.denied_cap then
+          refund(extra.lower[i], lower, cost, taken_us)
+        end
       end
     elseif action == REDEEM then
       state.used, state.dirty = 0, true
@@ -95,7 +119,8 @@ return function(numbers, state_of_key, counters, now_us)
     end
     local banned_us = ban and ban.end_us - now_us or 0
     if banned_us > 0 then
-      return flags + BANNED, 0, math.max(denied and wait_us or 0, banned_us), math.max(reset_us, banned_us), delay_us
+      left = limit.read_only and left or 0
+      return flags + BANNED, left, math.max(denied and wait_us or 0, banned_us), math.max(reset_us, banned_us), delay_us
     end
     return flags, left, wait_us, reset_us, delay_us
   end
@@ -129,9 +154,14 @@ return function(numbers, state_of_key, counters, now_us)
           note = false,
           taken = false,
         }
-        if limit.block_us > 0 and (action == TAKE or action == CONFIRM or action == ABANDON) then
+        if limit.block_us > 0 and (action == TAKE or action == FORCE or action == CONFIRM or action == ABANDON) then
           next_key = next_key + 1
           extra.ban = open_ban(state_of_key[next_key], limit)
+          extra.ban.lengths = false
+          if limit.bans_grow then
+            next_at = next_at + 1
+            extra.ban.lengths = ARGV[numbers[next_at]]
+          end
         end
         if #beneath > 0 then
           extra.lower = { unpack(state_of_key, next_key + 1, next_key + #beneath) }

@@ -33,7 +33,9 @@ local function load(state, limit, stored, now_us)
     return
   end
   state.used, state.expires_us = used, end_us
-  if end_us ~= limit.end_us then
+  if limit.read_only then
+    state.end_us = end_us -- Whoever looks may not know on which day this caller's month starts.
+  elseif end_us ~= limit.end_us then
     -- The clock stepped back or the period changed. The count stands, but at most through
     -- the next window.
     if end_us > limit.end_us then
@@ -70,7 +72,7 @@ local function save(state, now_us)
   if state.limit.follows then
     stored = stored .. FOLLOWS
   end
-  if end_us == state.expires_us then
+  if end_us == state.expires_us and #stored == #state.stored then
     call('SETRANGE', state.key, '0', stored) -- in place, which keeps the expiry
   else
     call('SET', state.key, stored, 'PXAT', expiry(end_us - now_us))

@@ -18,7 +18,8 @@ local MAX_REWRITTEN = 1000 -- a refund further back than this forgets the oldest
 
 local function prepare(limit)
   -- Older attempts can change no verdict, and a flood must not grow the list.
-  limit.denied_cap = limit.count
+  -- Beneath an override, it also keeps what a later override or a refund may need.
+  limit.denied_cap = limit.follows and 2 * unpack('<d', limit.packed, limit.rest) or limit.count
 end
 
 local function entry(state, index)

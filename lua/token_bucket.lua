@@ -33,6 +33,9 @@ end
 -- `drained` is the part of the first token that has gone, in units of 1 / interval_us.
 local function load(state, limit, stored, now_us)
   state.drained = 0
+  if state.shows_less or state.was_in_debt then -- They are left from an earlier load.
+    state.shows_less, state.was_in_debt = nil, nil
+  end
   if not stored then
     return
   end
@@ -40,7 +43,8 @@ local function load(state, limit, stored, now_us)
   if began_us >= IN_DEBT then
     began_us, state.was_in_debt = began_us - IN_DEBT, true
   elseif used > limit.denied_cap then
-    used = limit.denied_cap
+    -- The stored level may belong to a larger case, which must find it again if it returns.
+    used, state.shows_less = limit.denied_cap, limit.has_cases
   end
   if now_us < began_us then
     began_us, state.dirty = now_us, true

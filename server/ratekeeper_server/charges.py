@@ -1,22 +1,26 @@
 """What a request asks of its limits, and what each of them answers."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Final, TypeAlias
 
 from ratekeeper_server.memo import PLANS, Memo
-from ratekeeper_server.model import Algorithm, Limit, OnFailure
+from ratekeeper_server.model import NO_COSTS, Algorithm, Costs, Limit, OnFailure
 
 # A charge has one of these actions. lua/extras.lua has the same numbers.
 TAKE: Final = 0  # Spend the cost if the request passes. A cost of 0 only looks.
 REFUND: Final = 1  # Give the cost back.
 FORCE: Final = 2  # Spend the cost, even past the limit.
 REDEEM: Final = 3  # Use up a receipt. If it is gone, the request's other charges are void.
-UNDO: Final = 4  # Give back what was taken at the job's `taken_us`.
+UNDO: Final = 4  # Give back what was taken at a time in the job's `taken_us`.
 CONFIRM: Final = 5  # A pending cost's request has had its verdict (see lua/ban.lua).
 ABANDON: Final = 6  # A pending cost's request will get no verdict.
-RELEASE: Final = 7  # Give a claim's slots back. The subject is the claim.
-RENEW: Final = 8  # Make a claim last its full length from now.
+CLEAR: Final = 7  # Forget all that the bucket has counted.
+ONCE: Final = 8  # Note that a report is made. If it has been before, the other charges are void.
+RELEASE: Final = 9  # Give a claim's slots back. The subject is the claim.
+RENEW: Final = 10  # Make a claim last its full length from now.
 
 # An outcome has these flags.
 OVER: Final = 1  # This limit has no room, or the lease or receipt was gone.
@@ -43,7 +47,7 @@ class Kind(Enum):
     """Says what becomes of some charges when Redis gives no answer."""
 
     CHECK = auto()  # They are dropped, and `on_failure` may decide.
-    RELEASE = auto()  # They are sent again, even if they may have run, since that is harmless.
+    REPEATABLE = auto()  # They are sent again, even if they may have run: a release or a report.
     DEBT = auto()  # They are sent later if they have not run: a late charge or a settlement.
     ADJUSTMENT = auto()  # They are dropped. What a refund gives back may never have been taken.
 
@@ -64,17 +68,27 @@ class Plan:
         "limits",
         "on_failure",
         "ones",
+        "reporting",
         "unit_costs",
+        "units",
     )
 
     def __init__(self, limits: tuple[Limit, ...], actions: tuple[int, ...]) -> None:
         self.limits, self.actions = limits, actions
-        self.unit_costs = tuple([limit.fixed_cost or 1 for limit in limits])
+        self.unit_costs = tuple([limit.price_at_check(1) for limit in limits])
         # Costs that are this very tuple are all takes of 1, which the tally then need not check.
         self.ones = self.unit_costs if set(self.unit_costs) == {1} and not any(actions) else None
         algorithms = [limit.algorithm for limit in limits]
         self.has_slots = Algorithm.semaphore in algorithms
         self.has_delays = Algorithm.leaky_bucket in algorithms
+        # These are the positions of the limits that the response may charge or refund.
+        self.reporting = [
+            at for at, each in enumerate(limits) if each.needs_report and not actions[at]
+        ]
+        # If any limit has decimals, these make the limits' remainders comparable.
+        self.units = (
+            [each.unit for each in limits] if any(each.decimals for each in limits) else None
+        )
         self.has_blocks = any([limit.blocked_until for limit in limits])  # noqa: C419 (faster)
         # These are the positions of the limits that can refuse.
         self.enforced = [
@@ -88,18 +102,18 @@ class Plan:
             OnFailure.error if any(actions) else max(policies, default=OnFailure.allow)
         )
 
-    def costs(self, stated: int) -> Sequence[int]:
-        """Return what each limit takes from a request that states this cost."""
-        if stated == 1:
+    def costs(self, stated: int, named: Costs = NO_COSTS) -> Sequence[int]:
+        """Return what each limit takes from a request that states these costs."""
+        if stated == 1 and not named:
             return self.unit_costs
-        return [limit.fixed_cost or stated for limit in self.limits]
+        return [limit.price_at_check(stated, named) for limit in self.limits]
 
 
 def _kind(actions: set[int]) -> Kind:
     if TAKE in actions:
         return Kind.CHECK
-    if actions == {RELEASE}:
-        return Kind.RELEASE
+    if actions == {RELEASE} or ONCE in actions:
+        return Kind.REPEATABLE
     return Kind.DEBT if actions == {FORCE} or REDEEM in actions else Kind.ADJUSTMENT
 
 
@@ -116,6 +130,12 @@ def plan_of(limits: tuple[Limit, ...], actions: tuple[int, ...] = ()) -> Plan:
 
 
 NO_CHARGES: Final[Charges] = plan_of(()), (), ()
+
+
+@lru_cache(maxsize=16_384)
+def by_hash(limit: Limit) -> Limit:
+    """Return the limit for subjects that `OverrideTable.hashed` has made."""
+    return replace(limit, is_hashed=True)
 
 
 def by_column(charges: Iterable[Charge]) -> Charges:

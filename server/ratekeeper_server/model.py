@@ -1,8 +1,11 @@
 """The words that rules, engine, store and front ends share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from enum import Enum, IntEnum
-from typing import Final, NamedTuple
+from math import ceil
+from typing import Final, NamedTuple, TypeAlias
 
 SECOND_US: Final = 1_000_000
 DAY_US: Final = 86_400 * SECOND_US
@@ -17,8 +20,15 @@ UNITS_US: Final = {
 }
 
 MAX_COST: Final = 2**47  # above any limit; larger costs are cut to this
+MAX_DECIMALS: Final = 9
+_POWERS_OF_TEN: Final[list[int]] = [10**places for places in range(MAX_DECIMALS + 1)]
 MAX_CHARGES: Final = 256  # in one request
 MAX_ENTRIES: Final = 4096  # attributes or descriptor entries, in one request
+
+
+Costs: TypeAlias = Mapping[str, Decimal]
+"""A request's costs are by name. One with the empty name is for the limits that count no name."""
+NO_COSTS: Final[Costs] = {}
 
 
 class Algorithm(Enum):
@@ -45,6 +55,7 @@ class Calendar(NamedTuple):
     zone: str
     days: int = 0
     months: int = 0
+    day: int = 1  # A month starts on this day, or on its last if it is too short.
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +88,18 @@ class Limit:
     count: int = 0  # the rate, with period_us; a semaphore has none
     period_us: int = 0
     lease_us: int = 0  # 0 leaves it to the kind of caller
-    block_us: int = 0
+    block_us: int = 0  # No ban lasts longer than this.
+    growing_bans_us: tuple[int, ...] = ()  # If bans grow, each repeat gets the next of these.
     calendar: Calendar | None = None
     fixed_cost: int = 0  # if set, used in place of the caller's
+    counts: str = ""  # It takes the cost of this name.
+    decimals: int = 0  # Its size, rate and costs are whole numbers of this decimal place.
+    count_on: frozenset[int] = frozenset()  # These three have statuses of the response.
+    refund_on: frozenset[int] = frozenset()
+    reset_on: frozenset[int] = frozenset()
+    has_cases: bool = False  # Other sizes and rates share its counter.
+    headers: str = "tightest"  # The RateLimit header lists `all` limits, the `tightest`, or `none`.
+    reference: bytes = b""  # With this, any instance can find it again in the rules.
     domain: str = ""
     name: str = ""
     label: str = ""  # unique in its domain, for operators; a limit from a caller has none
@@ -99,11 +119,37 @@ class Limit:
     layer: bytes = b""  # It ends the key's name.
     beneath: "tuple[Limit, ...]" = ()
     follows: bool = False  # It lies beneath another.
+    is_hashed: bool = False  # Its subjects are a key's digest, and then an override's id.
+    read_only: bool = False  # A look at it changes nothing, and may show less than 0 remaining.
 
     @property
     def follows_cost(self) -> bool:
         """Whether refunds and late charges apply. A slot goes back only by its lease."""
         return self.algorithm is not Algorithm.semaphore and not self.fixed_cost
+
+    @property
+    def needs_report(self) -> bool:
+        """Whether a request's response can change what it is charged."""
+        return bool(self.count_on or self.refund_on or self.reset_on or self.counts)
+
+    def price(self, cost: int, costs: Costs = NO_COSTS) -> int:
+        """Return what a request with these costs comes to. A finer cost rounds up."""
+        if self.fixed_cost:
+            return self.fixed_cost
+        stated = costs.get(self.counts, 0 if self.counts else cost)
+        return min(ceil(stated * self.unit), MAX_COST)
+
+    def price_at_check(self, cost: int, costs: Costs = NO_COSTS) -> int:
+        return 0 if self.count_on else self.price(cost, costs)
+
+    @property
+    def unit(self) -> int:
+        """The whole number that stands for 1."""
+        return _POWERS_OF_TEN[self.decimals]
+
+    def amount(self, whole: int) -> float:
+        """Return a count in the units of the rule file."""
+        return whole / self.unit if self.decimals else whole
 
 
 class _Lengths(dict[int, bytes]):

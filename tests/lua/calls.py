@@ -69,7 +69,9 @@ class Lua:
         """Without a time, Redis's own is used."""
         plain = [
             PlainRequest(
-                by_column(each.charges), max_delay_us=each.max_delay_us, taken_us=each.taken_us
+                by_column(each.charges),
+                max_delay_us=each.max_delay_us,
+                taken_us=[each.taken_us] * len(each.charges),
             )
             for each in requests
         ]

@@ -1,10 +1,12 @@
 """What the algorithms must do, in exact arithmetic and with no thought for speed."""
 
 from collections import defaultdict
+from datetime import datetime, time, timedelta
 from fractions import Fraction
 from math import ceil
+from zoneinfo import ZoneInfo
 
-from ratekeeper_server.charges import BANNED, NEVER, OVER, REFUND, REFUSED, TAKE
+from ratekeeper_server.charges import BANNED, CLEAR, FORCE, NEVER, OVER, REFUND, REFUSED, TAKE
 
 LONGEST_WAIT_US = 100 * 365 * 86_400 * 10**6
 
@@ -32,17 +34,29 @@ class TokenBucket:
 
 class FixedWindow:
     def __init__(self, limit):
-        self.period = limit.period_us
+        self.period, self.calendar = limit.period_us, limit.calendar
         self.counts = {}
 
+    def end(self, now):
+        if not self.calendar:
+            return now - now % self.period + self.period
+        # A month ends at the first local midnight that starts the caller's day, or a last day.
+        zone = ZoneInfo(self.calendar.zone)
+        day = datetime.fromtimestamp(now // 10**6, zone).date()
+        while True:
+            day += timedelta(1)
+            is_last = (day + timedelta(1)).day == 1
+            if day.day == self.calendar.day or (is_last and day.day < self.calendar.day):
+                return int(datetime.combine(day, time(), zone).timestamp()) * 10**6
+
     def used(self, now):
-        return self.counts.get(now // self.period, 0)
+        return self.counts.get(self.end(now), 0)
 
     def add(self, cost, now, denied):
-        self.counts[now // self.period] = self.used(now) + cost
+        self.counts[self.end(now)] = self.used(now) + cost
 
     def refund(self, cost, now):
-        self.counts[now // self.period] = max(self.used(now) - cost, 0)
+        self.counts[self.end(now)] = max(self.used(now) - cost, 0)
 
 
 class SlidingLog:
@@ -101,6 +115,7 @@ class Reference:
     def __init__(self):
         self.counters = {}
         self.banned_until = defaultdict(int)
+        self.earlier_bans = defaultdict(int)
 
     def decide(self, request, now):
         steps = [Step(self, request, now, *charge) for charge in request.charges]
@@ -118,6 +133,7 @@ class Step:
 
     def __init__(self, world, request, now, limit, subject, cost, action):
         self.bans, self.now, self.max_delay = world.banned_until, now, request.max_delay_us
+        self.earlier_bans = world.earlier_bans
         self.limit, self.key, self.cost, self.action = limit, (limit, subject), cost, action
         self.counter = world.counters.setdefault(self.key, COUNTERS[limit.algorithm.name](limit))
 
@@ -139,11 +155,20 @@ class Step:
         barred = self.turn > self.max_delay or self.bans[self.key] > self.now
         self.over = self.action == TAKE and (self.full or barred)
 
+    def ban(self):
+        ended, lengths = self.bans[self.key], self.limit.growing_bans_us or [self.limit.block_us]
+        if ended <= self.now:
+            earlier = self.earlier_bans[self.key] if self.now < ended + 2 * lengths[-1] else 0
+            self.bans[self.key] = self.now + lengths[min(earlier, len(lengths) - 1)]
+            self.earlier_bans[self.key] = earlier + 1
+
     def apply(self, refused):
         limit, counter, now = self.limit, self.counter, self.now
         denied = self.action == TAKE and (refused or self.over)
         if self.action == REFUND:
             counter.refund(self.cost, now)
+        elif self.action == CLEAR:
+            counter.__init__(limit)
         elif not denied or limit.count_denied:
             counter.add(self.cost, now, denied)
 
@@ -156,13 +181,15 @@ class Step:
             pause = wait(counter, max(min(in_use, limit.size) - 1, 0), now)
         reset = wait(counter, 0, now)
         if isinstance(counter, FixedWindow):
-            reset = counter.period - now % counter.period
+            reset = counter.end(now) - now
 
         ban = 0
         if self.action == TAKE:
-            if self.full and self.cost and self.need <= limit.size and self.bans[self.key] <= now:
-                self.bans[self.key] = now + limit.block_us
+            if self.full and self.cost and self.need <= limit.size:
+                self.ban()
             ban = max(self.bans[self.key] - now, 0)
+        elif self.action == FORCE and self.cost and counter.used(now) >= limit.size:
+            self.ban()
         flags = OVER * self.over | REFUSED * refused | NEVER * never | BANNED * bool(ban)
         left = 0 if ban else max(limit.size - counter.used(now), 0)
         return flags, left, max(pause, ban), max(reset, ban), 0 if denied else self.turn

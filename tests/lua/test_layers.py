@@ -1,11 +1,12 @@
 """An override's rate counts in a layer, and the limit goes on counting beneath it."""
 
+from dataclasses import replace
 from math import inf
 from random import Random
 
 import pytest
 
-from ratekeeper_server.charges import FORCE, REFUND, TAKE
+from ratekeeper_server.charges import FORCE, REFUND, TAKE, UNDO
 from ratekeeper_server.limiter.override_terms import Terms, overridden
 from tests.lua.calls import RATED, START_US, Lua, Request, limit
 
@@ -116,3 +117,25 @@ def test_an_override_never_leaves_more_than_the_limit_alone_would(db, algorithm,
         forced = Request([(twin, b"", min(2 * passed, room), FORCE)])
         [[alone], [kept]] = lua.batch([forced, Request([(written, b"", 0, TAKE)])], now)
         assert kept.remaining <= alone.remaining
+
+
+@pytest.mark.parametrize("algorithm", RATED)
+def test_estimates_that_are_settled_under_an_override_forgive_nothing(lua, algorithm):
+    written = sized(algorithm, "10/d")
+    lua.take(written, 10)
+    fast = replace(under(written, "1000/s"), size=100)
+    taken_at = [at for at in range(10, 70) if lua.take(fast, 100, at=at).allowed]
+    for at in taken_at:
+        lua.take(fast, 100, at=100, action=UNDO, taken_us=START_US + at * 10**6)
+
+    assert len(taken_at) > 50 and lua.passed(written, [200] * 5) == 0
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["token_bucket", "fixed_window", "sliding_log", "sliding_window"]
+)
+def test_a_second_override_starts_from_all_that_the_first_admitted(lua, algorithm):
+    written = limit(algorithm, "10/d")
+    lua.take(under(written, "20/m"), 15)
+
+    assert lua.passed(under(written, "25/d"), [0] * 20) == 10

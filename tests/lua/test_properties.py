@@ -6,8 +6,8 @@ from random import Random
 
 import pytest
 
-from ratekeeper_server.charges import FORCE, REDEEM, REFUND, TAKE
-from ratekeeper_server.model import Algorithm
+from ratekeeper_server.charges import CLEAR, FORCE, REDEEM, REFUND, TAKE
+from ratekeeper_server.model import Algorithm, Calendar
 from tests.lua.calls import ALGORITHMS, RECEIPT, START_US, Lua, Request, limit
 from tests.lua.reference import Reference
 
@@ -26,6 +26,9 @@ def random_limit(random, algorithm, name, **fields):
         made = replace(made, count_denied=True)
     if random.random() < 0.2:
         made = replace(made, block_us=random.choice([1000, made.period_us or made.lease_us]))
+        if random.random() < 0.5:
+            lengths = (made.block_us // 4, made.block_us // 2, made.block_us)
+            made = replace(made, growing_bans_us=lengths)
     return made
 
 
@@ -52,6 +55,8 @@ def random_batches(random, limits, count):
                 action = TAKE if leased else random.choice([TAKE] * 8 + [REFUND, FORCE])
                 subject = random.choice([b"a", b"a", b"b"])
                 charges.append((made, subject, random_cost(random, made), action))
+            if not leased and random.random() < 0.05:
+                charges = [(made, subject, 0, CLEAR)]
             requests.append(Request(charges, max_delay_us=random.choice([0, 10**6, inf, inf])))
         yield now, requests
 
@@ -75,6 +80,19 @@ def test_results_equal_the_reference(db, algorithm, seed):
     for now, requests in random_batches(random, limits, 60):
         expected = [reference.decide(request, now) for request in requests]
         assert lua.batch(requests, now) == expected
+
+
+@pytest.mark.parametrize("day", [1, 17, 29, 30, 31])
+@pytest.mark.parametrize("zone", ["UTC", "Europe/Berlin", "America/Havana", "Australia/Lord_Howe"])
+def test_billing_months_equal_the_reference_over_month_ends_and_clock_changes(db, zone, day):
+    made = limit("fixed_window", "3/mo", calendar=Calendar(zone, months=1, day=day))
+    random, lua, reference = Random(f"{zone}{day}"), Lua(db), Reference()
+    now, request = START_US, Request([(made, b"", 1, TAKE)])
+    while now < START_US + 800 * 86_400 * 10**6:  # That includes a leap day.
+        expected = reference.decide(request, now)
+        assert lua.batch([request], now) == [expected]
+        reset_us = expected[0][3]
+        now += random.choice([0, reset_us // 2, reset_us - 1, reset_us])
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -231,7 +231,7 @@ def test_which_fixed_windows_follow_the_calendar(write, settings, calendar):
         ("    cost: 6", "5: this limit has room for 5"),
         ("    per: $binary_remote_addr", "5: `per`: for `$binary_remote_addr`, write client_ip"),
         ("    when: {method: GET|POST}", "5: `method`: `GET|POST` is not one method"),
-        ("    when: {path: '/users/{id}'}", "5: `path`: `/users/{id}` has a route parameter"),
+        ("    when: {path: '/users/:id'}", "5: `path`: `/users/:id` has a route parameter"),
         ("    when: {user: !admin }", "5: `!admin` is a YAML tag"),
         ("description: x", "5: unknown key `description`"),
         ("access: [{deny: {file: gone.txt}}]", " its list file"),

@@ -47,9 +47,20 @@ def limit_headers(
     return headers
 
 
+def with_others(
+    headers: Sequence[tuple[str, str]], others: Sequence[Sequence[tuple[str, str]]]
+) -> tuple[tuple[str, str], ...]:
+    """Add more limits to the first two headers, which are lists. All come from `limit_headers`."""
+    listed = [
+        (name, ", ".join([value, *(each[position][1] for each in others)]))
+        for position, (name, value) in enumerate(headers[:2])
+    ]
+    return (*listed, *headers[2:])
+
+
 def with_own(
-    headers: list[tuple[str, str]], own: Sequence[tuple[str, str]]
-) -> list[tuple[str, str]]:
+    headers: Sequence[tuple[str, str]], own: Sequence[tuple[str, str]]
+) -> Sequence[tuple[str, str]]:
     """A rule's own headers replace ours."""
     if not own:
         return headers

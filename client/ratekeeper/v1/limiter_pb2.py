@@ -24,43 +24,65 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bratekeeper/v1/limiter.proto\x12\rratekeeper.v1\"\xdf\x01\n\x0c\x43heckRequest\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12,\n\nattributes\x18\x02 \x03(\x0b\x32\x18.ratekeeper.v1.Attribute\x12\x11\n\x04\x63ost\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12)\n\x05limit\x18\x04 \x01(\x0b\x32\x1a.ratekeeper.v1.InlineLimit\x12\x0c\n\x04hold\x18\x05 \x01(\x08\x12\x10\n\x08\x65stimate\x18\x06 \x01(\x08\x12\x19\n\x0cmax_delay_ms\x18\x07 \x01(\x04H\x01\x88\x01\x01\x42\x07\n\x05_costB\x0f\n\r_max_delay_ms\";\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\xde\x01\n\x0bInlineLimit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rate\x18\x02 \x01(\t\x12\x11\n\talgorithm\x18\x03 \x01(\t\x12\x12\n\x05\x62urst\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x18\n\x0b\x63oncurrency\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\r\n\x05lease\x18\x06 \x01(\t\x12\x14\n\x0c\x63ount_denied\x18\x07 \x01(\x08\x12\x11\n\tblock_for\x18\x08 \x01(\t\x12\x0e\n\x06shadow\x18\t \x01(\x08\x12\x10\n\x08timezone\x18\n \x01(\tB\x08\n\x06_burstB\x0e\n\x0c_concurrency\"\x82\x04\n\x08\x44\x65\x63ision\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12.\n\x06reason\x18\x02 \x01(\x0e\x32\x1e.ratekeeper.v1.Decision.Reason\x12(\n\x05limit\x18\x03 \x01(\x0b\x32\x19.ratekeeper.v1.LimitState\x12\x16\n\x0eretry_after_ms\x18\x04 \x01(\x04\x12\x10\n\x08\x64\x65lay_ms\x18\x05 \x01(\x04\x12\r\n\x05lease\x18\x06 \x01(\t\x12\x10\n\x08lease_ms\x18\x07 \x01(\x04\x12\x0f\n\x07receipt\x18\x08 \x01(\x0c\x12)\n\x06shadow\x18\t \x03(\x0b\x32\x19.ratekeeper.v1.LimitState\x12)\n\x08response\x18\n \x01(\x0b\x32\x17.ratekeeper.v1.Response\x12\x17\n\x0f\x63ounts_refusals\x18\x0b \x01(\x08\x12#\n\x05\x65rror\x18\x0c \x01(\x0b\x32\x14.ratekeeper.v1.Error\"\x9a\x01\n\x06Reason\x12\x11\n\rWITHIN_LIMITS\x10\x00\x12\x0c\n\x08NO_LIMIT\x10\x01\x12\x08\n\x04RATE\x10\x02\x12\x0f\n\x0b\x43ONCURRENCY\x10\x03\x12\n\n\x06\x42\x41NNED\x10\x04\x12\x0e\n\nNEVER_FITS\x10\x05\x12\n\n\x06\x44\x45NIED\x10\x06\x12\r\n\tTOO_LARGE\x10\x07\x12\x0c\n\x08TOO_LATE\x10\x08\x12\x0f\n\x0bUNAVAILABLE\x10\t\"\x8e\x01\n\nLimitState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04over\x18\x02 \x01(\x08\x12\x11\n\tremaining\x18\x03 \x01(\x04\x12\x16\n\x0ereset_after_ms\x18\x04 \x01(\x04\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\x12\x11\n\tperiod_ms\x18\x06 \x01(\x04\x12\x17\n\x0frefill_after_ms\x18\x07 \x01(\x04\"\x8e\x01\n\x08Response\x12\x0e\n\x06status\x18\x01 \x01(\r\x12/\n\x07headers\x18\x02 \x03(\x0b\x32\x1e.ratekeeper.v1.Response.Header\x12\x0c\n\x04\x62ody\x18\x03 \x01(\t\x12\x0c\n\x04\x64rop\x18\x04 \x01(\x08\x1a%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"?\n\x10\x43heckManyRequest\x12+\n\x06\x63hecks\x18\x01 \x03(\x0b\x32\x1b.ratekeeper.v1.CheckRequest\"?\n\x11\x43heckManyResponse\x12*\n\tdecisions\x18\x01 \x03(\x0b\x32\x17.ratekeeper.v1.Decision\"\x1d\n\x0cLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x1d\n\rLeaseResponse\x12\x0c\n\x04held\x18\x01 \x01(\x08\".\n\rSettleRequest\x12\x0f\n\x07receipt\x18\x01 \x01(\x0c\x12\x0c\n\x04\x63ost\x18\x02 \x01(\x04\"!\n\x0eSettleResponse\x12\x0f\n\x07settled\x18\x01 \x01(\x08\x32\xe9\x02\n\x07Limiter\x12=\n\x05\x43heck\x12\x1b.ratekeeper.v1.CheckRequest\x1a\x17.ratekeeper.v1.Decision\x12N\n\tCheckMany\x12\x1f.ratekeeper.v1.CheckManyRequest\x1a .ratekeeper.v1.CheckManyResponse\x12\x42\n\x05Renew\x12\x1b.ratekeeper.v1.LeaseRequest\x1a\x1c.ratekeeper.v1.LeaseResponse\x12\x44\n\x07Release\x12\x1b.ratekeeper.v1.LeaseRequest\x1a\x1c.ratekeeper.v1.LeaseResponse\x12\x45\n\x06Settle\x12\x1c.ratekeeper.v1.SettleRequest\x1a\x1d.ratekeeper.v1.SettleResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bratekeeper/v1/limiter.proto\x12\rratekeeper.v1\"\xc4\x02\n\x0c\x43heckRequest\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12,\n\nattributes\x18\x02 \x03(\x0b\x32\x18.ratekeeper.v1.Attribute\x12\x11\n\x04\x63ost\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12)\n\x05limit\x18\x04 \x01(\x0b\x32\x1a.ratekeeper.v1.InlineLimit\x12\x0c\n\x04hold\x18\x05 \x01(\x08\x12\x10\n\x08\x65stimate\x18\x06 \x01(\x08\x12\x19\n\x0cmax_delay_ms\x18\x07 \x01(\x04H\x01\x88\x01\x01\x12\x35\n\x05\x63osts\x18\x08 \x03(\x0b\x32&.ratekeeper.v1.CheckRequest.CostsEntry\x1a,\n\nCostsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05_costB\x0f\n\r_max_delay_ms\";\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\xde\x01\n\x0bInlineLimit\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04rate\x18\x02 \x01(\t\x12\x11\n\talgorithm\x18\x03 \x01(\t\x12\x12\n\x05\x62urst\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x18\n\x0b\x63oncurrency\x18\x05 \x01(\x04H\x01\x88\x01\x01\x12\r\n\x05lease\x18\x06 \x01(\t\x12\x14\n\x0c\x63ount_denied\x18\x07 \x01(\x08\x12\x11\n\tblock_for\x18\x08 \x01(\t\x12\x0e\n\x06shadow\x18\t \x01(\x08\x12\x10\n\x08timezone\x18\n \x01(\tB\x08\n\x06_burstB\x0e\n\x0c_concurrency\"\xd3\x04\n\x08\x44\x65\x63ision\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12.\n\x06reason\x18\x02 \x01(\x0e\x32\x1e.ratekeeper.v1.Decision.Reason\x12(\n\x05limit\x18\x03 \x01(\x0b\x32\x19.ratekeeper.v1.LimitState\x12\x16\n\x0eretry_after_ms\x18\x04 \x01(\x04\x12\x10\n\x08\x64\x65lay_ms\x18\x05 \x01(\x04\x12\r\n\x05lease\x18\x06 \x01(\t\x12\x10\n\x08lease_ms\x18\x07 \x01(\x04\x12\x0f\n\x07receipt\x18\x08 \x01(\x0c\x12)\n\x06shadow\x18\t \x03(\x0b\x32\x19.ratekeeper.v1.LimitState\x12)\n\x08response\x18\n \x01(\x0b\x32\x17.ratekeeper.v1.Response\x12\x17\n\x0f\x63ounts_refusals\x18\x0b \x01(\x08\x12#\n\x05\x65rror\x18\x0c \x01(\x0b\x32\x14.ratekeeper.v1.Error\x12\x0e\n\x06ticket\x18\r \x01(\t\x12)\n\x06others\x18\x0e \x03(\x0b\x32\x19.ratekeeper.v1.LimitState\x12\x14\n\x0chides_limits\x18\x0f \x01(\x08\"\x9a\x01\n\x06Reason\x12\x11\n\rWITHIN_LIMITS\x10\x00\x12\x0c\n\x08NO_LIMIT\x10\x01\x12\x08\n\x04RATE\x10\x02\x12\x0f\n\x0b\x43ONCURRENCY\x10\x03\x12\n\n\x06\x42\x41NNED\x10\x04\x12\x0e\n\nNEVER_FITS\x10\x05\x12\n\n\x06\x44\x45NIED\x10\x06\x12\r\n\tTOO_LARGE\x10\x07\x12\x0c\n\x08TOO_LATE\x10\x08\x12\x0f\n\x0bUNAVAILABLE\x10\t\"\xc0\x01\n\nLimitState\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04over\x18\x02 \x01(\x08\x12\x11\n\tremaining\x18\x03 \x01(\x04\x12\x16\n\x0ereset_after_ms\x18\x04 \x01(\x04\x12\r\n\x05\x63ount\x18\x05 \x01(\x04\x12\x11\n\tperiod_ms\x18\x06 \x01(\x04\x12\x17\n\x0frefill_after_ms\x18\x07 \x01(\x04\x12\x1c\n\x0f\x65xact_remaining\x18\x08 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_exact_remaining\"\x8e\x01\n\x08Response\x12\x0e\n\x06status\x18\x01 \x01(\r\x12/\n\x07headers\x18\x02 \x03(\x0b\x32\x1e.ratekeeper.v1.Response.Header\x12\x0c\n\x04\x62ody\x18\x03 \x01(\t\x12\x0c\n\x04\x64rop\x18\x04 \x01(\x08\x1a%\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"&\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\r\x12\x0f\n\x07message\x18\x02 \x01(\t\"?\n\x10\x43heckManyRequest\x12+\n\x06\x63hecks\x18\x01 \x03(\x0b\x32\x1b.ratekeeper.v1.CheckRequest\"?\n\x11\x43heckManyResponse\x12*\n\tdecisions\x18\x01 \x03(\x0b\x32\x17.ratekeeper.v1.Decision\"\x1d\n\x0cLeaseRequest\x12\r\n\x05lease\x18\x01 \x01(\t\"\x1d\n\rLeaseResponse\x12\x0c\n\x04held\x18\x01 \x01(\x08\"\xa2\x01\n\rSettleRequest\x12\x0f\n\x07receipt\x18\x01 \x01(\x0c\x12\x11\n\x04\x63ost\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x36\n\x05\x63osts\x18\x03 \x03(\x0b\x32\'.ratekeeper.v1.SettleRequest.CostsEntry\x1a,\n\nCostsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05_cost\"!\n\x0eSettleResponse\x12\x0f\n\x07settled\x18\x01 \x01(\x08\"\x95\x01\n\rReportRequest\x12\x0e\n\x06ticket\x18\x01 \x01(\t\x12\x0e\n\x06status\x18\x02 \x01(\r\x12\x36\n\x05\x63osts\x18\x03 \x03(\x0b\x32\'.ratekeeper.v1.ReportRequest.CostsEntry\x1a,\n\nCostsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\"\n\x0eReportResponse\x12\x10\n\x08reported\x18\x01 \x01(\x08\"w\n\x0cUsageRequest\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12,\n\nattributes\x18\x02 \x03(\x0b\x32\x18.ratekeeper.v1.Attribute\x12)\n\x05limit\x18\x03 \x01(\x0b\x32\x1a.ratekeeper.v1.InlineLimit\":\n\rUsageResponse\x12)\n\x06limits\x18\x01 \x03(\x0b\x32\x19.ratekeeper.v1.LimitUsage\"\xc0\x01\n\nLimitUsage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04used\x18\x02 \x01(\x01\x12\x11\n\tremaining\x18\x03 \x01(\x01\x12\r\n\x05limit\x18\x04 \x01(\x01\x12\x16\n\x0ereset_after_ms\x18\x05 \x01(\x04\x12\x11\n\tperiod_ms\x18\x06 \x01(\x04\x12\x10\n\x08\x64\x65\x63imals\x18\x07 \x01(\r\x12\x15\n\rbanned_for_ms\x18\x08 \x01(\x04\x12\x0e\n\x06shadow\x18\t \x01(\x08\x12\x10\n\x08override\x18\n \x01(\t2\xf4\x03\n\x07Limiter\x12=\n\x05\x43heck\x12\x1b.ratekeeper.v1.CheckRequest\x1a\x17.ratekeeper.v1.Decision\x12N\n\tCheckMany\x12\x1f.ratekeeper.v1.CheckManyRequest\x1a .ratekeeper.v1.CheckManyResponse\x12\x42\n\x05Renew\x12\x1b.ratekeeper.v1.LeaseRequest\x1a\x1c.ratekeeper.v1.LeaseResponse\x12\x44\n\x07Release\x12\x1b.ratekeeper.v1.LeaseRequest\x1a\x1c.ratekeeper.v1.LeaseResponse\x12\x45\n\x06Settle\x12\x1c.ratekeeper.v1.SettleRequest\x1a\x1d.ratekeeper.v1.SettleResponse\x12\x45\n\x06Report\x12\x1c.ratekeeper.v1.ReportRequest\x1a\x1d.ratekeeper.v1.ReportResponse\x12\x42\n\x05Usage\x12\x1b.ratekeeper.v1.UsageRequest\x1a\x1c.ratekeeper.v1.UsageResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ratekeeper.v1.limiter_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_CHECKREQUEST_COSTSENTRY']._loaded_options = None
+  _globals['_CHECKREQUEST_COSTSENTRY']._serialized_options = b'8\001'
+  _globals['_SETTLEREQUEST_COSTSENTRY']._loaded_options = None
+  _globals['_SETTLEREQUEST_COSTSENTRY']._serialized_options = b'8\001'
+  _globals['_REPORTREQUEST_COSTSENTRY']._loaded_options = None
+  _globals['_REPORTREQUEST_COSTSENTRY']._serialized_options = b'8\001'
   _globals['_CHECKREQUEST']._serialized_start=47
-  _globals['_CHECKREQUEST']._serialized_end=270
-  _globals['_ATTRIBUTE']._serialized_start=272
-  _globals['_ATTRIBUTE']._serialized_end=331
-  _globals['_INLINELIMIT']._serialized_start=334
-  _globals['_INLINELIMIT']._serialized_end=556
-  _globals['_DECISION']._serialized_start=559
-  _globals['_DECISION']._serialized_end=1073
-  _globals['_DECISION_REASON']._serialized_start=919
-  _globals['_DECISION_REASON']._serialized_end=1073
-  _globals['_LIMITSTATE']._serialized_start=1076
-  _globals['_LIMITSTATE']._serialized_end=1218
-  _globals['_RESPONSE']._serialized_start=1221
-  _globals['_RESPONSE']._serialized_end=1363
-  _globals['_RESPONSE_HEADER']._serialized_start=1326
-  _globals['_RESPONSE_HEADER']._serialized_end=1363
-  _globals['_ERROR']._serialized_start=1365
-  _globals['_ERROR']._serialized_end=1403
-  _globals['_CHECKMANYREQUEST']._serialized_start=1405
-  _globals['_CHECKMANYREQUEST']._serialized_end=1468
-  _globals['_CHECKMANYRESPONSE']._serialized_start=1470
-  _globals['_CHECKMANYRESPONSE']._serialized_end=1533
-  _globals['_LEASEREQUEST']._serialized_start=1535
-  _globals['_LEASEREQUEST']._serialized_end=1564
-  _globals['_LEASERESPONSE']._serialized_start=1566
-  _globals['_LEASERESPONSE']._serialized_end=1595
-  _globals['_SETTLEREQUEST']._serialized_start=1597
-  _globals['_SETTLEREQUEST']._serialized_end=1643
-  _globals['_SETTLERESPONSE']._serialized_start=1645
-  _globals['_SETTLERESPONSE']._serialized_end=1678
-  _globals['_LIMITER']._serialized_start=1681
-  _globals['_LIMITER']._serialized_end=2042
+  _globals['_CHECKREQUEST']._serialized_end=371
+  _globals['_CHECKREQUEST_COSTSENTRY']._serialized_start=301
+  _globals['_CHECKREQUEST_COSTSENTRY']._serialized_end=345
+  _globals['_ATTRIBUTE']._serialized_start=373
+  _globals['_ATTRIBUTE']._serialized_end=432
+  _globals['_INLINELIMIT']._serialized_start=435
+  _globals['_INLINELIMIT']._serialized_end=657
+  _globals['_DECISION']._serialized_start=660
+  _globals['_DECISION']._serialized_end=1255
+  _globals['_DECISION_REASON']._serialized_start=1101
+  _globals['_DECISION_REASON']._serialized_end=1255
+  _globals['_LIMITSTATE']._serialized_start=1258
+  _globals['_LIMITSTATE']._serialized_end=1450
+  _globals['_RESPONSE']._serialized_start=1453
+  _globals['_RESPONSE']._serialized_end=1595
+  _globals['_RESPONSE_HEADER']._serialized_start=1558
+  _globals['_RESPONSE_HEADER']._serialized_end=1595
+  _globals['_ERROR']._serialized_start=1597
+  _globals['_ERROR']._serialized_end=1635
+  _globals['_CHECKMANYREQUEST']._serialized_start=1637
+  _globals['_CHECKMANYREQUEST']._serialized_end=1700
+  _globals['_CHECKMANYRESPONSE']._serialized_start=1702
+  _globals['_CHECKMANYRESPONSE']._serialized_end=1765
+  _globals['_LEASEREQUEST']._serialized_start=1767
+  _globals['_LEASEREQUEST']._serialized_end=1796
+  _globals['_LEASERESPONSE']._serialized_start=1798
+  _globals['_LEASERESPONSE']._serialized_end=1827
+  _globals['_SETTLEREQUEST']._serialized_start=1830
+  _globals['_SETTLEREQUEST']._serialized_end=1992
+  _globals['_SETTLEREQUEST_COSTSENTRY']._serialized_start=301
+  _globals['_SETTLEREQUEST_COSTSENTRY']._serialized_end=345
+  _globals['_SETTLERESPONSE']._serialized_start=1994
+  _globals['_SETTLERESPONSE']._serialized_end=2027
+  _globals['_REPORTREQUEST']._serialized_start=2030
+  _globals['_REPORTREQUEST']._serialized_end=2179
+  _globals['_REPORTREQUEST_COSTSENTRY']._serialized_start=301
+  _globals['_REPORTREQUEST_COSTSENTRY']._serialized_end=345
+  _globals['_REPORTRESPONSE']._serialized_start=2181
+  _globals['_REPORTRESPONSE']._serialized_end=2215
+  _globals['_USAGEREQUEST']._serialized_start=2217
+  _globals['_USAGEREQUEST']._serialized_end=2336
+  _globals['_USAGERESPONSE']._serialized_start=2338
+  _globals['_USAGERESPONSE']._serialized_end=2396
+  _globals['_LIMITUSAGE']._serialized_start=2399
+  _globals['_LIMITUSAGE']._serialized_end=2591
+  _globals['_LIMITER']._serialized_start=2594
+  _globals['_LIMITER']._serialized_end=3094
 # @@protoc_insertion_point(module_scope)

@@ -23,6 +23,22 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class CheckRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class CostsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     DOMAIN_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
     COST_FIELD_NUMBER: builtins.int
@@ -30,6 +46,7 @@ class CheckRequest(google.protobuf.message.Message):
     HOLD_FIELD_NUMBER: builtins.int
     ESTIMATE_FIELD_NUMBER: builtins.int
     MAX_DELAY_MS_FIELD_NUMBER: builtins.int
+    COSTS_FIELD_NUMBER: builtins.int
     domain: builtins.str
     cost: builtins.int
     """1 if absent. 0 looks without spending."""
@@ -47,6 +64,12 @@ class CheckRequest(google.protobuf.message.Message):
     def limit(self) -> global___InlineLimit:
         """Used instead of the rules, with one count for each set of attributes. The domain need not exist."""
 
+    @property
+    def costs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Costs by name, for the limits that have `counts`. The others take `cost`, or else a cost with
+        a fraction from the empty name. Each is read as a decimal number of up to 15 digits.
+        """
+
     def __init__(
         self,
         *,
@@ -57,9 +80,10 @@ class CheckRequest(google.protobuf.message.Message):
         hold: builtins.bool = ...,
         estimate: builtins.bool = ...,
         max_delay_ms: builtins.int | None = ...,
+        costs: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "cost", b"cost", "limit", b"limit", "max_delay_ms", b"max_delay_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "domain", b"domain", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "costs", b"costs", "domain", b"domain", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
     @typing.overload
@@ -200,6 +224,9 @@ class Decision(google.protobuf.message.Message):
     RESPONSE_FIELD_NUMBER: builtins.int
     COUNTS_REFUSALS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    OTHERS_FIELD_NUMBER: builtins.int
+    HIDES_LIMITS_FIELD_NUMBER: builtins.int
     allowed: builtins.bool
     reason: global___Decision.Reason.ValueType
     retry_after_ms: builtins.int
@@ -217,6 +244,10 @@ class Decision(google.protobuf.message.Message):
     """On a refusal: a limit counts or punishes refused attempts, so send each one. Otherwise a
     client may repeat the refusal from a cache.
     """
+    ticket: builtins.str
+    """If the response can change what the request is charged: for Report."""
+    hides_limits: builtins.bool
+    """With `headers: none` in the rules: the end user gets no RateLimit headers."""
     @property
     def limit(self) -> global___LimitState:
         """The enforced limit that refused for longest or, if none did, has the least left."""
@@ -233,6 +264,10 @@ class Decision(google.protobuf.message.Message):
     def error(self) -> global___Error:
         """Only in CheckMany: the check had no verdict, and the other fields are empty."""
 
+    @property
+    def others(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LimitState]:
+        """With `headers: all` in the rules, the other enforced limits that matched."""
+
     def __init__(
         self,
         *,
@@ -248,9 +283,12 @@ class Decision(google.protobuf.message.Message):
         response: global___Response | None = ...,
         counts_refusals: builtins.bool = ...,
         error: global___Error | None = ...,
+        ticket: builtins.str = ...,
+        others: collections.abc.Iterable[global___LimitState] | None = ...,
+        hides_limits: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "limit", b"limit", "response", b"response"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "counts_refusals", b"counts_refusals", "delay_ms", b"delay_ms", "error", b"error", "lease", b"lease", "lease_ms", b"lease_ms", "limit", b"limit", "reason", b"reason", "receipt", b"receipt", "response", b"response", "retry_after_ms", b"retry_after_ms", "shadow", b"shadow"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "counts_refusals", b"counts_refusals", "delay_ms", b"delay_ms", "error", b"error", "hides_limits", b"hides_limits", "lease", b"lease", "lease_ms", b"lease_ms", "limit", b"limit", "others", b"others", "reason", b"reason", "receipt", b"receipt", "response", b"response", "retry_after_ms", b"retry_after_ms", "shadow", b"shadow", "ticket", b"ticket"]) -> None: ...
 
 global___Decision = Decision
 
@@ -265,6 +303,7 @@ class LimitState(google.protobuf.message.Message):
     COUNT_FIELD_NUMBER: builtins.int
     PERIOD_MS_FIELD_NUMBER: builtins.int
     REFILL_AFTER_MS_FIELD_NUMBER: builtins.int
+    EXACT_REMAINING_FIELD_NUMBER: builtins.int
     name: builtins.str
     over: builtins.bool
     """Whether it had no room. For a shadow limit: whether it would have refused."""
@@ -276,6 +315,8 @@ class LimitState(google.protobuf.message.Message):
     period_ms: builtins.int
     refill_after_ms: builtins.int
     """Until more of the limit is available, such as a bucket's next token. 0 if nothing is used."""
+    exact_remaining: builtins.float
+    """Only for a limit with `decimals`, whose `remaining` and `count` are rounded down."""
     def __init__(
         self,
         *,
@@ -286,8 +327,11 @@ class LimitState(google.protobuf.message.Message):
         count: builtins.int = ...,
         period_ms: builtins.int = ...,
         refill_after_ms: builtins.int = ...,
+        exact_remaining: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "name", b"name", "over", b"over", "period_ms", b"period_ms", "refill_after_ms", b"refill_after_ms", "remaining", b"remaining", "reset_after_ms", b"reset_after_ms"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exact_remaining", b"_exact_remaining", "exact_remaining", b"exact_remaining"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exact_remaining", b"_exact_remaining", "count", b"count", "exact_remaining", b"exact_remaining", "name", b"name", "over", b"over", "period_ms", b"period_ms", "refill_after_ms", b"refill_after_ms", "remaining", b"remaining", "reset_after_ms", b"reset_after_ms"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exact_remaining", b"_exact_remaining"]) -> typing.Literal["exact_remaining"] | None: ...
 
 global___LimitState = LimitState
 
@@ -421,17 +465,40 @@ global___LeaseResponse = LeaseResponse
 class SettleRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class CostsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RECEIPT_FIELD_NUMBER: builtins.int
     COST_FIELD_NUMBER: builtins.int
+    COSTS_FIELD_NUMBER: builtins.int
     receipt: builtins.bytes
     cost: builtins.int
+    """0 if this and `costs` are both absent. Otherwise an estimate that is not replaced stands."""
+    @property
+    def costs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     def __init__(
         self,
         *,
         receipt: builtins.bytes = ...,
-        cost: builtins.int = ...,
+        cost: builtins.int | None = ...,
+        costs: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cost", b"cost", "receipt", b"receipt"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost", "costs", b"costs", "receipt", b"receipt"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
 
 global___SettleRequest = SettleRequest
 
@@ -450,3 +517,150 @@ class SettleResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["settled", b"settled"]) -> None: ...
 
 global___SettleResponse = SettleResponse
+
+@typing.final
+class ReportRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class CostsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TICKET_FIELD_NUMBER: builtins.int
+    STATUS_FIELD_NUMBER: builtins.int
+    COSTS_FIELD_NUMBER: builtins.int
+    ticket: builtins.str
+    status: builtins.int
+    """The response's HTTP status, for `count_on`, `refund_on` and `reset_on`."""
+    @property
+    def costs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """Costs that the check did not name, and that were no estimate."""
+
+    def __init__(
+        self,
+        *,
+        ticket: builtins.str = ...,
+        status: builtins.int = ...,
+        costs: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["costs", b"costs", "status", b"status", "ticket", b"ticket"]) -> None: ...
+
+global___ReportRequest = ReportRequest
+
+@typing.final
+class ReportResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REPORTED_FIELD_NUMBER: builtins.int
+    reported: builtins.bool
+    """False if an earlier report of this ticket has changed a count."""
+    def __init__(
+        self,
+        *,
+        reported: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reported", b"reported"]) -> None: ...
+
+global___ReportResponse = ReportResponse
+
+@typing.final
+class UsageRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DOMAIN_FIELD_NUMBER: builtins.int
+    ATTRIBUTES_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    domain: builtins.str
+    @property
+    def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]:
+        """These name the caller. A limit is left out if they lack its `per`, or rule out its `when`."""
+
+    @property
+    def limit(self) -> global___InlineLimit:
+        """As in a check."""
+
+    def __init__(
+        self,
+        *,
+        domain: builtins.str = ...,
+        attributes: collections.abc.Iterable[global___Attribute] | None = ...,
+        limit: global___InlineLimit | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["limit", b"limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "domain", b"domain", "limit", b"limit"]) -> None: ...
+
+global___UsageRequest = UsageRequest
+
+@typing.final
+class UsageResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LIMITS_FIELD_NUMBER: builtins.int
+    @property
+    def limits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LimitUsage]: ...
+    def __init__(
+        self,
+        *,
+        limits: collections.abc.Iterable[global___LimitUsage] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["limits", b"limits"]) -> None: ...
+
+global___UsageResponse = UsageResponse
+
+@typing.final
+class LimitUsage(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    USED_FIELD_NUMBER: builtins.int
+    REMAINING_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    RESET_AFTER_MS_FIELD_NUMBER: builtins.int
+    PERIOD_MS_FIELD_NUMBER: builtins.int
+    DECIMALS_FIELD_NUMBER: builtins.int
+    BANNED_FOR_MS_FIELD_NUMBER: builtins.int
+    SHADOW_FIELD_NUMBER: builtins.int
+    OVERRIDE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    used: builtins.float
+    """It is above `limit` if late charges, or a lower plan, have made it so."""
+    remaining: builtins.float
+    limit: builtins.float
+    reset_after_ms: builtins.int
+    """Until nothing is used, or until a fixed window ends."""
+    period_ms: builtins.int
+    """0 for a concurrency limit."""
+    decimals: builtins.int
+    banned_for_ms: builtins.int
+    shadow: builtins.bool
+    override: builtins.str
+    """The kind of an operator's override, if there is one: rate, exempt or block."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        used: builtins.float = ...,
+        remaining: builtins.float = ...,
+        limit: builtins.float = ...,
+        reset_after_ms: builtins.int = ...,
+        period_ms: builtins.int = ...,
+        decimals: builtins.int = ...,
+        banned_for_ms: builtins.int = ...,
+        shadow: builtins.bool = ...,
+        override: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["banned_for_ms", b"banned_for_ms", "decimals", b"decimals", "limit", b"limit", "name", b"name", "override", b"override", "period_ms", b"period_ms", "remaining", b"remaining", "reset_after_ms", b"reset_after_ms", "shadow", b"shadow", "used", b"used"]) -> None: ...
+
+global___LimitUsage = LimitUsage

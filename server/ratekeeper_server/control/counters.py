@@ -11,6 +11,7 @@ from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.limiter import Abilities, Limiter, Options, Request, Verdict
 from ratekeeper_server.limiter.override_record import Generation
 from ratekeeper_server.limiter.override_table import RESET, OverrideTable
+from ratekeeper_server.limiter.usage import usage
 from ratekeeper_server.model import MAX_COST, Algorithm, Limit, join
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.matcher import Bucket
@@ -19,7 +20,7 @@ from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
 
-_OPERATOR: Final = Abilities(can_release=False, can_wait=True)
+_OPERATOR: Final = Abilities(can_release=False, can_report=False, can_wait=True)
 
 
 class _Awaited:
@@ -106,6 +107,7 @@ class Counters:
 
     def _state(self, limit: Limit, subject: bytes, outcome: Outcome) -> dict[str, Any]:
         flags, left, wait_us, reset_us, _ = outcome
+        amounts = usage(limit, outcome)
         written = self._rules.current.limits.get((limit.domain, limit.label), limit)
         override = limit.override or None
         is_banned = flags & BANNED and override != "block"
@@ -116,8 +118,9 @@ class Counters:
             "limit": limit.label,
             "caller": caller_label(limit, subject, self._secret),
             "terms": terms,
-            "remaining": left if is_counted else None,
-            "size": limit.size if is_counted else None,
+            "used": amounts.used if is_counted else None,
+            "remaining": amounts.remaining if is_counted else None,
+            "size": amounts.limit if is_counted else None,
             "reset_after": reset_us / 1e6 if left < limit.size else 0.0,
             "retry_after": wait_us / 1e6 if flags & OVER and not flags & NEVER else None,
             "banned_for": wait_us / 1e6 if is_banned else None,

@@ -12,6 +12,7 @@ from ratekeeper_server.charges import (
     ABANDON,
     CONFIRM,
     NO_OUTCOME,
+    ONCE,
     OVER,
     REDEEM,
     REFUSED,
@@ -42,7 +43,7 @@ class Shards(Backend, Protocol):
 
 
 def has_receipt(plan: Plan) -> bool:
-    return plan.actions[0] == REDEEM or plan.limits[-1].algorithm is _RECEIPT
+    return plan.actions[0] in (REDEEM, ONCE) or plan.limits[-1].algorithm is _RECEIPT
 
 
 @lru_cache(maxsize=4096)
@@ -86,9 +87,12 @@ class CrossSlotRequest:
 
     def _copy_receipt(self, script: Script) -> None:
         """Give each part its own, so that it is settled once and by its own shard's clock."""
-        position = 0 if self._charges[0][3] == REDEEM else len(self._charges) - 1
+        action = self._job.charges[0].actions[0]
+        position = 0 if action in (REDEEM, ONCE) else len(self._charges) - 1
         for part in self._parts:
-            if any(limit.follows_cost for limit, _, _, _ in part.charges.values()):
+            if action == ONCE or any(
+                limit.follows_cost for limit, _, _, _ in part.charges.values()
+            ):
                 own = script.moved_to(self._charges[position], part.tag)
                 part.charges = dict(sorted({**part.charges, position: own}.items()))
 
@@ -98,7 +102,8 @@ class CrossSlotRequest:
             job = Job(by_column(part.charges.values()), self, part)
             job.submitted, job.deadline = request.submitted, request.deadline
             job.lease_us, job.max_delay_us = request.lease_us, request.max_delay_us
-            job.taken_us = request.taken_us
+            if request.taken_us:
+                job.taken_us = [request.taken_us[position] for position in part.charges]
             self._shards.submit_to(part.tag, job)
 
     def decided(self, job: Job, outcomes: list[Outcome]) -> None:
@@ -124,15 +129,17 @@ class CrossSlotRequest:
         has_failed = bool(self._failure) and not is_refused
         must_undo = is_refused or (has_failed and job.charges[0].on_failure is OnFailure.deny)
         is_heard = job.listener and not (is_refused or has_failed)
+        job.taken_us = taken_us = [0] * len(outcomes)
         for part in self._parts:
             if part.job:
-                job.taken_us = part.job.taken_us
+                for own, position in enumerate(part.charges):
+                    taken_us[position] = part.job.time_of(own)
                 if not is_heard:
                     release_claims(self._shards, part.job.claims)
                 elif part.job.claims:
                     job.claims = (job.claims or []) + part.job.claims
                 ending = ABANDON if has_failed else CONFIRM
-                self._follow_up(part, part.job.taken_us, outcomes, must_undo, ending)
+                self._follow_up(part, outcomes, must_undo, ending)
         if has_failed:
             job.fail(self._failure)
         elif listener := job.listener:
@@ -158,10 +165,11 @@ class CrossSlotRequest:
         return bool(quotas) and all(quotas)
 
     def _follow_up(
-        self, part: _Part, taken_us: int, outcomes: list[Outcome], must_undo: bool, ending: int
+        self, part: _Part, outcomes: list[Outcome], must_undo: bool, ending: int
     ) -> None:
         """Give a part's costs back if need be, and end those that are pending."""
         charges: list[Charge] = []
+        times: list[int] = []
         for position, (limit, subject, cost, action) in part.charges.items():
             flags, left, _, reset_us, _ = outcomes[position]
             if action != TAKE or flags & OVER:
@@ -175,7 +183,8 @@ class CrossSlotRequest:
                     charges.append((limit, subject, cost, UNDO))
             if limit.provisional and cost:
                 charges.append((limit, subject, cost, ending))
+            times += [self._job.taken_us[position]] * (len(charges) - len(times))
         if charges:
             job = Job(by_column(charges))
-            job.taken_us = taken_us
+            job.taken_us = times
             self._shards.submit_to(part.tag, job)

@@ -1,6 +1,6 @@
 """A request's charges on their way to Redis, and the two ends of that way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from time import monotonic
 from typing import Any, Final, Protocol, final
@@ -39,6 +39,7 @@ class Job:
         "claims",
         "context",
         "deadline",
+        "decided_us",
         "lease_us",
         "listener",
         "max_delay_us",
@@ -46,6 +47,8 @@ class Job:
         "submitted",
         "taken_us",
     )
+
+    decided_us: int  # One Redis made all its charges then, unless `taken_us` says otherwise.
 
     def __init__(
         self,
@@ -63,9 +66,14 @@ class Job:
         self.deadline = now + timeout * PATIENCE
         self.lease_us = lease_us
         self.max_delay_us = max_delay_us
-        self.taken_us = 0  # By Redis's clock, it was decided then, or undoes what was taken then.
+        # By Redis's clock, each charge was made at, or undoes what was taken at, one of these.
+        self.taken_us: Sequence[int] = ()
         self.route = UNROUTED  # On a cluster, this says its hash tag and how it must be sent.
         self.claims: list[bytes] | None = None
+
+    def time_of(self, position: int) -> int:
+        """Return when a charge was made, by its shard's clock."""
+        return self.taken_us[position] if self.taken_us else self.decided_us
 
     def detached(self) -> "Job":
         """Return the same work without a deadline, and without all that refers to the caller."""

@@ -7,8 +7,8 @@ from ratekeeper_server.charges import Kind
 from ratekeeper_server.engine.job import Job
 
 MAX_BYTES: Final = 16 << 20
-# Half of the room is only for releases, which are small.
-_ROOM: Final = {Kind.RELEASE: MAX_BYTES, Kind.DEBT: MAX_BYTES // 2}
+# Half of the room is only for releases and reports, which are small.
+_ROOM: Final = {Kind.REPEATABLE: MAX_BYTES, Kind.DEBT: MAX_BYTES // 2}
 
 
 def is_owed(job: Job) -> bool:

@@ -124,7 +124,7 @@ class ShardQueue:
         for job in jobs:
             job.fail("Redis is unavailable")
             release_claims(self._backend, job.claims)
-            if job.charges[0].kind is Kind.RELEASE:
+            if job.charges[0].kind is Kind.REPEATABLE:
                 self.retries.keep(job)
         return bool(jobs)
 
@@ -195,7 +195,7 @@ class ShardQueue:
             start = end
             end += len(job.charges[1])
             if listener := job.listener:
-                job.listener, job.taken_us = None, now_us
+                job.listener, job.decided_us = None, now_us
                 try:
                     listener.decided(job, results[start:end])
                     continue

@@ -1,6 +1,6 @@
 """Our own gRPC API, ratekeeper.v1.Limiter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, Final, TypeVar
@@ -20,9 +20,11 @@ from ratekeeper_server.limiter import (
     Verdict,
     receipts,
 )
-from ratekeeper_server.model import MAX_COST, MAX_ENTRIES, SECOND_US, Limit
+from ratekeeper_server.limiter.costs import exact_costs
+from ratekeeper_server.model import MAX_COST, MAX_ENTRIES, SECOND_US, Costs, Limit
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Call, Method, Status
 from ratekeeper_server.rules.inline import inline_limit
+from ratekeeper_server.rules.matching.matcher import TooLarge
 from ratekeeper_server.text import printable
 
 SERVICE: Final = "ratekeeper.v1.Limiter"
@@ -130,6 +132,8 @@ class ApiService:
             "Renew": _method(pb.LeaseRequest, self._renew),
             "Release": _method(pb.LeaseRequest, self._release),
             "Settle": _method(pb.SettleRequest, self._settle),
+            "Report": _method(pb.ReportRequest, self._report),
+            "Usage": _method(pb.UsageRequest, self._usage),
         }
         self.methods = {f"/{SERVICE}/{name}": method for name, method in methods.items()}
 
@@ -153,12 +157,12 @@ class ApiService:
 
     def _renew(self, call: Call, request: pb.LeaseRequest) -> None:
         replier = _Replier(call, api_reply.encode_held)
-        if not self._limiter.renew(request.lease.encode(), replier, call.timeout):
+        if not self._limiter.follow_ups.renew(request.lease.encode(), replier, call.timeout):
             raise _Mistake("this is not a lease")
 
     def _release(self, call: Call, request: pb.LeaseRequest) -> None:
         replier = _Replier(call, api_reply.encode_held)
-        if not self._limiter.release([request.lease.encode()], replier, call.timeout):
+        if not self._limiter.follow_ups.release([request.lease.encode()], replier, call.timeout):
             raise _Mistake("this is not a lease")
 
     def _settle(self, call: Call, settlement: pb.SettleRequest) -> None:
@@ -168,7 +172,34 @@ class ApiService:
         except (ValueError, DecodeError):
             raise _Mistake("this is not a receipt") from None
         request = _request(check, _Replier(call, api_reply.encode_settled), call.timeout)
-        self._limiter.settle(request, receipt, min(settlement.cost, MAX_COST))
+        is_stated = settlement.HasField("cost") or not settlement.costs
+        cost = min(settlement.cost, MAX_COST) if is_stated else None
+        self._limiter.settle(request, receipt, cost, _costs(settlement.costs))
+
+    def _report(self, call: Call, report: pb.ReportRequest) -> None:
+        if report.status and not 100 <= report.status <= 999:
+            raise _Mistake(f"{report.status} is not an HTTP status")
+        replier, costs = _Replier(call, api_reply.encode_reported), _costs(report.costs)
+        ticket, follow_ups = report.ticket.encode(), self._limiter.follow_ups
+        if not follow_ups.report(ticket, report.status, costs, replier, call.timeout):
+            raise _Mistake("this is not a ticket")
+
+    def _usage(self, call: Call, asked: pb.UsageRequest) -> None:
+        limit = asked.limit if asked.HasField("limit") else None
+        check = pb.CheckRequest(domain=asked.domain, attributes=asked.attributes, limit=limit)
+        try:
+            self._limiter.usage(
+                _request(check, _Replier(call, api_reply.encode_usage), call.timeout)
+            )
+        except TooLarge as what:
+            raise _Mistake(f"the request has more than {what}") from None
+
+
+def _costs(stated: Mapping[str, float]) -> Costs:
+    try:
+        return exact_costs(stated.items())
+    except ValueError as error:
+        raise _Mistake(error) from None
 
 
 def _request(check: pb.CheckRequest, replier: Replier, timeout: float) -> Request:
@@ -182,6 +213,7 @@ def _request(check: pb.CheckRequest, replier: Replier, timeout: float) -> Reques
         request.cost = min(check.cost, MAX_COST)
     if (
         check.estimate
+        or check.costs
         or not request.cost
         or check.HasField("limit")
         or check.HasField("max_delay_ms")
@@ -191,7 +223,9 @@ def _request(check: pb.CheckRequest, replier: Replier, timeout: float) -> Reques
 
 
 def _options(check: pb.CheckRequest, cost: int) -> Options:
-    options = Options(is_look=not (cost or check.estimate))
+    options = Options(
+        is_look=not (cost or check.estimate or check.costs), costs=_costs(check.costs)
+    )
     if check.estimate:
         options.restated = check.SerializeToString()
     if check.HasField("max_delay_ms"):

@@ -114,11 +114,13 @@ class EnvoyService:
         leases = take_leases(descriptors)
         if len(leases) < len(descriptors):
             # This goes apart, so that it is finished whatever becomes of the rest.
-            self._limiter.release(list(chain(*leases)))
+            self._limiter.follow_ups.finish(list(chain(*leases)))
             return False
         replier = _ReleaseReplier()
         replier.caller, replier.statuses = caller, len(descriptors)
-        if not self._limiter.release(list(chain(*leases)), replier, caller.timeout):
+        if not self._limiter.follow_ups.finish(
+            list(chain(*leases)), b"", b"", replier, caller.timeout
+        ):
             replier.reply(Verdict())
         return True
 

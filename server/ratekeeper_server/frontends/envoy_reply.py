@@ -58,17 +58,18 @@ def encode(verdict: Verdict, statuses: int) -> bytes:
         )
         if not verdict.allowed:
             gist += flags, verdict.reason, -verdict.retry_us // SECOND_US
-        if not (reply := _replies.get(gist, b"")):
+        if limit.headers == "all" or not (reply := _replies.get(gist, b"")):
             reply = _code_and_headers(verdict.allowed, headers_for(verdict))
             reply += _status(limit, verdict.outcome) * statuses
-            _replies.keep(gist, reply, 300 + len(reply))
+            if limit.headers != "all":
+                _replies.keep(gist, reply, 300 + len(reply))
     else:
         reply = _code_and_headers(verdict.allowed, headers_for(verdict))
         reply += (_NO_LIMIT if verdict.allowed else _BARRED) * statuses
         reply += _DEGRADED if verdict.reason is Reason.UNAVAILABLE else b""
     if not verdict.allowed:
         return reply + _body_and_status(verdict.response)
-    return reply + _lease(verdict.lease) if verdict.lease else reply
+    return reply + _lease(verdict.token) if verdict.lease or verdict.ticket else reply
 
 
 def _by_descriptor(verdict: Verdict, rules: Sequence[DescriptorRule]) -> bytes:
@@ -96,7 +97,7 @@ def _status(limit: Limit, outcome: Outcome) -> bytes:
 
 @lru_cache(maxsize=4096)
 def _encoded_status(limit: Limit, over: int, left: int, seconds: int) -> bytes:
-    remaining = b"\x18" + varint(min(left, _MAX_UINT32))  # field 3
+    remaining = b"\x18" + varint(min(left // limit.unit, _MAX_UINT32))  # field 3
     return field(2, _code_and_limit(limit)[over] + remaining + _reset(seconds))
 
 
@@ -114,7 +115,7 @@ def _code_and_limit(limit: Limit) -> list[bytes]:
         )
         if period_us > unit_us:
             stated.unit_multiplier.value = min(period_us // unit_us, _MAX_UINT32)
-    stated.requests_per_unit = min(count, _MAX_UINT32)
+    stated.requests_per_unit = min(count // limit.unit, _MAX_UINT32)
     codes = _Reply.OK, _Reply.OVER_LIMIT
     return [_Status(code=code, current_limit=stated).SerializeToString() for code in codes]
 

@@ -31,6 +31,7 @@ class _CheckReplier:
     abilities = Abilities(
         name="/check (Traefik and Caddy cannot say when a request ends)",
         can_release=False,
+        can_report=False,
         keeps_order=False,
     )
 
@@ -63,8 +64,8 @@ class _AuthRequestReplier(_CheckReplier):
     def reply(self, verdict: Verdict) -> bool:
         headers = headers_for(verdict)
         if verdict.allowed:
-            if verdict.lease:
-                headers += (("Ratekeeper-Lease", verdict.lease),)
+            if verdict.token:
+                headers += (("Ratekeeper-Lease", verdict.token),)
             return self.request.respond(204, headers)
         response = verdict.response
         if response.drop:
@@ -91,7 +92,7 @@ class ForwardAuth:
             "check": partial(self._check, _CheckReplier),
             "auth_request": partial(self._check, _AuthRequestReplier),
             "refusal": self._refusal,
-            "release": http.OneWay(lambda lease: limiter.release([lease])),
+            "release": http.OneWay(lambda lease: limiter.follow_ups.finish([lease])),
         }
 
     def _check(self, kind: type[_CheckReplier], request: http.Request) -> None:

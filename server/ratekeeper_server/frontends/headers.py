@@ -3,31 +3,57 @@
 from functools import lru_cache
 from typing import Final, TypeAlias
 
-from ratekeeper.shared.headers import limit_headers, with_own
+from ratekeeper.shared.headers import limit_headers, with_others, with_own
+from ratekeeper_server.charges import Outcome
 from ratekeeper_server.limiter import Reason, Verdict
 from ratekeeper_server.model import SECOND_US, Limit
 
 Headers: TypeAlias = tuple[tuple[str, str], ...]
 
+_MAX_OTHERS: Final = 15  # A gateway has little room for headers.
 _DEGRADED: Final = ("Ratekeeper-Degraded", "1"), ("Retry-After", "1")
 
 
 def headers_for(verdict: Verdict) -> Headers:
-    if verdict.limit is None:
+    limit = verdict.limit
+    if limit is None:
         is_degraded = verdict.reason is Reason.UNAVAILABLE
         return _DEGRADED[: 1 if verdict.allowed else 2] if is_degraded else ()
-    # Headers have whole seconds, and at that grain most of them have been made before.
-    _, left, refill_us, _, _ = verdict.outcome
-    if verdict.allowed:
-        return _headers(verdict.limit, left, -(-refill_us // SECOND_US), None)
-    # A slot is mostly released long before its lease runs out.
-    is_slot = verdict.reason is Reason.CONCURRENCY
-    return _headers(verdict.limit, left, 0, 1 if is_slot else -(-verdict.retry_us // SECOND_US))
+    retry_after = None
+    if not verdict.allowed:
+        # A slot is mostly released long before its lease runs out.
+        retry_after = (
+            1 if verdict.reason is Reason.CONCURRENCY else -(-verdict.retry_us // SECOND_US)
+        )
+    headers = _headers(limit, *_left_and_refill(limit, verdict.outcome), retry_after)
+    if limit.headers == "none":
+        headers = headers[2:]
+    elif limit.headers == "all":
+        others = [
+            _headers(each, *_left_and_refill(each, own), None) for each, own in others_of(verdict)
+        ]
+        headers = with_others(headers, others)
+    return tuple(with_own(headers, verdict.response.headers))
+
+
+def others_of(verdict: Verdict) -> list[tuple[Limit, Outcome]]:
+    """Return the enforced limits beside the verdict's own, each once, with the tightest first."""
+    plan, _, _ = verdict.charges
+    found: dict[str, tuple[Limit, Outcome]] = {}
+    for at in sorted(plan.enforced, key=lambda at: verdict.outcomes[at][1] // plan.limits[at].unit):
+        found.setdefault(plan.limits[at].name, (plan.limits[at], verdict.outcomes[at]))
+    own = verdict.limit and verdict.limit.name
+    return [each for name, each in found.items() if name != own][:_MAX_OTHERS]
+
+
+def _left_and_refill(limit: Limit, outcome: Outcome) -> tuple[int, int]:
+    """Headers have whole numbers, and at that grain most of them have been made before."""
+    _, left, refill_us, reset_us, _ = outcome
+    return left // limit.unit, -(-(refill_us or reset_us) // SECOND_US)
 
 
 @lru_cache(maxsize=4096)
 def _headers(limit: Limit, left: int, refill_after: int, retry_after: int | None) -> Headers:
-    count = limit.count if limit.period_us else limit.size
+    count = (limit.count if limit.period_us else limit.size) // limit.unit
     period_ms = limit.period_us // 1000
-    headers = limit_headers(limit.name, count, period_ms, left, refill_after, retry_after)
-    return tuple(headers if retry_after is None else with_own(headers, limit.response.headers))
+    return tuple(limit_headers(limit.name, count, period_ms, left, refill_after, retry_after))

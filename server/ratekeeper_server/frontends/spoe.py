@@ -32,7 +32,7 @@ _VARIABLES: Final = {
 }
 _MISCONFIGURED: Final = refusal(Reason.DENIED, Response(500))
 # RFC 5424: six fields, and then structured data. What follows may be an end user's text.
-_LOGGED_LEASE: Final = re.compile(rb'(?:\S+ ){6}\[ratekeeper lease="([\w-]{2,})("?)')
+_LOGGED_LEASE: Final = re.compile(rb'(?:\S+ ){6}\[ratekeeper lease="([\w.-]{2,})("?)')
 
 
 class _Replier:
@@ -49,8 +49,8 @@ class _Replier:
         if verdict.allowed:
             variables = [(_VARIABLES[name], value.encode()) for name, value in headers]
             variables.append(("verdict", b"allow"))
-            if verdict.lease:
-                variables.append(("lease", verdict.lease.encode()))
+            if verdict.token:
+                variables.append(("lease", verdict.token.encode()))
         elif verdict.response.drop:
             variables = [("verdict", b"drop")]
         else:
@@ -122,7 +122,7 @@ def _release_logged(limiter: Limiter, line: LogLine) -> None:
             notices.notice(
                 "HAProxy cut a lease short in its log, so slots stay taken; set `len 16384`"
             )
-        limiter.release([lease if closing_quote else complete_part(lease)])
+        limiter.follow_ups.finish([lease if closing_quote else complete_part(lease)])
 
 
 class LogReader(asyncio.DatagramProtocol):

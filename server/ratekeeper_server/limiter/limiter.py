@@ -1,15 +1,13 @@
 """The one way from a request to its verdict."""
 
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import islice
 from math import inf
-from typing import Final
+from typing import Final, cast
 
 from ratekeeper_server.charges import (
-    FORCE,
     NO_CHARGES,
-    REFUND,
-    RELEASE,
-    RENEW,
     TAKE,
     Charges,
     Kind,
@@ -19,23 +17,34 @@ from ratekeeper_server.charges import (
 )
 from ratekeeper_server.engine import PATIENCE, Backend, Job
 from ratekeeper_server.limiter import receipts
-from ratekeeper_server.limiter.listeners import Checks, FollowUps, Inspections
+from ratekeeper_server.limiter.follow_ups import FollowUps
+from ratekeeper_server.limiter.listeners import Checks, Inspections
 from ratekeeper_server.limiter.override_table import OverrideTable
+from ratekeeper_server.limiter.receipts import Receipt
 from ratekeeper_server.limiter.request import Options, Replier, Request
 from ratekeeper_server.limiter.tally import Tally
+from ratekeeper_server.limiter.tickets import MAX_ITEMS
 from ratekeeper_server.limiter.verdict import (
     DENIAL,
     Reason,
     no_limit,
     refusal,
 )
-from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Algorithm, Response
+from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Algorithm, Costs, Limit, Response
 from ratekeeper_server.notices import notice
 from ratekeeper_server.rules.inline import inline_subject
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.limit_list import LimitList
-from ratekeeper_server.rules.matching.matcher import NO_RULE, Bucket, Denied, Match, TooLarge
-from ratekeeper_server.store.leases import claim_charges, read_lease_id
+from ratekeeper_server.rules.matching.matcher import (
+    NO_ACCOUNTS,
+    NO_RULE,
+    Accounts,
+    Bucket,
+    Denied,
+    Match,
+    TooLarge,
+)
+from ratekeeper_server.rules.values.attributes import Pair
 from ratekeeper_server.text import printable, quoted, text_of
 
 _CHECK: Final = Kind.CHECK  # Reading an enum's member is slow.
@@ -49,7 +58,12 @@ class Limiter:
     """Applies the rules, the overrides and the failure policy, and issues leases and receipts."""
 
     def __init__(
-        self, rules: LiveRules, overrides: OverrideTable, backend: Backend, max_delay: float
+        self,
+        rules: LiveRules,
+        overrides: OverrideTable,
+        backend: Backend,
+        max_delay: float,
+        accounts: Accounts = NO_ACCOUNTS,
     ) -> None:
         """A request without a timeout is delayed for `max_delay` seconds at most."""
         self.tally = Tally()
@@ -57,8 +71,9 @@ class Limiter:
         self._overrides = overrides
         self._backend = backend
         self._max_delay = max_delay
-        self._checks = Checks(self.tally, backend)
-        self._follow_ups = FollowUps(self.tally)
+        self._checks = Checks(self.tally, backend, overrides)
+        self.accounts = accounts
+        self.follow_ups = FollowUps(rules, overrides, backend, self.tally)
 
     def check(self, request: Request) -> None:
         """Decide a request, and charge it if it passes. Raises UnknownDomain."""
@@ -71,7 +86,17 @@ class Limiter:
         except TooLarge as what:
             return self.refuse_too_large(request.replier, what)
         plan = charges[0]
-        if not plan.limits:
+        if request.options and request.options.costs:
+            self.follow_ups.check_cost_names(request.domain, request.options.costs)
+            charges = plan, charges[1], plan.costs(request.cost, request.options.costs)
+        if plan.reporting:
+            if len(plan.reporting) > MAX_ITEMS:
+                return self.refuse_too_large(
+                    request.replier, f"{MAX_ITEMS} limits that go by the response"
+                )
+            if not request.abilities.can_report and request.abilities.name:
+                _warn_of_no_reports(request, plan.limits[plan.reporting[0]])
+        elif not plan.limits:
             self.tally.unmatched += 1
             request.replier.reply(no_limit(request.rules))
             return
@@ -103,7 +128,7 @@ class Limiter:
             return (plan, [inline_subject(parts)], plan.costs(request.cost)), None
         domain = self._rules.current.domains.get(request.domain)
         if domain and (request.abilities.keeps_order or type(domain) is LimitList):
-            return domain.match(parts, request.decode, request.cost, may_deny)
+            return domain.match(parts, request.decode, request.cost, may_deny, self.accounts)
         return _without_rules(request)
 
     def _max_delay_us(self, request: Request) -> float:
@@ -116,62 +141,43 @@ class Limiter:
         found = self._rules.current.domains.get(domain)
         return found.responses if isinstance(found, LimitList) else frozenset()
 
-    def release(
-        self, leases: Sequence[bytes], replier: Replier | None = None, timeout: float = inf
-    ) -> bool:
-        """Free the slots of some leases. The verdict says whether they were still held.
-
-        If none of them is a lease id, this returns false, and there is no reply.
-        """
-        return self._on_leases(leases, RELEASE, replier, timeout)
-
-    def renew(self, lease: bytes, replier: Replier, timeout: float) -> bool:
-        """Make a lease last its full length from now. Otherwise this is as `release`."""
-        return self._on_leases([lease], RENEW, replier, timeout)
-
-    def _on_leases(
-        self, leases: Sequence[bytes], action: int, replier: Replier | None, timeout: float
-    ) -> bool:
-        claims = [claim for lease in leases for claim in read_lease_id(lease)]
-        if len(claims) > MAX_CHARGES:
-            raise TooLarge(f"{MAX_CHARGES} slots to release")
-        if claims:
-            self._follow_up(claim_charges(claims, action), replier, timeout)
-        return bool(claims)
-
-    def settle(self, request: Request, receipt: receipts.Receipt, cost: int) -> None:
-        """Replace the cost of a receipt's request. The verdict says whether it was still unsettled.
-
-        Raises UnknownDomain.
-        """
+    def settle(self, request: Request, receipt: Receipt, cost: int | None, costs: Costs) -> None:
+        """As `FollowUps.settle`, for the request in a receipt. Raises UnknownDomain."""
         try:
-            estimated = one_by_one(self._match(request, may_deny=False)[0])
+            estimated, _ = self._match(request, may_deny=False)
         except TooLarge:  # The rules have changed since the check.
-            estimated = []
-        change = cost - request.cost
-        action = FORCE if change > 0 else REFUND
-        charges = by_column(
-            (limit, subject, abs(change), action)
-            for limit, subject, _, _ in estimated
-            if limit.follows_cost
-        )
-        # An override or a reset may have moved a count since the check.
-        counted = [
-            (limit, subject, cost, action)
-            for limit, subject, cost, action in one_by_one(self._overrides.apply(charges))
-            if receipt.covers(limit, subject)
-        ]
-        charges = by_column([receipt.redeeming(), *counted])
-        self._follow_up(charges, request.replier, request.timeout)
+            estimated = NO_CHARGES
+        self.follow_ups.settle(request, estimated, receipt, cost, costs)
 
-    def _follow_up(self, charges: Charges, replier: Replier | None, timeout: float) -> None:
-        self.tally.requests += 1
-        self._backend.submit(Job(charges, self._follow_ups if replier else None, replier, timeout))
+    def usage(self, request: Request) -> None:
+        """Inspect a caller's own buckets, and the shared ones that its attributes meet.
 
-    def inspect(self, buckets: list[Bucket], replier: Replier) -> None:
-        """Look at some buckets for an operator. That spends nothing, and is in no metric."""
+        Raises UnknownDomain or TooLarge.
+        """
+        (plan, subjects, _), _ = self._match(request, may_deny=False)
+        buckets = [each for each in zip(plan.limits, subjects, strict=True) if not each[0].per]
+        domain = self._rules.current.domains.get(request.domain)
+        if isinstance(domain, LimitList) and not (request.options and request.options.inline_limit):
+            owned = domain.owned_by(cast(list[Pair], request.parts), None, self.accounts)
+            buckets[:0] = islice(owned, MAX_CHARGES + 1)
+        if len(buckets) > MAX_CHARGES:
+            raise TooLarge(f"{MAX_CHARGES} limits")
+        self.inspect(buckets, request.replier, request.timeout)
+
+    def inspect(self, buckets: list[Bucket], replier: Replier, timeout: float = inf) -> None:
+        """Look at some buckets. That changes nothing in Redis, and is in no metric."""
+        if not buckets:
+            replier.reply(no_limit())
+            return
         charges = by_column((limit, subject, 0, TAKE) for limit, subject in buckets)
-        self._backend.submit(Job(self._overrides.apply(charges), Inspections(), replier))
+        plan, subjects, costs = self._overrides.apply(charges)
+        plan = plan_of(tuple(map(_read_only, plan.limits)))
+        self._backend.submit(Job((plan, subjects, costs), Inspections(), replier, timeout))
+
+
+@lru_cache(maxsize=4096)
+def _read_only(limit: Limit) -> Limit:
+    return replace(limit, read_only=True, beneath=tuple(map(_read_only, limit.beneath)))
 
 
 def _without_rules(request: Request) -> Match:
@@ -185,6 +191,13 @@ def _without_rules(request: Request) -> Match:
     message = printable(f"no rule file with `limits` has the domain {name}")
     notice(message)  # A gateway does not show its user the error.
     raise UnknownDomain(message)
+
+
+def _warn_of_no_reports(request: Request, limit: Limit) -> None:
+    notice(
+        f"{request.abilities.name} met {limit.domain}/{limit.label}, which goes by the response; "
+        "its `count_on`, `refund_on`, `reset_on` or `counts` does nothing there"
+    )
 
 
 def _as_asked(request: Request, charges: Charges) -> Charges:

@@ -7,8 +7,9 @@ from time import monotonic
 from ratekeeper_server.charges import OVER, Outcome
 from ratekeeper_server.engine import Backend, Job
 from ratekeeper_server.engine.job import release_claims
-from ratekeeper_server.limiter import receipts
-from ratekeeper_server.limiter.request import Replier, Request
+from ratekeeper_server.limiter import receipts, tickets
+from ratekeeper_server.limiter.override_table import OverrideTable
+from ratekeeper_server.limiter.request import Options, Replier, Request
 from ratekeeper_server.limiter.tally import Tally
 from ratekeeper_server.limiter.verdict import BY_POLICY, Verdict, sum_up, with_end_of_block
 from ratekeeper_server.store.leases import lease_id, lease_ms
@@ -17,7 +18,8 @@ from ratekeeper_server.store.leases import lease_id, lease_ms
 class Checks:
     """Answers checks. A job's context is its request."""
 
-    def __init__(self, tally: Tally, backend: Backend) -> None:
+    def __init__(self, tally: Tally, backend: Backend, overrides: OverrideTable) -> None:
+        self._overrides = overrides
         self._tally = tally
         self._backend = backend
 
@@ -25,23 +27,45 @@ class Checks:
         request: Request = job.context
         self._tally.record(job.charges, outcomes)
         verdict = sum_up(job.charges, outcomes, request.rules)
-        if (job.claims or request.options or verdict.delay_us) and verdict.allowed:
+        if (
+            job.claims or request.options or verdict.delay_us or job.charges[0].reporting
+        ) and verdict.allowed:
             self._grant(job, verdict, outcomes)
         else:
             request.replier.reply(verdict)
 
     def _grant(self, job: Job, verdict: Verdict, outcomes: list[Outcome]) -> None:
-        """Answer a request that may get a lease or a receipt, or have to wait for its turn."""
+        """Answer a request that may get a lease, a receipt or a ticket, or have to wait."""
         request: Request = job.context
         if job.claims:
             verdict.lease, verdict.lease_ms = lease_id(job.claims), lease_ms(job.claims)
         if request.options and request.options.stub:
             verdict.receipt = receipts.write(request.options.stub, job.charges, outcomes)
+        if job.charges[0].reporting and request.abilities.can_report:
+            verdict.ticket = self._ticket(job, outcomes)
         if verdict.delay_us and not request.abilities.can_wait:
             delay = min(verdict.delay_us / 1e6, job.deadline - monotonic())
             asyncio.get_running_loop().call_later(delay, self._send, job, verdict)
         else:
             self._send(job, verdict)
+
+    def _ticket(self, job: Job, outcomes: list[Outcome]) -> str:
+        request: Request = job.context
+        options = request.options or Options()
+        plan, subjects, taken = job.charges
+        items = []
+        for at in () if options.is_look else plan.reporting:
+            limit, subject = plan.limits[at], subjects[at]
+            if limit.override == "exempt" or outcomes[at][0] & OVER:  # Nothing is counted.
+                continue
+            cost = limit.price(request.cost, options.costs) if limit.count_on else taken[at]
+            is_open = bool(limit.counts) and limit.counts not in options.costs
+            is_estimated = bool(limit.counts or not options.costs or "" in options.costs)
+            if options.stub and is_estimated and limit.follows_cost and not limit.count_on:
+                cost, is_open = 0, False  # Only the settlement may change this cost.
+            hashed = self._overrides.hashed(limit, subject)
+            items.append(tickets.Item(limit, hashed, cost, job.time_of(at), is_open))
+        return tickets.write(items) if items else ""
 
     def _send(self, job: Job, verdict: Verdict) -> None:
         """Reply, and free the slots of a lease that nobody learns of."""
@@ -59,24 +83,6 @@ class Checks:
         else:
             self._tally.events["unavailable"] += 1
             request.replier.fail(reason)
-
-
-class FollowUps:
-    """Answers releases, renewals and settlements. A job's context is its replier."""
-
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
-
-    def decided(self, job: Job, outcomes: list[Outcome]) -> None:
-        self._tally.record(job.charges, outcomes)
-        results = zip(job.charges[0].limits, outcomes, strict=True)
-        verdict = Verdict()
-        verdict.allowed = not any(each[0] & OVER and not limit.shadow for limit, each in results)
-        job.context.reply(verdict)
-
-    def failed(self, job: Job, reason: str) -> None:
-        self._tally.events["unavailable"] += 1
-        job.context.fail(reason)
 
 
 class Inspections:

@@ -25,6 +25,7 @@ from ratekeeper_server.memo import PLANS, Memo
 from ratekeeper_server.model import Limit, join
 from ratekeeper_server.notices import notice
 from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.keys import DIGEST_SIZE, digest_in
 from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.store.records import OVERRIDES, PAGE, RecordStore
 
@@ -108,6 +109,7 @@ class OverrideTable(Follower[_Table]):
 
     def __init__(self, store: Store, engine: Engine) -> None:
         super().__init__(RecordStore(store, OVERRIDES), engine)
+        self._keys = store.script.keys
         self._secret = store.script.keys.secret
         self.are_in_use = False  # While the overrides are not, `apply` changes nothing.
         self._watched: set[_Name] = set()  # These limits have overrides.
@@ -141,13 +143,24 @@ class OverrideTable(Follower[_Table]):
         plan, hashers = self._plans.get(written) or self._prepare(written)
         changed = None
         for position, hasher in hashers:
-            hasher = hasher.copy()
-            hasher.update(subjects[position])
-            entry = self._table.entries.get(hasher.digest())
+            if plan.limits[position].is_hashed:
+                entry = self._table.entries.get(subjects[position][DIGEST_SIZE:])
+            else:
+                hasher = hasher.copy()
+                hasher.update(subjects[position])
+                entry = self._table.entries.get(hasher.digest())
             if entry and (stack := entry.in_force()):
                 changed = changed or one_by_one((plan, subjects, costs))
                 changed[position] = _overridden_charge(changed[position], stack)
         return by_column(changed) if changed else (plan, subjects, costs)
+
+    def hashed(self, limit: Limit, subject: bytes) -> bytes:
+        """Return a subject without the caller's values, for `by_hash(limit)`.
+
+        The limit must be one that `since_reset` or `apply` has given.
+        """
+        digest = digest_in(self._keys.counter(limit, subject))
+        return digest + bytes.fromhex(override_id(limit, subject, self._secret))
 
     def layers(self, limit: Limit, subject: bytes) -> set[bytes]:
         """Return the endings of all the keys in which this bucket is counted now."""

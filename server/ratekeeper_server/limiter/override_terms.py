@@ -101,10 +101,13 @@ def with_terms(limit: Limit, terms: Terms) -> Limit:
     if terms.rate is not None:
         settings["algorithm"] = limit.algorithm.name
     given = {key: str(value) for key, value in settings.items() if value is not None}
+    given["decimals"] = str(limit.decimals)
     own = _compiled(given)
     if limit.calendar:
         with suppress(ValueError):  # the new period may be one that no calendar has
             own = _compiled(given | {"timezone": limit.calendar.zone})
+    if own.calendar and own.calendar.months and limit.calendar:
+        own = replace(own, calendar=own.calendar._replace(day=limit.calendar.day))
     if limit.has_burst and terms.burst is None and own.size:
         # A lower rate must not bring a larger burst.
         is_queue = limit.algorithm is Algorithm.leaky_bucket

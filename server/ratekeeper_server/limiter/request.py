@@ -1,12 +1,12 @@
 """What a front end gives the limiter."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from typing import Protocol
 
 from ratekeeper_server.limiter.verdict import Verdict
-from ratekeeper_server.model import SECOND_US, Limit
+from ratekeeper_server.model import SECOND_US, Costs, Limit
 from ratekeeper_server.rules.matching.matcher import Decoder, DescriptorRule
 
 
@@ -29,6 +29,7 @@ class Abilities:
 
     name: str = ""  # A notice about its set-up calls it this. Without a name, it causes none.
     can_release: bool = True  # If it cannot, it only looks at concurrency limits.
+    can_report: bool = True  # It can say how the response turned out.
     lease_us: int = 600 * SECOND_US  # This is long, because a gateway cannot renew a lease.
     can_wait: bool = False  # It waits for its turn itself. For the others, the reply is delayed.
     keeps_order: bool = True  # Its attributes can be read as a descriptor's entries.
@@ -40,6 +41,7 @@ class Options:
     """What few requests ask for."""
 
     is_look: bool = False  # It spends nothing, not even a limit's fixed cost.
+    costs: Costs = field(default_factory=dict)  # These stand beside the request's plain cost.
     inline_limit: Limit | None = None  # This takes the place of the domain's rules.
     max_delay_us: float = inf  # A caller that can wait for its turn will wait this long.
     restated: bytes | None = None  # If it wants a receipt, that must carry these bytes.

@@ -44,7 +44,7 @@ class Verdict:
 
     __slots__ = (
         *("allowed", "charges", "delay_us", "lease", "lease_ms", "limit", "outcome", "outcomes"),
-        *("reason", "receipt", "response", "retry_us", "rules"),
+        *("reason", "receipt", "response", "retry_us", "rules", "ticket"),
     )
 
     def __init__(
@@ -63,12 +63,18 @@ class Verdict:
         self.lease = ""
         self.lease_ms = 0
         self.receipt = b""
+        self.ticket = ""
         # This is the enforced limit that refused for longest or, if none did, has the least left.
         self.limit = limit
         self.outcome = outcome
         self.charges = charges
         self.outcomes = outcomes
         self.rules = rules  # If the descriptors were judged one by one, each has its rule here.
+
+    @property
+    def token(self) -> str:
+        """What a gateway must bring back at the request's end: the lease and the ticket, if any."""
+        return f"{self.lease}.{self.ticket}" if self.ticket else self.lease
 
 
 def no_limit(rules: Sequence[DescriptorRule] | None = None) -> Verdict:
@@ -103,6 +109,8 @@ def sum_up(
     limit, tightest, least, longest_delay_us = None, NO_OUTCOME, _MOST, 0
     for position in plan.enforced:
         flags, left, _, _, delay_us = outcome = outcomes[position]
+        if plan.units:
+            left //= plan.units[position]
         if left < least and not flags:  # A quota may be spent although the request passes.
             limit, tightest, least = plan.limits[position], outcome, left
         if delay_us > longest_delay_us:

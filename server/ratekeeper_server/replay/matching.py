@@ -9,7 +9,7 @@ from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.text_lines import Fields
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.matching.limit_list import LimitList
-from ratekeeper_server.rules.matching.matcher import plain_descriptor
+from ratekeeper_server.rules.matching.matcher import Accounts, plain_descriptor
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address, address_text
 from ratekeeper_server.rules.values.attributes import CLIENT_IP, attribute_name
 from ratekeeper_server.text import listing, text_of
@@ -22,8 +22,10 @@ _USUAL_KEYS: Final = {b"authority": b"host", b"user_agent": b"header:user-agent"
 
 
 class ListMatcher:
-    def __init__(self, domain: LimitList, renames: Mapping[bytes, bytes]) -> None:
-        self._domain, self._renames = domain, renames
+    def __init__(
+        self, domain: LimitList, renames: Mapping[bytes, bytes], accounts: Accounts
+    ) -> None:
+        self._domain, self._renames, self._accounts = domain, renames, accounts
         self._needs = {rule.limit.label: rule.names for rule in domain.rules}
         names = {CLIENT_IP, b"method", domain.client_ip_header or CLIENT_IP}
         names = names.union(*self._needs.values())
@@ -49,7 +51,7 @@ class ListMatcher:
                 if start in fields.get(field, b""):
                     del self._awaited[name]
         pairs = [(name, fields[field]) for name, field in self._sources if field in fields]
-        return self._domain.match(pairs, None, 1)[0]
+        return self._domain.match(pairs, None, 1, True, self._accounts)[0]
 
     def lacks(self, seen: Collection[bytes]) -> dict[str, list[str]]:
         """By the limit's label, the attributes that no line had."""

@@ -23,7 +23,7 @@ from ratekeeper_server.replay.text_lines import Entry
 from ratekeeper_server.replay.times import time_text
 from ratekeeper_server.rules.loader import Domain
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
-from ratekeeper_server.rules.matching.matcher import Denied, TooLarge
+from ratekeeper_server.rules.matching.matcher import NO_ACCOUNTS, Accounts, Denied, TooLarge
 from ratekeeper_server.rules.wording.description import name_of, settings_of
 from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.text import listing
@@ -42,6 +42,7 @@ class Options:
     show_values: bool
     with_timelines: bool
     progress: Callable[[str], None]
+    accounts: Accounts = NO_ACCOUNTS
 
 
 def replay(name: str, domain: Domain, options: Options) -> tuple[Report, list[Timeline]]:
@@ -66,7 +67,7 @@ class _Replay:
         elif options.descriptors:
             raise ReplayError("--descriptor is for rules with `descriptors`; for these, use --map")
         else:
-            self._matcher = ListMatcher(domain, renames)
+            self._matcher = ListMatcher(domain, renames, options.accounts)
         self._reader = LogReader(self._matcher.wanted, time_field)
         self._rules = domain.limits
         self._positions = {limit.label: position for position, limit in enumerate(self._rules)}

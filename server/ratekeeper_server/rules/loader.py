@@ -19,6 +19,7 @@ from ratekeeper_server.rules.files.spec import check, line_of
 from ratekeeper_server.rules.files.yaml_reader import read_documents
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.matching.limit_list import LimitList
+from ratekeeper_server.rules.matching.list_rules import ID_SIZE, ListRule
 from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.rules.values.addresses import Network
 from ratekeeper_server.text import quoted, suggest
@@ -64,6 +65,15 @@ class Rules:
         """By domain and label."""
         domains = self.domains.values()
         return {(each.domain, each.label): each for domain in domains for each in domain.limits}
+
+    @cached_property
+    def _rules_by_id(self) -> dict[bytes, ListRule]:
+        lists = [each for each in self.domains.values() if isinstance(each, LimitList)]
+        return {rule.id: rule for each in lists for rule in each.rules}
+
+    def limit_at(self, reference: bytes) -> Limit | None:
+        rule = self._rules_by_id.get(reference[:ID_SIZE])
+        return rule.by_reference(reference) if rule else None
 
     def why_no_domain(self, name: str) -> str:
         hint = suggest(name, [each.decode() for each in self.domains])
@@ -235,7 +245,9 @@ class Loader:
         else:
             listed = check(LimitFile, file, document, self._warnings)
             name = listed.domain
-            domain = LimitList(listed, file, document, partial(self._read_list, path))
+            domain = LimitList(
+                listed, file, document, partial(self._read_list, path), self._warnings
+            )
         line = line_of(document, ("domain",))
         if name in self._homes:
             self._disputed.add(name.encode())

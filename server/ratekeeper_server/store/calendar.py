@@ -1,6 +1,7 @@
 """Calendar boundaries, which Lua has no time zones to work out."""
 
 import struct
+from calendar import monthrange
 from datetime import date, datetime, time, timedelta
 from functools import lru_cache
 from zoneinfo import ZoneInfo
@@ -17,7 +18,10 @@ def boundaries(calendar: Calendar, hour: int) -> bytes:
     if months := calendar.months:
         current = (today.year * 12 + today.month - 1) // months
         firsts = (divmod((current + step) * months, 12) for step in steps)
-        days = [date(year, month + 1, 1) for year, month in firsts]
+        days = [
+            date(year, month + 1, min(calendar.day, monthrange(year, month + 1)[1]))
+            for year, month in firsts
+        ]
     else:
         first = today - timedelta(today.weekday() % calendar.days)
         days = [first + timedelta(step * calendar.days) for step in steps]

@@ -14,6 +14,7 @@ from typing import Final, NamedTuple, Protocol, TypeAlias
 from ratekeeper_server.charges import (
     ABANDON,
     CONFIRM,
+    FORCE,
     RELEASE,
     TAKE,
     UNDO,
@@ -58,7 +59,7 @@ REPLAY_SOURCE: Final = _assemble("replay")
 _SHA: Final = _sha(SOURCE)
 _REPLAY_SHA: Final = _sha(REPLAY_SOURCE)
 
-_LIMIT: Final = struct.Struct("<ddBc?dd")
+_LIMIT: Final = struct.Struct("<ddBcBdd")
 _DOUBLE: Final = struct.Struct("<d")
 _OUTCOME: Final = struct.Struct("<5q")
 # Reading an enum's member is slow.
@@ -75,7 +76,7 @@ class Request(Protocol):
     charges: Charges
     lease_us: int  # It applies to the limits that state none.
     max_delay_us: float  # A leaky bucket may make the request wait this long.
-    taken_us: int  # An UNDO gives back what was taken then.
+    taken_us: Sequence[int]  # For each charge that is an UNDO, the cost was taken then.
     claims: list[bytes] | None  # `Script` sets these: the slots that the request asks for.
 
 
@@ -86,14 +87,14 @@ class PlainRequest:
     charges: Charges
     lease_us: int = 60 * SECOND_US
     max_delay_us: float = inf
-    taken_us: int = 0
+    taken_us: Sequence[int] = ()
     claims: list[bytes] | None = None
 
 
 _Namer: TypeAlias = tuple[hashlib.blake2b | None, list[bytes], bytes]
 """A namer has a limit's hash, the starts of its keys, and the key of the empty subject.
 
-There is no hash if the subject is a claim, which starts with its key's digest.
+There is no hash if the subject starts with its key's digest, as a claim does.
 """
 
 
@@ -170,15 +171,15 @@ class Script:
         moved = next(each for each in tries if self.keys.tag(self.keys.counter(limit, each)) == tag)
         return limit, moved, cost, action
 
-    def _new_namer(self, limit: Limit, is_for_claims: bool) -> _Namer:
-        hasher = None if is_for_claims else self.keys.hasher(limit)
+    def _new_namer(self, limit: Limit, is_hashed: bool) -> _Namer:
+        hasher = None if is_hashed else self.keys.hasher(limit)
         return hasher, self.keys.heads[limit.algorithm], self.keys.counter(limit, b"")
 
     def _prepare(self, plan: Plan) -> _Prepared:
         namers: list[_Namer] = []
         with_extras, has_calendar = [], False
         for position, (limit, action) in enumerate(zip(plan.limits, plan.actions, strict=True)):
-            namers.append(self._namer(limit, action >= RELEASE))
+            namers.append(self._namer(limit, action >= RELEASE or limit.is_hashed))
             has_note = action == UNDO or limit.algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
             if has_note or limit.block_us or limit.beneath:
                 with_extras.append(position)
@@ -221,8 +222,10 @@ class Script:
                 plan.actions[position],
                 keys[first + position],
             )
-            if limit.block_us and action in (TAKE, CONFIRM, ABANDON):
+            if limit.block_us and action in (TAKE, FORCE, CONFIRM, ABANDON):
                 keys.append(self.keys.ban(limit, key))
+                if lengths := limit.growing_bans_us:
+                    call.add_note(struct.pack(f"<{len(lengths)}d", *lengths))
             if limit.beneath:
                 keys[first + position] += limit.layer
                 keys += [key + lower.layer for lower in limit.beneath]
@@ -237,7 +240,7 @@ class Script:
                 if slots and action == TAKE:
                     request.claims = [*(request.claims or ()), claim]
             if action == UNDO:
-                call.add_note(_DOUBLE.pack(request.taken_us))
+                call.add_note(_DOUBLE.pack(request.taken_us[position]))
 
 
 def _add_keys(keys: list[bytes], namers: list[_Namer], subjects: Sequence[bytes]) -> None:
@@ -277,14 +280,15 @@ def _pack(plan: Plan, hour: int) -> bytes:
 
 def _pack_limit(limit: Limit, hour: int) -> bytes:
     flags = limit.count_denied | limit.shadow << 1 | limit.quota << 2 | limit.peer << 3
-    flags |= limit.provisional << 4 | bool(limit.layer) << 5
+    flags |= limit.provisional << 4 | bool(limit.layer) << 5 | bool(limit.growing_bans_us) << 6
+    role = limit.follows | limit.read_only << 1 | limit.has_cases << 2
     letter = limit.algorithm.value
     packed = _LIMIT.pack(
-        limit.size, limit.block_us, flags, letter, limit.follows, limit.count, limit.period_us
+        limit.size, limit.block_us, flags, letter, role, limit.count, limit.period_us
     )
     if limit.calendar:
         packed += boundaries(limit.calendar, hour)
-    elif limit.algorithm in (Algorithm.token_bucket, _LEAKY_BUCKET):
+    elif limit.algorithm in (Algorithm.token_bucket, _LEAKY_BUCKET) or limit.follows:
         packed += _DOUBLE.pack(limit.size + limit.reserved)
     return b"%c%b" % (len(packed), packed)
 

@@ -7,11 +7,29 @@ from math import ceil
 from typing import Annotated, Any, Final
 from zoneinfo import available_timezones
 
-from ratekeeper_server.model import UNITS_US, Algorithm, Calendar, Limit, OnFailure, Response
+from pydantic import PlainValidator, WithJsonSchema
+
+from ratekeeper_server.model import (
+    MAX_DECIMALS,
+    UNITS_US,
+    Algorithm,
+    Calendar,
+    Limit,
+    OnFailure,
+    Response,
+    join,
+)
 from ratekeeper_server.rules.files.condition_spec import WhenText
-from ratekeeper_server.rules.files.quantities import Rate, share
+from ratekeeper_server.rules.files.quantities import (
+    MAX_COUNT,
+    MAX_PERIOD_US,
+    Rate,
+    duration_us,
+    share,
+)
 from ratekeeper_server.rules.files.response_spec import ResponseText
 from ratekeeper_server.rules.files.spec import (
+    Amount,
     BadKey,
     Count,
     DurationUs,
@@ -19,10 +37,13 @@ from ratekeeper_server.rules.files.spec import (
     Spec,
     from_text,
     one_of,
+    one_or_more,
+    texts,
 )
 from ratekeeper_server.text import quoted
 
 _ALGORITHMS: Final = [each.name for each in Algorithm if each.keeps_a_rate]
+_MAX_BAN_LENGTHS: Final = 32
 _USUAL_RESPONSES: Final = {status: Response(status) for status in (429, 503)}
 
 
@@ -37,6 +58,17 @@ def _zone(text: str) -> str:
     raise ValueError(f"unknown time zone {quoted(text)}; write a name such as Europe/Berlin")
 
 
+def _ban_lengths(value: Any) -> tuple[int, ...]:
+    if len(lengths := tuple(map(duration_us, texts(value)))) > _MAX_BAN_LENGTHS:
+        raise ValueError(f"give {_MAX_BAN_LENGTHS} lengths at most")
+    return lengths
+
+
+_BanLengths = Annotated[
+    tuple[int, ...], PlainValidator(_ban_lengths), WithJsonSchema(one_or_more({"type": "string"}))
+]
+
+
 class Reserve(Spec):
     share: Annotated[Fraction, from_text(share)]
     """Such as 20%."""
@@ -45,11 +77,13 @@ class Reserve(Spec):
 
 
 class LimitSettings(Spec):
+    """The settings that both rule forms have."""
+
     rate: RateText | None = None
     """Such as 100/m, 20/10s or 5 per minute. 0/s refuses all."""
     algorithm: Annotated[str, one_of(_ALGORITHMS)] | None = None
     """How the rate is kept. The default is token_bucket."""
-    burst: Count | None = None
+    burst: Amount | None = None
     """A token bucket's size; by default the rate's count. For a leaky bucket, how many may wait."""
     timezone: Annotated[str, from_text(_zone)] | None = None
     """Whose days, weeks, months or years a fixed window follows. The default is UTC."""
@@ -57,14 +91,16 @@ class LimitSettings(Spec):
     """How many slots may be held at once."""
     lease: DurationUs | None = None
     """How long a silent holder keeps a slot. The default is 60s, and 10m for gateways."""
-    cost: Count | None = None
+    cost: Amount | None = None
     """What a request costs this limit, whatever cost the caller states."""
     reserve: Reserve | None = None
     """A share that only some requests may use."""
     count_denied: bool = False
     """Whether refused attempts count too."""
-    block_for: DurationUs | None = None
-    """Once a key goes over the limit, refuse it for this long."""
+    block_for: _BanLengths = ()
+    """How long to refuse a key that goes over. With a list, each repeat gets the next length."""
+    decimals: Count = 0
+    """How many decimal places the count and its costs have, as for money."""
     shadow: bool = False
     """Count and report, but never refuse."""
     response: ResponseText | None = None
@@ -82,12 +118,41 @@ class LimitSettings(Spec):
             return Algorithm.semaphore
         return Algorithm[self.algorithm or "token_bucket"]
 
-    def check_settings(self) -> None:
+    def _whole(self, amount: Fraction | None) -> Fraction:
+        """Return an amount in units of the last decimal place."""
+        return (amount or Fraction(0)) * int(10**self.decimals)
+
+    def _kept_rate(self) -> Rate | None:
         rate = self.stated_rate()
+        return replace(rate, count=self._whole(rate.count)) if rate and self.decimals else rate
+
+    def _check_amounts(self) -> None:
+        if self.decimals > MAX_DECIMALS:
+            raise BadKey("decimals", f"`decimals` must be from 0 to {MAX_DECIMALS}")
+        rate = self.stated_rate()
+        for key, amount in (
+            ("burst", self.burst),
+            ("cost", self.cost),
+            ("rate", rate.count if rate else None),
+        ):
+            whole = self._whole(amount)
+            if whole.numerator > MAX_COUNT:
+                raise BadKey(key, f"`{key}` is too large for {self.decimals} `decimals`")
+            if whole.denominator != 1 and (self.decimals or key != "rate"):
+                wanted = "a whole number" if not self.decimals else "within the limit's `decimals`"
+                raise BadKey(key, f"`{key}` must be {wanted}")
+        if rate and rate.period_us * self._whole(rate.count).denominator > MAX_PERIOD_US:
+            raise BadKey(
+                "rate", "`rate` has too many decimals; set `decimals`, or use a longer period"
+            )
+
+    def check_settings(self, may_never_fit: bool = False) -> None:
+        self._check_amounts()
+        rate = self._kept_rate()
         if self.concurrency is not None:
             if rate:
                 raise BadKey("concurrency", "a limit has a rate or `concurrency`; write two limits")
-            for key in ("algorithm", "burst", "count_denied", "timezone"):
+            for key in ("algorithm", "burst", "count_denied", "timezone", "decimals"):
                 if getattr(self, key):
                     raise BadKey(key, f"`{key}` goes with `rate`, not with `concurrency`")
         elif rate:
@@ -96,8 +161,9 @@ class LimitSettings(Spec):
             raise BadKey("rate", "a limit needs `rate` or `concurrency`")
         if self.cost == 0:
             raise BadKey("cost", "a `cost` of 0 would never use the limit")
-        if self.cost and 0 < self._size() < self.cost:
-            raise BadKey("cost", f"this limit has room for {self._size()}, so nothing would pass")
+        if not may_never_fit and 0 < self._size() < self._whole(self.cost):
+            room = f"{self._size() / 10**self.decimals:.15g}"
+            raise BadKey("cost", f"this limit has room for {room}, so nothing would pass")
         if self.reserve:
             if self.count_denied or self.block_for:
                 message = "`count_denied` and `block_for` would let other requests use up `reserve`"
@@ -124,7 +190,10 @@ class LimitSettings(Spec):
             if self.burst is not None:
                 raise BadKey("burst", f"`burst` does not apply to {algorithm.name}")
             if rate.count.denominator != 1:
-                raise BadKey("rate", "a window holds a whole number; for 1.5/s, write 3/2s")
+                raise BadKey(
+                    "rate",
+                    "a window holds a whole number; for 1.5/s, write 3/2s or set `decimals`",
+                )
 
     def _calendar(self) -> Calendar | None:
         if self.rate and self.chosen_algorithm() is Algorithm.fixed_window:
@@ -135,12 +204,12 @@ class LimitSettings(Spec):
         return None
 
     def _size(self) -> int:
-        rate = self.stated_rate()
+        rate = self._kept_rate()
         if not rate or not rate.count:
             return self.concurrency or 0
         if self.chosen_algorithm() is Algorithm.leaky_bucket:
-            return (self.burst or 0) + 1
-        return self.burst or ceil(rate.count)
+            return int(self._whole((self.burst or Fraction(0)) + 1))
+        return ceil(self._whole(self.burst) or rate.count)
 
     def _open_to_all(self, size: int) -> int:
         return size - ceil(size * self.reserve.share) if self.reserve else size
@@ -149,19 +218,24 @@ class LimitSettings(Spec):
         self, counter: bytes, name: str, shadow: bool = False, peer: bool = False, **fields: Any
     ) -> tuple[Limit, Limit]:
         """The limit as most requests meet it, and as those that may use its reserve do."""
-        rate = self.stated_rate() or Rate(Fraction(0), 0)
+        rate = self._kept_rate() or Rate(Fraction(0), 0)
         status = 503 if self.reserve else 429
         with_reserve = Limit(
-            counter=counter,
+            # A count in other units would mean something else.
+            counter=counter + join(b"decimals", b"%d" % self.decimals)
+            if self.decimals
+            else counter,
+            decimals=self.decimals,
             algorithm=self.chosen_algorithm(),
             size=self._size(),
             has_burst=bool(self.burst),
             count=rate.count.numerator,
             period_us=rate.period_us * rate.count.denominator,
             lease_us=self.lease or 0,
-            block_us=self.block_for or 0,
+            block_us=max(self.block_for, default=0),
+            growing_bans_us=self.block_for if len(self.block_for) > 1 else (),
             calendar=self._calendar(),
-            fixed_cost=self.cost or 0,
+            fixed_cost=int(self._whole(self.cost)),
             name=name,
             response=self.response.compile(status) if self.response else _USUAL_RESPONSES[status],
             count_denied=self.count_denied or peer,

@@ -64,6 +64,29 @@ def whole_number(text: str, most: int = MAX_COUNT) -> int:
     return int(value)
 
 
+def amount(text: str) -> Fraction:
+    """Read a count that may have decimals."""
+    if (value := number(text)) > MAX_COUNT:
+        raise ValueError(f"{quoted(text)} must be from 0 to {MAX_COUNT:,}")
+    return value
+
+
+def day_of_month(text: str) -> int:
+    if not (re.fullmatch("[0-9]{1,2}", text.strip()) and 1 <= int(text) <= 31):
+        raise ValueError(f"{quoted(text)} is not a day of the month, from 1 to 31")
+    return int(text)
+
+
+def statuses(text: str) -> range:
+    """Read `404` or `4xx`."""
+    if not (found := re.fullmatch("([1-5])([0-9]{2}|xx)", text.strip().lower())):
+        raise ValueError(
+            f"{quoted(text)} is not a status such as 404 or 4xx; write several as [a, b]"
+        )
+    first = int(found[0].replace("x", "0"))
+    return range(first, first + (100 if found[2] == "xx" else 1))
+
+
 def duration_us(text: str) -> int:
     """`15m`, `1h30m`, `10 seconds` or a bare unit."""
     text = text.strip()
@@ -95,8 +118,6 @@ def rate(text: str) -> Rate:
     count, period_us = number(parts[1]), duration_us(parts[2])
     if count.numerator > MAX_COUNT:
         raise ValueError(f"{quoted(text)} has a count above {MAX_COUNT:,}, or too many digits")
-    if period_us * count.denominator > MAX_PERIOD_US:
-        raise ValueError(f"{quoted(text)} has too many decimals; use a longer period")
     return Rate(count, period_us, _months(parts[2], period_us))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
+from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Final, Literal, TypeVar, get_args
 
 from pydantic import (
@@ -68,16 +69,19 @@ SCALAR: Final = {"type": ["string", "number", "boolean"]}
 WHOLE: Final = WithJsonSchema({"type": ["integer", "string"]})
 Text = Annotated[str, WithJsonSchema(SCALAR)]
 Count = Annotated[int, from_text(quantities.whole_number), WHOLE]
+Amount = Annotated[
+    Fraction, from_text(quantities.amount), WithJsonSchema({"type": ["number", "string"]})
+]
 DurationUs = Annotated[int, from_text(quantities.duration_us)]
 RateText = Annotated[quantities.Rate, from_text(quantities.rate)]
 
 
 class BadKey(ValueError):
-    """From a check of several keys: says whose line to report."""
+    """Comes from a check of several keys, and says whose line to report."""
 
-    def __init__(self, key: str, message: str) -> None:
+    def __init__(self, key: str, message: str, within: tuple[int | str, ...] = ()) -> None:
         super().__init__(message)
-        self.key = key
+        self.key, self.within = key, within
 
 
 class Spec(BaseModel):
@@ -137,7 +141,9 @@ def check_fields(model: type[S], fields: Mapping[str, str]) -> S:
 def _explain(model: type[Spec], document: Any, error: ErrorDetails) -> tuple[int, str]:
     path, kind = error["loc"], error["type"]
     cause = error.get("ctx", {}).get("error")
-    line = line_of(document, (*path, cause.key) if isinstance(cause, BadKey) else path)
+    line = line_of(
+        document, (*path, *cause.within, cause.key) if isinstance(cause, BadKey) else path
+    )
     key = next((part for part in reversed(path) if isinstance(part, str)), "the file")
     name = f"each item of `{key}`" if path and isinstance(path[-1], int) else quoted(key)
     if kind == "extra_forbidden":

@@ -13,7 +13,9 @@ from ratekeeper_server.rules.files.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.files.spec import line_of
 from ratekeeper_server.rules.files.yaml_reader import with_types
 from ratekeeper_server.rules.matching.matcher import (
+    NO_ACCOUNTS,
     NO_RULE,
+    Accounts,
     Bucket,
     Decoder,
     DescriptorRule,
@@ -60,6 +62,7 @@ class DescriptorTree:
         self._domain = spec.domain.encode()
         self._readings = Memo[Hashable, _Reading](CALLERS)
         self._plans = Memo[tuple[DescriptorRule, ...], Plan](PLANS)
+        self.cost_names = frozenset[str]()
         self.limits: list[Limit] = []
         self._root = _Node()
         self.add(spec, file, document)
@@ -128,7 +131,12 @@ class DescriptorTree:
         return rule
 
     def match(
-        self, parts: Sequence[Hashable], decode: Decoder | None, cost: int, may_deny: bool = True
+        self,
+        parts: Sequence[Hashable],
+        decode: Decoder | None,
+        cost: int,
+        may_deny: bool = True,
+        accounts: Accounts = NO_ACCOUNTS,
     ) -> Match:
         """Find each descriptor's rule. Attributes are taken for the entries of one descriptor."""
         if decode is None:
@@ -169,7 +177,7 @@ class DescriptorTree:
                 if limit.name in replaced or not (action == TAKE or limit.follows_cost):
                     rule = NO_RULE
                 else:
-                    charges.append((limit, subject, limit.fixed_cost or own_cost, action))
+                    charges.append((limit, subject, limit.price(own_cost), action))
             rules.append(rule)
         return by_column(charges), rules
 
@@ -206,7 +214,9 @@ class DescriptorTree:
             subject += LENGTHS[len(key)] + key + LENGTHS[len(value)] + value  # `join`, but faster
         return node, subject
 
-    def owned_by(self, pairs: list[Pair], name: str | None) -> Iterator[Bucket]:
+    def owned_by(
+        self, pairs: list[Pair], name: str | None, accounts: Accounts = NO_ACCOUNTS
+    ) -> Iterator[Bucket]:
         (plan, subjects, _), _ = self.match(pairs, None, 1)
         for limit, subject in zip(plan.limits, subjects, strict=True):
             if name in (None, limit.label, limit.name):

@@ -12,10 +12,20 @@ from typing import Any, Final, TypeAlias
 
 from ratekeeper_server.charges import TAKE, Charge, Charges, by_column
 from ratekeeper_server.memo import CALLERS, PLANS, Memo
-from ratekeeper_server.model import LENGTHS
+from ratekeeper_server.model import LENGTHS, join
 from ratekeeper_server.rules.files.limit_spec import LimitFile
+from ratekeeper_server.rules.matching.account_rules import AccountRules
 from ratekeeper_server.rules.matching.list_rules import ListRule, compile_rules
-from ratekeeper_server.rules.matching.matcher import Bucket, Decoder, Denied, Match, Terms, size_of
+from ratekeeper_server.rules.matching.matcher import (
+    NO_ACCOUNTS,
+    Accounts,
+    Bucket,
+    Decoder,
+    Denied,
+    Match,
+    Terms,
+    size_of,
+)
 from ratekeeper_server.rules.matching.selection import (
     FIRST_BUCKETS,
     Fact,
@@ -24,6 +34,7 @@ from ratekeeper_server.rules.matching.selection import (
     Shape,
     Sign,
 )
+from ratekeeper_server.rules.problems import Problem
 from ratekeeper_server.rules.values.addresses import UNKNOWN, Network
 from ratekeeper_server.rules.values.attributes import (
     CLIENT_IP,
@@ -33,15 +44,16 @@ from ratekeeper_server.rules.values.attributes import (
     Pair,
     Pairs,
 )
-from ratekeeper_server.rules.values.conditions import holds
+from ratekeeper_server.rules.values.templates import Template, shared_name
 
 _Reading: TypeAlias = tuple[Shape, tuple[bytes, ...]]
 """A part's reading is what it adds to a request's shape, and to its buckets."""
 
-_Stated: TypeAlias = tuple[set[bytes | Fact], tuple[int, int]]
+_Stated: TypeAlias = tuple[set[bytes], tuple[int, int]]
 """A descriptor states an action and a cost for the attributes that it carries."""
 
 _PATH: Final = b"path"
+_STORED: Final = Sign.STORED  # Reading an enum's member is slow.
 
 
 class LimitList:
@@ -53,13 +65,16 @@ class LimitList:
         file: str,
         document: Any,
         read_list: Callable[[str], Iterable[Network]],
+        warnings: list[Problem],
     ) -> None:
         def networks(sources: list[Network | str]) -> Iterator[Network]:
             for source in sources:
                 yield from read_list(source) if isinstance(source, str) else [source]
 
-        self.rules = compile_rules(spec, file, document)
-        self.limits = [rule.with_reserve for rule in self.rules]
+        self.rules = compile_rules(spec, file, document, warnings)
+        self.limits = [rule.limit for rule in self.rules]
+        self.cost_names = frozenset(limit.counts for limit in self.limits)
+        by = spec.accounts.by if spec.accounts else b""
         self.responses = frozenset(limit.response for limit in self.limits)
         self.has_access_list = bool(spec.access)
         self.client_ip_header = spec.client_ip_header
@@ -69,8 +84,10 @@ class LimitList:
                 (next(iter(item.model_fields_set)), networks(item.allow + item.deny + item.exempt))
                 for item in spec.access
             ],
+            by,
         )
         names = {name for rule in self.rules for name in rule.names}
+        names |= {by} if by else set()
         names |= {CLIENT_IP} if spec.access else set()
         if any(rule.per and CLIENT_IP not in rule.per for rule in self.rules):
             names |= {b"method", CLIENT_IP}  # OPTIONS requests may be counted by their address.
@@ -81,13 +98,23 @@ class LimitList:
             spec.ipv6_prefix,
             spec.client_ip_header,
             _named_paths(self.rules),
+            _templates(self.rules),
         )
+        self.accounts = None
+        if by:
+            days = frozenset(rule.starts for rule in self.rules)
+            self.accounts = AccountRules(by, join(spec.domain.encode(), by), days, self._reader)
         self._tests = defaultdict(list, self._selector.tests)
         self._readings = Memo[Hashable, _Reading](CALLERS)
         self._selections = Memo[Shape, Selection](PLANS)
 
     def match(
-        self, parts: Sequence[Hashable], decode: Decoder | None, cost: int, may_deny: bool = True
+        self,
+        parts: Sequence[Hashable],
+        decode: Decoder | None,
+        cost: int,
+        may_deny: bool = True,
+        accounts: Accounts = NO_ACCOUNTS,
     ) -> Match:
         """Find a request's charges. All its descriptors together are its attributes."""
         facts: list[bytes | Fact] = []
@@ -101,6 +128,9 @@ class LimitList:
                 has_terms = True
         shape = tuple(facts)
         selection = self._selections.get(shape) or self._select(shape)
+        if selection.callers and self._add_account(selection.callers, accounts, facts, buckets):
+            shape = tuple(facts)
+            selection = self._selections.get(shape) or self._select(shape)
         if has_terms:
             stated = [self._terms_of(part, decode, cost) for part in parts]
             may_deny = may_deny and all(action == TAKE for _, (action, _) in stated)
@@ -134,10 +164,36 @@ class LimitList:
             self._readings.keep(part, reading, size)
         return terms
 
+    def _add_account(
+        self,
+        callers: Sequence[int],
+        accounts: Accounts,
+        facts: list[bytes | Fact],
+        buckets: list[bytes],
+    ) -> bool:
+        """Add the attributes that are stored for these callers, and return whether any are."""
+        assert self.accounts
+        if len(callers) == 1:
+            stored = accounts.find(self.accounts.scope, buckets[callers[0]].partition(b":")[2])
+        else:
+            names = {buckets[position].partition(b":")[2] for position in callers}
+            stored = _joined([accounts.find(self.accounts.scope, each) for each in sorted(names)])
+        if not stored:
+            return False
+        facts.append(_STORED)
+        for pair in stored:
+            if reading := self._readings.get(pair):
+                facts += reading[0]
+                buckets += reading[1]
+            else:
+                self._read(pair, None, facts, buckets)
+        return True
+
     def _terms_of(self, part: Any, decode: Decoder | None, usual_cost: int) -> _Stated:
         facts: list[bytes | Fact] = []
         action, cost, _ = self._read(part, decode, facts, []) or Terms()
-        names = {CLIENT_IP if each == STATED_CLIENT_IP else each for each in facts}
+        names = {shared_name(each) for each in facts if isinstance(each, bytes)}
+        names |= {CLIENT_IP} if STATED_CLIENT_IP in names else set()
         return names, (action, usual_cost if cost is None else cost)
 
     def _select(self, shape: Shape) -> Selection:
@@ -153,36 +209,65 @@ class LimitList:
         is_afterwards = any(action != TAKE for _, (action, _) in stated)
         found: list[Charge] = []
         for limit, subject in zip(charges[0].limits, charges[1], strict=True):
-            rule = self._by_name[limit.name]
+            rule = self.rules[self._numbers[limit.name]]
             wanted = rule.when or rule.per
             own = [terms for names, terms in stated if not wanted or not names.isdisjoint(wanted)]
             action, cost = max(own, default=(TAKE, usual_cost))
             if limit.follows_cost if action != TAKE else not is_afterwards:
-                found.append((limit, subject, limit.fixed_cost or cost, action))
+                found.append(
+                    (
+                        limit,
+                        subject,
+                        limit.price(cost) if action else limit.price_at_check(cost),
+                        action,
+                    )
+                )
         return by_column(found)
 
     @cached_property
-    def _by_name(self) -> dict[str, ListRule]:
-        return {rule.limit.name: rule for rule in self.rules}
+    def _numbers(self) -> dict[str, int]:
+        return {limit.name: number for number, limit in enumerate(self.limits)}
 
-    def owned_by(self, pairs: list[Pair], name: str | None) -> Iterator[Bucket]:
+    def owned_by(
+        self, pairs: list[Pair], name: str | None, accounts: Accounts = NO_ACCOUNTS
+    ) -> Iterator[Bucket]:
         """Find the attributes' buckets, in the limits whose `when` they do not rule out."""
-        attributes = self._reader.read(pairs)
-        named = self._by_name.get(name or "")
-        for rule in self.rules if name is None else [named] if named else []:
-            if rule.per and all(each in attributes for each in rule.per):
-                known = {each: options for each, options in rule.when.items() if each in attributes}
-                if not known or holds(known, attributes):
-                    columns = [[bucket for _, _, bucket in attributes[each]] for each in rule.per]
-                    yield from [(rule.with_reserve, each) for each in rule.subjects(columns)]
+        facts: list[bytes | Fact] = []
+        buckets = [*FIRST_BUCKETS]
+        for pair in pairs:
+            self._read(pair, None, facts, buckets)
+        if callers := self._selector.callers(tuple(facts)):
+            self._add_account(callers, accounts, facts, buckets)
+        named = [self._numbers[name]] if name in self._numbers else []
+        numbers = range(len(self.rules)) if name is None else named
+        return self._selector.owned(tuple(facts), buckets, numbers)
 
-    def attributes(self, pairs: Pairs) -> Attributes:
-        return self._reader.read(pairs)
+    def attributes(self, pairs: Pairs, accounts: Accounts = NO_ACCOUNTS) -> Attributes:
+        """Return a request's attributes as the rules read them, for people to see."""
+        sent = self._reader.read(pairs)
+        if not self.accounts:
+            return sent
+        callers = sorted({bucket for _, _, bucket in sent.get(self.accounts.by, ())})
+        stored = _joined([accounts.find(self.accounts.scope, each) for each in callers])
+        return sent | self._reader.read(stored)
 
     def access_items(self, attributes: Attributes) -> list[tuple[int, str] | None]:
         """For each of the client's addresses, return the first item of `access` that covers it."""
         addresses = [int(number) for _, number, _ in attributes.get(CLIENT_IP, ())] or [UNKNOWN]
         return list(map(self._selector.access_item, addresses))
+
+
+def _joined(accounts: list[tuple[Pair, ...] | None]) -> tuple[Pair, ...]:
+    """Join several accounts. An attribute that one lacks is empty, so it grants nothing."""
+    found = [dict(each) for each in accounts if each is not None]
+    names = sorted({name for each in found for name in each})
+    return tuple(dict.fromkeys((name, each.get(name, b"")) for each in found for name in names))
+
+
+def _templates(rules: list[ListRule]) -> list[Template]:
+    conditions = (each for r in rules for each in (r.when, r.unless, r.reserved_for, *r.cases))
+    choices = {choice for each in conditions for choice in each.get(_PATH, ())}
+    return [choice for choice in choices if isinstance(choice, Template)]
 
 
 def _named_paths(rules: list[ListRule]) -> set[bytes]:

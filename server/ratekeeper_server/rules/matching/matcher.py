@@ -64,18 +64,41 @@ class TooLarge(Exception):
     """The request has more than this. It gets a refusal, since a gateway lets errors through."""
 
 
+class Accounts(Protocol):
+    """The attributes that are stored for callers."""
+
+    def find(self, scope: bytes, caller: bytes) -> tuple[Pair, ...] | None:
+        """`AccountRules` says what the scope and the caller are."""
+
+
+class _NoAccounts:
+    def find(self, scope: bytes, caller: bytes) -> None:
+        return None
+
+
+NO_ACCOUNTS: Final[Accounts] = _NoAccounts()
+
+
 class Matcher(Protocol):
     """One domain's rules."""
 
     limits: list[Limit]
+    cost_names: frozenset[str]  # Some limit counts each of these.
 
     def match(
-        self, parts: Sequence[Hashable], decode: Decoder | None, cost: int, may_deny: bool = True
+        self,
+        parts: Sequence[Hashable],
+        decode: Decoder | None,
+        cost: int,
+        may_deny: bool = True,
+        accounts: Accounts = NO_ACCOUNTS,
     ) -> Match:
         """Find a request's charges. Raises Denied or TooLarge.
 
         With a decoder, the parts are descriptors. Without one, they are attributes, each a pair.
         """
 
-    def owned_by(self, pairs: list[Pair], name: str | None) -> Iterator[Bucket]:
+    def owned_by(
+        self, pairs: list[Pair], name: str | None, accounts: Accounts = NO_ACCOUNTS
+    ) -> Iterator[Bucket]:
         """Find the buckets that an operator means by these attributes, in all limits or one."""

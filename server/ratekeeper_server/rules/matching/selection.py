@@ -4,16 +4,19 @@ A request's shape is what the rules can tell of it, without the values that only
 Each value adds its attribute's name to the shape, and then the facts that hold of it.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any, Final, TypeAlias
 
 from ratekeeper_server.charges import Charges, plan_of
 from ratekeeper_server.model import MAX_CHARGES, Limit
-from ratekeeper_server.rules.matching.list_rules import ListRule
-from ratekeeper_server.rules.matching.matcher import TooLarge
+from ratekeeper_server.notices import notice
+from ratekeeper_server.rules.files.quantities import day_of_month
+from ratekeeper_server.rules.matching.list_rules import ListRule, Variant
+from ratekeeper_server.rules.matching.matcher import Bucket, TooLarge
 from ratekeeper_server.rules.values.addresses import UNKNOWN, Network, Networks
 from ratekeeper_server.rules.values.attributes import (
     CLIENT_IP,
@@ -21,6 +24,7 @@ from ratekeeper_server.rules.values.attributes import (
     believe_stated_client,
 )
 from ratekeeper_server.rules.values.conditions import Index, Listing, Listings
+from ratekeeper_server.rules.values.templates import PARAM, shared_name
 
 
 class Sign(Enum):
@@ -28,12 +32,13 @@ class Sign(Enum):
 
     EMPTY = auto()
     PREFLIGHT = auto()  # The value is the method OPTIONS.
+    STORED = auto()  # The values that follow come from an account, and replace the request's.
 
     __hash__ = object.__hash__  # An enum's own is slow.
 
 
 Fact: TypeAlias = Listing | Sign | int
-"""A fact is the listing of a choice that a value meets, a sign, or a position in `access`."""
+"""A fact is the listing of a choice that a value meets, a sign, a day or a place in `access`."""
 Shape: TypeAlias = tuple[bytes | Fact, ...]
 
 # A request's buckets are a list with one for each value, as `join` gives it. These come first.
@@ -55,14 +60,19 @@ class _Choice:
     limit: Limit
     columns: list[list[int]]
 
+    def subjects(self, buckets: list[bytes]) -> list[bytes]:
+        values = [[buckets[at].partition(b":")[2] for at in column] for column in self.columns]
+        return self.rule.subjects(values)
+
 
 class Selection:
     """The limits that apply to the requests of one shape."""
 
-    __slots__ = ("_choices", "access", "pick", "plan")
+    __slots__ = ("_choices", "access", "callers", "pick", "plan")
 
-    def __init__(self, access: str, choices: list[_Choice]) -> None:
+    def __init__(self, access: str, choices: list[_Choice], callers: Sequence[int] = ()) -> None:
         self.access = access  # It is allow, deny or exempt.
+        self.callers = callers  # These buckets name the accounts that the request may have.
         self._choices = choices
         self.plan = plan_of(tuple([each.limit for each in choices]))
         # If each limit's subject is just one of the buckets, this gives the subjects.
@@ -76,10 +86,9 @@ class Selection:
 
     def charges(self, buckets: list[bytes], cost: int) -> Charges:
         """Return the charges of a request that has no `pick`. Raises TooLarge."""
-        values = [bucket.partition(b":")[2] for bucket in buckets]
         limits, subjects = [], []
         for each in self._choices:
-            for subject in each.rule.subjects([[values[at] for at in own] for own in each.columns]):
+            for subject in each.subjects(buckets):
                 limits.append(each.limit)
                 subjects.append(subject)
         if len(limits) >= MAX_CHARGES:  # A receipt takes the last place.
@@ -101,15 +110,31 @@ def _method_signs(method: bytes | int) -> Sequence[Sign]:
     return [Sign.PREFLIGHT] if method == b"OPTIONS" else []
 
 
+def _day_facts(text: bytes) -> Sequence[int]:
+    try:
+        return [day_of_month(text.decode())] if text else []
+    except ValueError:
+        notice("a request's day for `starts` is not from 1 to 31, so its month starts on the 1st")
+        return []
+
+
 class Selector:
     """Knows the facts of each value, and the selection for each shape."""
 
-    def __init__(self, rules: list[ListRule], access: list[tuple[str, Iterable[Network]]]) -> None:
-        self._rules = rules
+    def __init__(
+        self, rules: list[ListRule], access: list[tuple[str, Iterable[Network]]], accounts_by: bytes
+    ) -> None:
+        self._rules, self._accounts_by = rules, accounts_by
         self._when = Index([rule.when for rule in rules], grants=False)
         # The nth rule's `unless` has the number 2n, and its reserve's condition comes next.
         grants = [each for rule in rules for each in (rule.unless, rule.reserved_for)]
         self._grants = Index(grants, grants=True)
+        # A case may restrict a request or favour it, so it is read both ways.
+        cases = [each for rule in rules for each in rule.cases]
+        self._first_cases = [0, *accumulate(len(rule.cases) for rule in rules)]
+        self._possible_cases = Index(cases, grants=False)
+        self._certain_cases = Index(cases, grants=True)
+        self._indexes = self._when, self._grants, self._possible_cases, self._certain_cases
         self._verdicts = [verdict for verdict, _ in access]
         self._access = Networks(
             (network, position) for position, (_, listed) in enumerate(access) for network in listed
@@ -118,11 +143,16 @@ class Selector:
         self.tests: dict[bytes, list[Callable[[Any], Sequence[Fact]]]] = {
             b"method": [_method_signs]
         }
-        for index in self._when, self._grants:
+        for index in self._indexes:
             for name, lookup in index.lookups.items():
                 self.tests.setdefault(name, []).append(lookup.find)
         if access:
             self.tests.setdefault(CLIENT_IP, []).append(self._access.covering)
+        for name in {rule.starts for rule in rules if rule.starts}:
+            self.tests.setdefault(name, []).append(_day_facts)
+        for path in (each for rule in rules for each in rule.templates):
+            for _, name in path.parameters:
+                self.tests[path.own_name(name)] = self.tests.get(name, [])
         self.tests[STATED_CLIENT_IP] = self.tests.get(CLIENT_IP, [])
 
     def access_item(self, address: int) -> tuple[int, str] | None:
@@ -135,18 +165,59 @@ class Selector:
         access = self._access_verdict(values.get(CLIENT_IP))
         if access == "exempt":
             return Selection(access, [])
-        when, grants = _listings(values, self._when), _listings(values, self._grants)
+        listings = {index: _listings(values, index) for index in self._indexes}
         methods = values.get(b"method")
         is_preflight = bool(methods and all(Sign.PREFLIGHT in each.facts for each in methods))
         choices = []
-        for number in self._when.met_by_any(when):
+        for number in self._when.met_by_any(listings[self._when]):
             rule = self._rules[number]
-            if rule.unless and self._grants.is_met_by_all(2 * number, grants):
-                continue
-            has_reserve = rule.reserved_for and self._grants.is_met_by_all(2 * number + 1, grants)
-            limit = rule.with_reserve if has_reserve else rule.limit
-            choices.append(_Choice(rule, limit, _columns(rule, values, is_preflight)))
-        return Selection(access, choices)
+            if not (rule.unless and self._grants.is_met_by_all(2 * number, listings[self._grants])):
+                limit = self._limit(number, values, listings, False)
+                choices.append(_Choice(rule, limit, _columns(rule, values, is_preflight)))
+        return Selection(access, choices, self.callers(shape, values))
+
+    def callers(self, shape: Shape, values: dict[bytes, list[_Value]] | None = None) -> list[int]:
+        """Return the positions of the buckets that name a request's accounts."""
+        named = (values or _values_in(shape)).get(self._accounts_by, ())
+        return [each.bucket for each in named if Sign.EMPTY not in each.facts]
+
+    def owned(self, shape: Shape, buckets: list[bytes], numbers: Iterable[int]) -> Iterator[Bucket]:
+        """Find a caller's own buckets in those of these rules that its values do not rule out."""
+        values = _values_in(shape)
+        listings = {index: _listings(values, index) for index in self._indexes}
+        for number in numbers:
+            rule = self._rules[number]
+            is_named = rule.per and all(name in values for name in rule.per)
+            if is_named and self._when.is_possible(number, listings[self._when]):
+                limit = self._limit(number, values, listings, True)
+                for subject in _Choice(rule, limit, _columns(rule, values, False)).subjects(
+                    buckets
+                ):
+                    yield limit, subject
+
+    def _limit(
+        self,
+        number: int,
+        values: dict[bytes, list[_Value]],
+        listings: dict[Index, Listings],
+        has_reserve: bool,
+    ) -> Limit:
+        """Return the variant of a rule's limit that applies to these values."""
+        rule, possible, certain = self._rules[number], self._possible_cases, self._certain_cases
+        if rule.reserved_for and not has_reserve:
+            has_reserve = self._grants.is_met_by_all(2 * number + 1, listings[self._grants])
+        first = self._first_cases[number]
+        matching = [
+            (case - first + 1, certain.is_met_by_all(case, listings[certain]))
+            for case in range(first, first + len(rule.cases))
+            if possible.is_met_by_any(case, listings[possible])
+        ]
+        days = [
+            day for each in values.get(rule.starts, ()) for day in each.facts if type(day) is int
+        ]
+        return rule.variant(
+            Variant(rule.strictest_cases(matching), min(days, default=1), has_reserve)
+        )
 
     def _access_verdict(self, addresses: list[_Value] | None) -> str:
         """Any address can get a request denied, but it is exempt only if all are."""
@@ -160,14 +231,19 @@ class Selector:
 
 
 def _values_in(shape: Shape) -> dict[bytes, list[_Value]]:
-    values: dict[bytes, list[_Value]] = {}
+    sent = values = dict[bytes, list[_Value]]()
     count = len(FIRST_BUCKETS)
     for each in shape:
         if isinstance(each, bytes):
-            values.setdefault(each, []).append(value := _Value(count))
+            value = _Value(count)
             count += 1
+            for name in {each, shared_name(each)}:
+                values.setdefault(name, []).append(value)
+        elif each is Sign.STORED:
+            values = {}
         else:
             value.facts.append(each)
+    values = sent | values
     believe_stated_client(values)
     return values
 
@@ -175,7 +251,7 @@ def _values_in(shape: Shape) -> dict[bytes, list[_Value]]:
 def _listings(values: dict[bytes, list[_Value]], index: Index) -> Listings:
     return {
         name: [
-            [fact for fact in each.facts if type(fact) is Listing and fact.grants is index.grants]
+            [fact for fact in each.facts if type(fact) is Listing and fact.owner is index.mark]
             for each in own
         ]
         for name, own in values.items()
@@ -183,10 +259,20 @@ def _listings(values: dict[bytes, list[_Value]], index: Index) -> Listings:
     }
 
 
+def _per(rule: ListRule, name: bytes, values: dict[bytes, list[_Value]]) -> Sequence[_Value]:
+    """Return an attribute's values. A parameter comes from the rule's own paths, if it can."""
+    if name.startswith(PARAM):
+        own = [each for path in rule.templates for each in values.get(path.own_name(name), ())]
+        return own or values.get(name, ())
+    return values.get(name, ())
+
+
 def _columns(
     rule: ListRule, values: dict[bytes, list[_Value]], is_preflight: bool
 ) -> list[list[int]]:
-    columns = [[each.bucket for each in values.get(name, ())] or [_MISSING] for name in rule.per]
+    columns = [
+        [each.bucket for each in _per(rule, name, values)] or [_MISSING] for name in rule.per
+    ]
     # A browser's preflight carries no credentials, so it is counted by its address.
     if is_preflight and CLIENT_IP in values and CLIENT_IP not in rule.per:
         sent = [

@@ -7,6 +7,7 @@ from urllib.parse import unquote_to_bytes
 
 from ratekeeper_server.rules.values import spelling
 from ratekeeper_server.rules.values.addresses import IPV4, UNKNOWN, Network, Networks, address
+from ratekeeper_server.rules.values.templates import Template, Templates, shared_name
 from ratekeeper_server.text import quoted
 
 Pair: TypeAlias = tuple[bytes, bytes]
@@ -31,17 +32,17 @@ _COOKIE_ESCAPE: Final = re.compile(rb"\\(?:([0-3][0-7]{2})|(.))")
 _JOIN: Final = re.compile(rb",(?! )")  # with a space, it is the client's own punctuation
 _CREDENTIALS: Final = b"header:authorization", b"header:proxy-authorization"
 _COMMA: Final = ord(",")  # A number is found in bytes several times faster than bytes are.
-_KINDS: Final = ("header", "query", "cookie")
+_KINDS: Final = ("header", "query", "cookie", "param")
 
 
 def attribute_name(text: str) -> bytes:
     """A name in a rule file. Raises ValueError."""
     kind, colon, rest = (part.strip() for part in text.partition(":"))
     kind = kind.lower()
-    if colon and kind.removesuffix("s") in _KINDS and rest:
+    if colon and kind.removesuffix("s") in _KINDS and kind != "params" and rest:
         kind = kind.removesuffix("s")
         return f"{kind}:{rest.lower() if kind == 'header' else rest}".encode()
-    if kind.removesuffix("s") in _KINDS:
+    if kind.removesuffix("s") in _KINDS and kind not in ("param", "params"):
         raise ValueError(f"write {kind.removesuffix('s')}:NAME, with no space after the colon")
     if not text or re.search(r"[\s,]", text):
         raise ValueError(f"{quoted(text)} is not an attribute's name; write several as [a, b]")
@@ -52,6 +53,15 @@ def attribute_name(text: str) -> bytes:
     if text.lower() in ("client-ip", "clientip"):
         raise ValueError(f"for {quoted(text)}, write client_ip")
     return _BUILT_IN.get(text.lower(), text).encode()
+
+
+def comes_from_end_user(name: bytes) -> bool:
+    return name.decode() in _BUILT_IN or (b":" in name and not has_unknown_kind(name))
+
+
+def has_unknown_kind(name: bytes) -> bool:
+    kind, colon, _ = name.partition(b":")
+    return bool(kind and colon) and kind.decode() not in _KINDS
 
 
 def _cookie_value(text: bytes) -> bytes:
@@ -83,6 +93,7 @@ class AttributeReader:
         ipv6_prefix: int = 64,
         client_ip_header: bytes = b"",
         named_paths: Collection[bytes] = (),
+        templates: Collection[Template] = (),
     ) -> None:
         """A path that is one of `named_paths` but for its case shares that one's bucket."""
         self._names = frozenset(names)
@@ -90,6 +101,12 @@ class AttributeReader:
         self._ipv4_shift, self._ipv6_shift = 32 - ipv4_prefix, 128 - ipv6_prefix
         self._client_ip_header = client_ip_header if CLIENT_IP in self._names else b""
         self._named_paths = {spelling.folded(each): each for each in sorted(named_paths)}
+        self._templates: Templates[Template] | None = None
+        for each in templates:
+            if any(name in self._names for _, name in each.parameters):
+                self._templates = self._templates or Templates()
+                self._templates.add(each.respelt(spelling.folded), each)
+        self._reads_segments = bool(templates)
         kinds = {name.partition(b":")[0] for name in self._names if b":" in name}
         self._wants_query = b"query" in kinds
         self._wants_cookies = b"cookie" in kinds
@@ -114,7 +131,7 @@ class AttributeReader:
         found: Attributes = {}
         for name, text in pairs:
             for value in self.values(name, text):
-                found.setdefault(value[0], []).append(value)
+                found.setdefault(shared_name(value[0]), []).append(value)
         believe_stated_client(found)
         return found
 
@@ -158,11 +175,13 @@ class AttributeReader:
 
     def _path(self, name: bytes, target: bytes) -> list[Value]:
         found: list[Value] = []
-        for path in spelling.path_readings(target):
+        for path in spelling.path_readings(target, self._reads_segments):
             bucket = path.rstrip(b"/")
             if self._named_paths:
                 bucket = self._named_paths.get(spelling.folded(bucket), bucket)
             found.append((name, path, bucket))
+            if self._templates:
+                found += self._parameters(self._templates, path)
         if self._wants_query:
             query = target.partition(b"#")[0].partition(b"?")[2].replace(b"+", b" ")
             for field in filter(None, query.split(b"&")):
@@ -170,6 +189,15 @@ class AttributeReader:
                 if (key := b"query:" + unquote_to_bytes(key)) in self._names:
                     text = unquote_to_bytes(text)
                     found.append((key, text, text))
+        return found
+
+    def _parameters(self, templates: Templates[Template], path: bytes) -> list[Value]:
+        found: list[Value] = []
+        for each in templates.matching(spelling.folded(path)):
+            segments = path.split(b"/", len(each.segments))
+            for at, name in each.parameters:
+                if name in self._names:
+                    found.append((each.own_name(name), segments[at], segments[at]))
         return found
 
     def _cookies(self, header: bytes) -> list[Value]:

@@ -11,12 +11,14 @@ from ratekeeper_server.rules.values import spelling
 from ratekeeper_server.rules.values.addresses import Network, Networks, network
 from ratekeeper_server.rules.values.attributes import CLIENT_IP, AttributeReader, Attributes, Pairs
 from ratekeeper_server.rules.values.patterns import Patterns
+from ratekeeper_server.rules.values.templates import Template, Templates, template
 from ratekeeper_server.text import quoted
 
 T = TypeVar("T")
 
-Choices: TypeAlias = frozenset[bytes | Network]
-"""Values, patterns and networks, of which an attribute must match one."""
+Choice: TypeAlias = bytes | Network | Template
+Choices: TypeAlias = frozenset[Choice]
+"""Values, patterns, networks and templates, of which an attribute must match one."""
 When: TypeAlias = dict[bytes, Choices]
 
 
@@ -27,7 +29,7 @@ def choices(name: bytes, texts: Iterable[str]) -> Choices:
     return frozenset(value for text in texts for value in _spellings(name, text))
 
 
-def _spellings(name: bytes, text: str) -> list[bytes]:
+def _spellings(name: bytes, text: str) -> Sequence[Choice]:
     value = text.encode()
     if name in (b"method", b"host") and re.search(r"[,\s/|]", text):
         raise ValueError(f"{quoted(text)} is not one {name.decode()}; write several as [a, b]")
@@ -44,11 +46,13 @@ def _spellings(name: bytes, text: str) -> list[bytes]:
         raise ValueError(f"{quoted(text)} has a query; match that with query:NAME")
     if not value.startswith((b"/", b"*")) or re.search(r"[,\s|]/", text):
         raise ValueError(f"{quoted(text)} must be one path, starting with / or *")
-    if re.search(r"/(\{\w+\}|<[\w:]+>|:\w+)(/|$)", text):
-        raise ValueError(f"{quoted(text)} has a route parameter; write * in its place")
+    if re.search(r"/(<[\w:]+>|:\w+)(/|$)", text):
+        raise ValueError(f"{quoted(text)} has a route parameter; write it as {{name}}")
     path = spelling.path_readings(value)[0]
     if value.startswith(b"*"):
         path = path.removeprefix(b"/")  # which the reading has added
+    if b"{" in value and (with_parameters := template(path)):
+        return [with_parameters]
     # Most servers take /login/ for /login.
     return [path] if path.endswith(b"*") else [path.rstrip(b"/"), path.rstrip(b"/") + b"/"]
 
@@ -70,11 +74,11 @@ class Listing:
     share one listing, so that requests which differ only in such choices look alike.
     """
 
-    __slots__ = ("by_names", "grants")
+    __slots__ = ("by_names", "owner")
 
-    def __init__(self, by_names: dict[_Names, frozenset[int]], grants: bool) -> None:
+    def __init__(self, by_names: dict[_Names, frozenset[int]], owner: object) -> None:
         self.by_names = by_names
-        self.grants = grants  # It tells the listings of a domain's two indexes apart.
+        self.owner = owner  # It tells the listings of a domain's indexes apart.
 
 
 Listings: TypeAlias = dict[bytes, list[Sequence[Listing]]]
@@ -84,18 +88,22 @@ Listings: TypeAlias = dict[bytes, list[Sequence[Listing]]]
 class Lookup:
     """Finds the listings of the choices that a value of one attribute meets."""
 
-    __slots__ = ("_exact", "_networks", "_patterns", "_respell")
+    __slots__ = ("_exact", "_networks", "_patterns", "_respell", "_templates")
 
     def __init__(
-        self, listings: dict[bytes | Network, Listing], respell: Callable[[bytes], bytes] | None
+        self, listings: dict[Choice, Listing], respell: Callable[[bytes], bytes] | None
     ) -> None:
         self._respell = respell
         self._exact: dict[bytes, Listing] = {}
         self._patterns: Patterns[Listing] | None = None
+        self._templates: Templates[Listing] | None = None
         networks = []
         for choice, listing in listings.items():
             if isinstance(choice, tuple):
                 networks.append((choice, listing))
+            elif isinstance(choice, Template):
+                self._templates = self._templates or Templates()
+                self._templates.add(choice, listing)
             elif b"*" in choice:
                 self._patterns = self._patterns or Patterns()
                 self._patterns.add(choice, listing)
@@ -112,6 +120,8 @@ class Lookup:
         found = self._patterns.matching(value) if self._patterns else []
         if value in self._exact:
             found.append(self._exact[value])
+        if self._templates:
+            found += self._templates.matching(value)
         return found
 
 
@@ -120,18 +130,23 @@ class Index:
 
     def __init__(self, conditions: Sequence[When], grants: bool) -> None:
         """`grants` says that meeting them favours a request, so they are read strictly."""
-        self.grants = grants
+        self.mark = object()
         respellings = {} if grants else _LOOSE_SPELLINGS
         distinct: dict[_Names, _Names] = {}
         self._names = [distinct.setdefault(key, key) for key in map(tuple, map(sorted, conditions))]
         self._always = [number for number, names in enumerate(self._names) if not names]
-        numbers: dict[bytes, dict[bytes | Network, list[int]]] = {}
+        numbers: dict[bytes, dict[Choice, list[int]]] = {}
         for number, condition in enumerate(conditions):
             for name, options in condition.items():
                 respell, by_choice = respellings.get(name), numbers.setdefault(name, {})
                 for choice in options:
-                    spelt = respell(choice) if respell and isinstance(choice, bytes) else choice
-                    by_choice.setdefault(spelt, []).append(number)
+                    if respell and not isinstance(choice, tuple):
+                        choice = (
+                            respell(choice)
+                            if isinstance(choice, bytes)
+                            else choice.respelt(respell)
+                        )
+                    by_choice.setdefault(choice, []).append(number)
         self.lookups = {
             name: Lookup(self._listings(by_choice), respellings.get(name))
             for name, by_choice in numbers.items()
@@ -148,9 +163,7 @@ class Index:
             by_names: dict[_Names, list[int]] = {}
             for number in numbers:
                 by_names.setdefault(self._names[number], []).append(number)
-            return Listing(
-                {names: frozenset(each) for names, each in by_names.items()}, self.grants
-            )
+            return Listing({names: frozenset(each) for names, each in by_names.items()}, self.mark)
 
         return {choice: listing(tuple(dict.fromkeys(each))) for choice, each in by_choice.items()}
 
@@ -179,17 +192,28 @@ class Index:
                 found += met
         return sorted(found)
 
+    def _meeting(self, number: int, listings: Listings, name: bytes) -> list[bool]:
+        """Return whether each value of an attribute meets a condition."""
+        names = self._names[number]
+        return [
+            any(number in each.by_names.get(names, ()) for each in value)
+            for value in listings.get(name, ())
+        ]
+
+    def is_met_by_any(self, number: int, listings: Listings) -> bool:
+        return all(any(self._meeting(number, listings, name)) for name in self._names[number])
+
     def is_met_by_all(self, number: int, listings: Listings) -> bool:
         """Return whether a condition holds for every value of each of its attributes."""
-        names = self._names[number]
         return all(
-            name in listings
-            and all(
-                any(number in each.by_names.get(names, ()) for each in value)
-                for value in listings[name]
-            )
-            for name in names
+            name in listings and all(self._meeting(number, listings, name))
+            for name in self._names[number]
         )
+
+    def is_possible(self, number: int, listings: Listings) -> bool:
+        """Return whether a condition could hold, if more attributes were given."""
+        given = (name for name in self._names[number] if name in listings)
+        return all(any(self._meeting(number, listings, name)) for name in given)
 
 
 def holds(when: When, attributes: Attributes, grants: bool = False) -> bool:

@@ -16,11 +16,12 @@ _SCHEMES: Final = {
 }
 
 
-def path_readings(target: bytes) -> list[bytes]:
+def path_readings(target: bytes, by_segment: bool = False) -> list[bytes]:
     """What a server may take a request's target for, the most resolved first.
 
     Servers disagree on whether dots, an escaped slash, a backslash or a `;` are special, and a
-    request must not slip between their views.
+    request must not slip between their views. If rules count segments, an escaped slash may also
+    stay inside its own.
     """
     if usual := _USUAL.match(target):
         return [usual[0]]
@@ -30,11 +31,14 @@ def path_readings(target: bytes) -> list[bytes]:
         return [raw]
     decoded = unquote_to_bytes(raw)
     segments = decoded.split(b"/")
+    escaped = [unquote_to_bytes(each) for each in raw.split(b"/")]
     readings = [
         _resolved([each.partition(b";")[0] for each in decoded.replace(b"\\", b"/").split(b"/")]),
         _resolved(segments),
-        _resolved([unquote_to_bytes(each) for each in raw.split(b"/")]),
+        _resolved(escaped),
     ]
+    if by_segment:
+        readings.append(_resolved([each.replace(b"/", b"%2F") for each in escaped]))
     if b".." in segments:
         readings.append(b"/" + b"/".join(filter(None, segments)))
     return list(dict.fromkeys(readings))

@@ -1,10 +1,11 @@
 """Puts compiled rules back into the words of a rule file."""
 
+from collections import Counter
 from typing import Final
 
 from ratekeeper_server.model import UNITS_US, Algorithm, Limit, Response
 from ratekeeper_server.rules.values.addresses import EVERYONE, IPV4, Network, address_text
-from ratekeeper_server.rules.values.conditions import Choices
+from ratekeeper_server.rules.values.conditions import Choice, Choices
 from ratekeeper_server.text import listing, text_of
 
 _LETTERS: Final = {"d": "day", "h": "hour", "m": "minute", "s": "second"}
@@ -26,7 +27,8 @@ def rate_text(limit: Limit, count: int) -> str:
     """This count over the limit's period."""
     months = limit.calendar.months if limit.calendar else 0
     period = f"{months}mo" if months else duration_text(limit.period_us)
-    return f"{count}/{period[1:] if period[0] == '1' and period[1].isalpha() else period}"
+    period = period[1:] if period[0] == "1" and period[1].isalpha() else period
+    return f"{limit.amount(count):.15g}/{period}"
 
 
 def settings_of(limit: Limit) -> dict[str, object]:
@@ -36,12 +38,20 @@ def settings_of(limit: Limit) -> dict[str, object]:
     if limit.algorithm is not Algorithm.semaphore:
         settings = {"rate": rate_text(limit, limit.count), "algorithm": limit.algorithm.name}
     others = {
-        "burst": _burst(limit, size),
+        "burst": limit.amount(_burst(limit, size)),
+        "starts": limit.calendar and limit.calendar.day > 1 and limit.calendar.day,
+        "counts": limit.counts,
+        "decimals": limit.decimals,
+        "count_on": _statuses_text(limit.count_on),
+        "refund_on": _statuses_text(limit.refund_on),
+        "reset_on": _statuses_text(limit.reset_on),
         "timezone": limit.calendar and limit.calendar.zone,
         "lease": limit.lease_us and duration_text(limit.lease_us),
-        "cost": limit.fixed_cost,
-        "reserved_for_others": limit.reserved,
-        "block_for": limit.block_us and duration_text(limit.block_us),
+        "cost": limit.amount(limit.fixed_cost),
+        "reserved_for_others": limit.amount(limit.reserved),
+        "block_for": " then ".join(
+            map(duration_text, filter(None, limit.growing_bans_us or [limit.block_us]))
+        ),
         "count_denied": limit.count_denied,
         "shadow": limit.shadow,
         "quota_mode": limit.quota,
@@ -54,8 +64,14 @@ def settings_of(limit: Limit) -> dict[str, object]:
 def _burst(limit: Limit, size: int) -> int:
     """0 for the default."""
     if limit.algorithm is Algorithm.leaky_bucket:
-        return max(size - 1, 0)
+        return max(size - limit.unit, 0)
     return size if limit.algorithm is Algorithm.token_bucket and size != limit.count else 0
+
+
+def _statuses_text(statuses: frozenset[int]) -> str:
+    hundreds = Counter(status // 100 for status in statuses)
+    texts = {f"{n // 100}xx" if hundreds[n // 100] == 100 else str(n) for n in statuses}
+    return " ".join(sorted(texts))
 
 
 def _response(response: Response) -> str | int | None:
@@ -76,8 +92,13 @@ def choices_text(name: bytes, choices: Choices) -> str:
     if name == b"path":  # which is kept both with and without its final slash
         twins = {each + b"/" for each in choices if isinstance(each, bytes) and each}
         choices -= {b"", *twins}
-    texts = [_network_text(each) if isinstance(each, tuple) else text_of(each) for each in choices]
-    return listing(sorted(texts), " or ")
+    return listing(sorted(map(_choice_text, choices)), " or ")
+
+
+def _choice_text(choice: Choice) -> str:
+    if isinstance(choice, tuple):
+        return _network_text(choice)
+    return text_of(choice if isinstance(choice, bytes) else choice.text)
 
 
 def _network_text(network: Network) -> str:

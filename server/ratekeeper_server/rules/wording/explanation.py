@@ -12,7 +12,13 @@ from ratekeeper_server.charges import one_by_one
 from ratekeeper_server.model import Limit
 from ratekeeper_server.rules.matching.descriptor_tree import Branch, DescriptorTree
 from ratekeeper_server.rules.matching.limit_list import LimitList
-from ratekeeper_server.rules.matching.matcher import Denied, TooLarge, plain_descriptor
+from ratekeeper_server.rules.matching.matcher import (
+    NO_ACCOUNTS,
+    Accounts,
+    Denied,
+    TooLarge,
+    plain_descriptor,
+)
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address_text
 from ratekeeper_server.rules.values.attributes import Attributes
 from ratekeeper_server.rules.values.conditions import Choices, holds
@@ -63,14 +69,18 @@ class Explanation:
         self.verdict = "limited"
 
 
-def explain(domain: LimitList | DescriptorTree, descriptors: list[Descriptor]) -> Explanation:
+def explain(
+    domain: LimitList | DescriptorTree,
+    descriptors: list[Descriptor],
+    accounts: Accounts = NO_ACCOUNTS,
+) -> Explanation:
     if isinstance(domain, DescriptorTree):
         return _explain_tree(domain, descriptors)
-    return _explain_list(domain, [pair for each in descriptors for pair in each])
+    return _explain_list(domain, [pair for each in descriptors for pair in each], accounts)
 
 
-def _explain_list(domain: LimitList, pairs: Descriptor) -> Explanation:
-    attributes = domain.attributes(pairs)
+def _explain_list(domain: LimitList, pairs: Descriptor, accounts: Accounts) -> Explanation:
+    attributes = domain.attributes(pairs, accounts)
     found = Explanation(
         attributes={text_of(name): _values(attributes, name) for name in attributes}
     )
@@ -81,7 +91,7 @@ def _explain_list(domain: LimitList, pairs: Descriptor) -> Explanation:
     obstacle = "it is in shadow, and the request has too many values or limits for that"
     charges = []
     try:
-        charges = one_by_one(domain.match(pairs, None, 1)[0])
+        charges = one_by_one(domain.match(pairs, None, 1, True, accounts)[0])
     except Denied:
         found.verdict, obstacle = "denied", "the access list denies the client first"
     except TooLarge as what:
