@@ -8,7 +8,7 @@ import pytest
 
 from ratekeeper_server.charges import TAKE
 from ratekeeper_server.model import SECOND_US, Calendar
-from ratekeeper_server.replay.judge import Judge
+from ratekeeper_server.replay.judge import Judge, Step
 from ratekeeper_server.replay.log import LogReader
 from ratekeeper_server.replay.times import Unreadable, time_us
 from tests.command_line import run, run_json
@@ -184,12 +184,12 @@ def test_batches_decide_as_one_call_for_each_request_does(db, algorithm):
     for request in range(400):
         now_us += random.choices(gaps_us, [9, 9, 9, 9, 9, 3, 3])[0]
         met = [(number, random.choice([b"a", b"b"])) for number in range(random.randint(1, 2))]
-        rows += [(now_us, request, number, subject, 0) for number, subject in met]
+        rows += [(now_us, request, number, subject, 0, number, 0) for number, subject in met]
         charges = [(limits[number], subject, 1, TAKE) for number, subject in met]
         expected += lua.batch([Request(charges, max_delay_us=500_000)], now_us)[0]
     db.flushall()
 
-    decided = Judge(db, limits, 500_000, 1 << 30).decide(rows)
+    decided = Judge(db, list(map(Step, limits)), 500_000, 1 << 30).decide(rows)
     assert [each for run, outcomes in decided for each in outcomes[: len(run)]] == expected
     assert 0 < sum(each.allowed for each in expected) < len(expected)
     # However slowly a replay runs, Redis's clock ends no count.

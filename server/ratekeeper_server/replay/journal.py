@@ -8,21 +8,24 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from typing import Final, TypeAlias
 
-Row: TypeAlias = tuple[int, int, int, bytes, int]
-"""(time_us, request, limit, subject, duration_us) of a charge. Requests and limits are numbered."""
+Row: TypeAlias = tuple[int, int, int, bytes, int, int, int]
+"""A row is a charge's (time_us, request, rule, subject, duration_us, step, late_cost).
+
+Requests, rules and steps are numbered. The late cost is what the response charges or refunds.
+"""
 
 _SCHEMA: Final = """
 PRAGMA journal_mode = OFF;
 PRAGMA temp_store = FILE;
 PRAGMA cache_size = -16000;
-CREATE TABLE charges (time, request, lim, subject, duration);
-CREATE TABLE refusals (time, request, lim, subject, duration);
+CREATE TABLE charges (time, request, lim, subject, duration, step, late_cost);
+CREATE TABLE refusals (time, request, lim, subject, duration, step, late_cost);
 CREATE TABLE seconds (second INTEGER PRIMARY KEY, requests, refused);
 """
 
 
 class Journal:
-    """A limit with a reserve has two numbers, 2n and 2n + 1. Reports know it as rule n."""
+    """Keeps the rows, and gives them back in the orders that a replay needs."""
 
     def __init__(self) -> None:
         self._db = sqlite3.connect("")
@@ -32,10 +35,10 @@ class Journal:
         self._db.close()
 
     def add_charges(self, rows: Iterable[Row]) -> None:
-        self._db.executemany("INSERT INTO charges VALUES (?, ?, ?, ?, ?)", rows)
+        self._db.executemany("INSERT INTO charges VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
     def add_refusals(self, rows: Iterable[Row]) -> None:
-        self._db.executemany("INSERT INTO refusals VALUES (?, ?, ?, ?, ?)", rows)
+        self._db.executemany("INSERT INTO refusals VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
     def add_totals(self, rows: Iterable[tuple[int, int, int]]) -> None:
         """Adds to a second's requests, and to those refused."""
@@ -50,12 +53,12 @@ class Journal:
 
     def by_caller(self) -> Iterator[tuple[int, bytes, int]]:
         """(rule, subject, time_us) of every charge, in that order."""
-        return self._db.execute("SELECT lim / 2, subject, time FROM charges ORDER BY 1, 2, 3")
+        return self._db.execute("SELECT lim, subject, time FROM charges ORDER BY 1, 2, 3")
 
     def refused_callers(self) -> Iterator[tuple[int, bytes, int, int, int]]:
         """(rule, subject, refusals, the first's time, the last's); by rule, the most first."""
         return self._db.execute(
-            "SELECT lim / 2, subject, count(*), min(time), max(time) FROM refusals"
+            "SELECT lim, subject, count(*), min(time), max(time) FROM refusals"
             " GROUP BY 1, 2 ORDER BY 1, 3 DESC, 4, 2"
         )
 
@@ -68,8 +71,8 @@ class Journal:
     def steps(self, refused: bool, rules: list[int], step_s: int) -> Iterator[tuple[int, int, int]]:
         """(rule, step, requests)"""
         return self._db.execute(
-            f"SELECT lim / 2, time / 1000000 / ?, count(DISTINCT request)"
+            f"SELECT lim, time / 1000000 / ?, count(DISTINCT request)"
             f" FROM {'refusals' if refused else 'charges'}"
-            f" WHERE lim / 2 IN ({', '.join('?' * len(rules))}) GROUP BY 1, 2",
+            f" WHERE lim IN ({', '.join('?' * len(rules))}) GROUP BY 1, 2",
             [step_s, *rules],
         )

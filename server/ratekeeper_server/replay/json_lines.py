@@ -19,6 +19,7 @@ _USUAL: Final = {
     "method": "method request_method requestmethod request.method http.request.method",
     "path": "request_uri path uri url requestpath request.uri request.path url.original url.path",
     "host": "host http_host authority requesthost request.host server_name",
+    "status": "status response_code status_code downstreamstatus http.response.status_code",
     "user": "user remote_user clientusername",
     "header:user-agent": "user_agent useragent",
     "header:referer": "referer referrer",

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 from redis import Redis
 
-from ratekeeper_server.charges import Outcome, plan_of
-from ratekeeper_server.model import UNITS_US, Limit
+from ratekeeper_server.charges import REDEEM, TAKE, Outcome, by_column, one_by_one, plan_of
+from ratekeeper_server.model import SECOND_US, UNITS_US, Algorithm, Limit
 from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.journal import Row
 from ratekeeper_server.store.embedded import find_server, run_server
@@ -40,10 +40,23 @@ return tonumber(found[1])
 """
 
 
+_RECEIPT: Final = Limit(counter=b"", algorithm=Algorithm.receipt, size=1, period_us=SECOND_US)
+
+
+class Step(NamedTuple):
+    """The limit that a row is charged to, and the action of its response, if it has one."""
+
+    limit: Limit
+    late_action: int | None = None
+
+
 @dataclass
 class _Batch:
     rows: list[Row] = field(default_factory=list)
     runs: dict[int, list[PlainRequest]] = field(default_factory=dict)  # They are by their time.
+
+    # The outcomes at these places in the reply belong to no row.
+    extra: set[int] = field(default_factory=set)
 
     @property
     def start_us(self) -> int:
@@ -61,8 +74,8 @@ def throwaway_redis() -> Iterator[Redis]:
 
 
 class Judge:
-    def __init__(self, redis: Redis, limits: list[Limit], max_delay_us: float, max_bytes: int):
-        self._redis, self._limits = redis, limits
+    def __init__(self, redis: Redis, steps: list[Step], max_delay_us: float, max_bytes: int):
+        self._redis, self._steps = redis, steps
         self._max_delay_us, self._max_bytes = max_delay_us, max_bytes
         self._sweep_at = min(_FIRST_SWEEP_BYTES, max_bytes)
         self._script = Script(Keys())
@@ -81,26 +94,44 @@ class Judge:
                 self._bound_memory(batch.start_us)
             connection.send_command(*command)
             if sent:
-                yield sent.rows, outcomes(reply)
+                yield sent.rows, _own_outcomes(sent, reply)
             sent = batch
         if sent:
-            yield sent.rows, outcomes(connection.read_response())
+            yield sent.rows, _own_outcomes(sent, connection.read_response())
 
     def _batches(self, rows: Iterable[Row]) -> Iterator[_Batch]:
         batch = _Batch()
         for _, group in groupby(rows, itemgetter(1)):
             own = list(group)
-            time_us, _, _, _, duration_us = own[0]
+            time_us, _, _, _, duration_us, _, _ = own[0]
             if batch.rows and _is_full(batch, time_us):
                 yield batch
                 batch = _Batch()
             batch.rows += own
-            plan = plan_of(tuple([self._limits[number] for _, _, number, _, _ in own]))
-            charges = plan, [subject for _, _, _, subject, _ in own], plan.unit_costs
+            plan = plan_of(tuple([self._steps[row[5]].limit for row in own]))
+            charges = plan, [row[3] for row in own], plan.unit_costs
             request = PlainRequest(charges, duration_us, self._max_delay_us)
             batch.runs.setdefault(time_us, []).append(request)
+            if plan.reporting:
+                self._add_response(batch, own, request)
         if batch.rows:
             yield batch
+
+    def _add_response(self, batch: _Batch, rows: list[Row], check: PlainRequest) -> None:
+        """Let a request's response follow it at once. A receipt voids that if it is refused."""
+        late = [
+            (self._steps[step].limit, subject, late_cost, action)
+            for _, _, _, subject, _, step, late_cost in rows
+            if (action := self._steps[step].late_action) is not None
+        ]
+        if late:
+            time_us = rows[0][0]
+            check.charges = by_column([*one_by_one(check.charges), (_RECEIPT, b"", 1, TAKE)])
+            charges = [(_RECEIPT, b"", 0, REDEEM), *late]
+            response = PlainRequest(by_column(charges), taken_us=[time_us] * len(charges))
+            batch.runs[time_us].append(response)
+            first = len(batch.rows) + len(batch.extra)
+            batch.extra.update(range(first, first + 1 + len(charges)))
 
     def _bound_memory(self, now_us: int) -> None:
         if self._used_bytes() < self._sweep_at:
@@ -120,5 +151,15 @@ class Judge:
         return int(self._redis.info("memory")["used_memory"])
 
 
+def _own_outcomes(batch: _Batch, reply: bytes) -> list[Outcome]:
+    found = outcomes(reply)
+    return (
+        [each for at, each in enumerate(found) if at not in batch.extra] if batch.extra else found
+    )
+
+
 def _is_full(batch: _Batch, next_us: int) -> bool:
-    return len(batch.rows) >= _BATCH_CHARGES or next_us - batch.start_us > _BATCH_SPAN_US
+    return (
+        len(batch.rows) + len(batch.extra) >= _BATCH_CHARGES
+        or next_us - batch.start_us > _BATCH_SPAN_US
+    )

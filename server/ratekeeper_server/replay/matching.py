@@ -2,22 +2,26 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Final, TypeAlias
 
 from ratekeeper_server.charges import Charges
+from ratekeeper_server.limiter.costs import costs_in_header
+from ratekeeper_server.model import Costs
 from ratekeeper_server.replay import ReplayError
-from ratekeeper_server.replay.text_lines import Fields
+from ratekeeper_server.replay.text_lines import STATUS, Fields
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.matching.matcher import Accounts, plain_descriptor
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address, address_text
-from ratekeeper_server.rules.values.attributes import CLIENT_IP, attribute_name
+from ratekeeper_server.rules.values.attributes import CLIENT_IP, attribute_name, comes_from_end_user
+from ratekeeper_server.rules.values.templates import PARAM
 from ratekeeper_server.text import listing, text_of
 
 _Template: TypeAlias = list[tuple[bytes, bytes | None, bytes]]
 """For each entry of a descriptor: its key, and the field that has its value, or else the value."""
 
-_HOLDERS: Final = {b"query": b"path", b"cookie": b"header:cookie"}
+_HOLDERS: Final = {b"query": b"path", b"param": b"path", b"cookie": b"header:cookie"}
 _USUAL_KEYS: Final = {b"authority": b"host", b"user_agent": b"header:user-agent"}
 
 
@@ -29,13 +33,28 @@ class ListMatcher:
         self._needs = {rule.limit.label: rule.names for rule in domain.rules}
         names = {CLIENT_IP, b"method", domain.client_ip_header or CLIENT_IP}
         names = names.union(*self._needs.values())
+        if domain.accounts:  # A plain name may be stored, and so need not be in the log.
+            names.add(by := domain.accounts.by)
+            for label, own in self._needs.items():
+                self._needs[label] = {each if comes_from_end_user(each) else by for each in own}
+        self._cost_fields = {
+            name: self._source(name.encode())[1] for name in domain.cost_names if name
+        }
+        for limit in domain.limits:
+            if limit.count_on or limit.refund_on or limit.reset_on:
+                self._needs[limit.label].add(STATUS)
+            if limit.counts:
+                self._needs[limit.label].add(limit.counts.encode())
         self._sources = list(dict(map(self._source, sorted(names))).items())
-        self.wanted = {field for _, field in self._sources}
+        self.wanted = {field for _, field in self._sources} | {*self._cost_fields.values()}
+        self._status_field = self._source(STATUS)[1]
+        if any(limit.needs_report for limit in domain.limits):
+            self.wanted.add(self._status_field)
         # Parameters and cookies that no line has had yet: the field, and how each would start.
         self._awaited = {
             name: (self._source(name)[1], name.partition(b":")[2] + b"=")
             for name in names
-            if self._source(name)[0] != name
+            if self._source(name)[0] != name and not name.startswith(PARAM)
         }
 
     def _source(self, name: bytes) -> tuple[bytes, bytes]:
@@ -52,6 +71,14 @@ class ListMatcher:
                     del self._awaited[name]
         pairs = [(name, fields[field]) for name, field in self._sources if field in fields]
         return self._domain.match(pairs, None, 1, True, self._accounts)[0]
+
+    def response(self, fields: Fields) -> tuple[int, Costs]:
+        """Return a line's status, which is 0 if it has none, and the named costs that it has."""
+        status, costs = fields.get(self._status_field, b""), {}
+        for name, field in self._cost_fields.items():
+            with suppress(KeyError, ValueError):
+                costs[name] = costs_in_header(f"cost={text_of(fields[field])}")["cost"]
+        return int(status) if status.isdigit() and len(status) == 3 else 0, costs
 
     def lacks(self, seen: Collection[bytes]) -> dict[str, list[str]]:
         """By the limit's label, the attributes that no line had."""

@@ -11,15 +11,16 @@ from typing import Final
 from redis import RedisError
 
 from ratekeeper_server.charges import OVER, REFUSED
+from ratekeeper_server.limiter.tickets import by_response
 from ratekeeper_server.model import SECOND_US, Algorithm, Limit
 from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.journal import Journal, Row
-from ratekeeper_server.replay.judge import Judge, throwaway_redis
+from ratekeeper_server.replay.judge import Judge, Step, throwaway_redis
 from ratekeeper_server.replay.log import LogReader
 from ratekeeper_server.replay.matching import ListMatcher, Matcher, TreeMatcher, field_name
 from ratekeeper_server.replay.report import LimitReport, Report, Timeline
 from ratekeeper_server.replay.summary import add_callers, add_refused_callers, timelines
-from ratekeeper_server.replay.text_lines import Entry
+from ratekeeper_server.replay.text_lines import Entry, Fields
 from ratekeeper_server.replay.times import time_text
 from ratekeeper_server.rules.loader import Domain
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
@@ -71,8 +72,10 @@ class _Replay:
         self._reader = LogReader(self._matcher.wanted, time_field)
         self._rules = domain.limits
         self._positions = {limit.label: position for position, limit in enumerate(self._rules)}
-        self._numbers: dict[Limit, int] = {}
-        self._limits = [limit for limit in self._rules for _ in range(2)]  # by those numbers
+        self._steps: list[Step] = []
+        self._numbers: dict[
+            tuple[Limit, int | None], tuple[int, int]
+        ] = {}  # A rule's, and a step's.
         self._report = Report(name)
         self._reports = [
             LimitReport(name_of(limit), settings_of(limit), limit.shadow, [])
@@ -134,10 +137,10 @@ class _Replay:
                 if duration_us is None and limit.algorithm is semaphore:
                     self._untimed.add(limit.label)
                     continue
-                number = self._numbers.get(limit)
-                if number is None:
-                    number = self._number(limit)
-                rows.append((time_us, request, number, subject, lease_us))
+                late = self._by_response(limit, fields) if plan.reporting else None
+                late_cost, action = late or (0, None)
+                rule, step = self._numbers.get((limit, action)) or self._number(limit, action)
+                rows.append((time_us, request, rule, subject, lease_us, step, late_cost))
         report.requests += len(entries)
         report.refused += len(turned_away)
         self._charge_count += len(rows)
@@ -148,16 +151,22 @@ class _Replay:
         self._journal.add_charges(rows)
         self._journal.add_totals([*((at, count, 0) for at, count in seconds.items()), *turned_away])
 
-    def _number(self, limit: Limit) -> int:
-        number = self._numbers[limit] = 2 * self._positions[limit.label] + bool(limit.reserved)
+    def _by_response(self, limit: Limit, fields: Fields) -> tuple[int, int] | None:
+        assert isinstance(self._matcher, ListMatcher)
+        return by_response(
+            limit, limit.price(1), bool(limit.counts), *self._matcher.response(fields)
+        )
+
+    def _number(self, limit: Limit, action: int | None) -> tuple[int, int]:
+        numbers = self._numbers[limit, action] = self._positions[limit.label], len(self._steps)
         # A slot is held for as long as its request lasted, whatever the rule's lease.
-        self._limits[number] = replace(limit, lease_us=0)
-        return number
+        self._steps.append(Step(replace(limit, lease_us=0), action))
+        return numbers
 
     def _decide(self) -> None:
         options, done = self._options, 0
         with throwaway_redis() as redis:
-            judge = Judge(redis, self._limits, options.max_delay_us, options.max_bytes)
+            judge = Judge(redis, self._steps, options.max_delay_us, options.max_bytes)
             for rows, outcomes in judge.decide(self._journal.in_time_order()):
                 self._tally(rows, (outcome[0] for outcome in outcomes))
                 done += len(rows)
@@ -170,19 +179,19 @@ class _Replay:
         for row, flags in zip(rows, all_flags, strict=False):
             if not flags & OVER:
                 continue
-            time_us, request, number, _, _ = row
+            time_us, request, rule, *_ = row
             if flags & REFUSED:
                 refused[request] = time_us // SECOND_US
-            elif self._limits[number].shadow:
+            elif self._rules[rule].shadow:
                 shadowed.add(request)
             else:
                 continue  # a quota, and another had room
             refusals.append(row)
         # A request with repeated values may charge one limit several times.
-        for _, number in {(request, number) for _, request, number, _, _ in rows}:
-            self._reports[number // 2].requests += 1
-        for _, number in {(request, number) for _, request, number, _, _ in refusals}:
-            self._reports[number // 2].refused += 1
+        for _, rule in {row[1:3] for row in rows}:
+            self._reports[rule].requests += 1
+        for _, rule in {row[1:3] for row in refusals}:
+            self._reports[rule].refused += 1
         self._report.refused += len(refused)
         self._report.shadow_refused += len(shadowed)
         self._journal.add_refusals(refusals)

@@ -24,14 +24,15 @@ def add_callers(journal: Journal, rules: list[Limit], reports: list[LimitReport]
         peak_of, time_of = peak_finder(limit), itemgetter(2)
         peaks = Counter(peak_of(map(time_of, own)) for _, own in groupby(rows, itemgetter(1)))
         report.callers = peaks.total()
-        if limit.algorithm is Algorithm.semaphore:
+        # Where requests differ in cost or in rate, their number says nothing of what would do.
+        if limit.algorithm is Algorithm.semaphore or limit.needs_report or limit.has_cases:
             continue
-        count = sparing_peak(peaks) * (limit.fixed_cost or 1)
+        count = sparing_peak(peaks) * limit.price(1)
         report.sparing_rate = rate_text(limit, count)
         if limit.algorithm is Algorithm.leaky_bucket:
-            report.sparing_burst = count - 1
+            report.sparing_burst = count // limit.unit - 1
         elif "burst" in report.settings:
-            report.sparing_burst = count
+            report.sparing_burst = count // limit.unit
 
 
 def add_refused_callers(

@@ -11,16 +11,18 @@ Fields: TypeAlias = dict[bytes, bytes]
 Entry: TypeAlias = tuple[int, int | None, Fields]
 """A request's time, how many microseconds it lasted if the log says, and its fields."""
 
+STATUS: Final = b"status"
+
 _QUOTED: Final = rb'"([^"\\]*+(?:\\.[^"\\]*+)*+)"'
 _COMBINED: Final = re.compile(
     rb"(?:([\w.-]++):\d++ (?=\S++ - \S++ \[))?"  # Apache's vhost_combined starts with the host
-    rb"(\S++)\s++\S++\s++([^\[]*+)\[([^\]]++)\]\s++%b\s++\d{3}\s++[\d-]++"
+    rb"(\S++)\s++\S++\s++([^\[]*+)\[([^\]]++)\]\s++%b\s++(\d{3})\s++[\d-]++"
     rb"(?:\s++%b\s++%b"
     rb'(?:\s++"([\dA-Fa-f]*+[.:][\dA-Fa-f.:, ]++)")?)?'  # nginx's `main` adds X-Forwarded-For
     % (_QUOTED, _QUOTED, _QUOTED)
 )
 _ENVOY: Final = re.compile(
-    rb'\[([^\]]++)\] "(\S++) (\S++) [^"]*+" \d++ \S++'
+    rb'\[([^\]]++)\] "(\S++) (\S++) [^"]*+" (\d++) \S++'
     rb'(?: \S++ \S++ "[^"]*+")?'  # Istio's details
     rb' \d++ \d++ (\d{1,10}|-) \S++ "([^"]*+)"'
     rb' "(.*?)"'  # Envoy does not escape a quote in the user agent
@@ -42,7 +44,7 @@ def read_combined(line: bytes) -> Entry:
     groups = found.groups()
     if b"\\" in line:
         groups = tuple(each and _ESCAPE.sub(_unescaped, each) for each in groups)
-    host, client, user, time, request, referer, agent, forwarded = groups
+    host, client, user, time, request, status, referer, agent, forwarded = groups
     method, _, rest = request.partition(b" ")
     if not rest or not method.replace(b"-", b"").isalpha():
         raise Unreadable(_NO_REQUEST)
@@ -55,6 +57,7 @@ def read_combined(line: bytes) -> Entry:
         if value and value != b"-"
     }
     fields[b"method"], fields[b"path"] = method, rest.rpartition(b" HTTP/")[0] or rest
+    fields[STATUS] = status
     if forwarded:
         fields[b"header:x-forwarded-for"] = forwarded
     return _cached_time_us(time.decode("latin-1")), None, fields
@@ -68,13 +71,13 @@ def read_envoy(line: bytes) -> Entry:
     found = _ENVOY.match(line)
     if not found:
         raise Unreadable(_UNKNOWN)
-    time, method, path, duration_ms, *values = found.groups()
+    time, method, path, status, duration_ms, *values = found.groups()
     if method == b"-":
         raise Unreadable(_NO_REQUEST)
     fields = {
         name: value for name, value in zip(_ENVOY_NAMES, values, strict=False) if value != b"-"
     }
-    fields[b"method"], fields[b"path"] = method, path
+    fields[b"method"], fields[b"path"], fields[STATUS] = method, path, status
     if b"client_ip" in fields:
         fields[b"header:x-forwarded-for"] = fields[b"client_ip"]
     duration_us = None if duration_ms == b"-" else int(duration_ms) * 1000
