@@ -2,6 +2,7 @@
 
 import click
 
+from ratekeeper_server.commands.account import account
 from ratekeeper_server.commands.callers import check, inspect, reset
 from ratekeeper_server.commands.doctor import doctor
 from ratekeeper_server.commands.explain import explain
@@ -9,10 +10,24 @@ from ratekeeper_server.commands.override import override
 from ratekeeper_server.commands.replay import replay
 from ratekeeper_server.commands.rule_files import schema, validate
 from ratekeeper_server.commands.serve import serve
+from ratekeeper_server.commands.usage import usage
 
 
 @click.group(
-    commands=[serve, validate, schema, explain, replay, check, inspect, reset, override, doctor],
+    commands=[
+        serve,
+        validate,
+        schema,
+        explain,
+        replay,
+        check,
+        inspect,
+        reset,
+        override,
+        account,
+        usage,
+        doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ratekeeper")

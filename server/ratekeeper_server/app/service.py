@@ -21,14 +21,17 @@ from grpc_health.v1 import health_pb2
 from ratekeeper.v1 import limiter_pb2
 from ratekeeper_server.app.ports import address_of
 from ratekeeper_server.control import doctor
+from ratekeeper_server.control.accounts import Accounts
 from ratekeeper_server.control.counters import Counters
 from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.control.overrides import Overrides
+from ratekeeper_server.control.usage import Usages
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.frontends import admin, api, envoy, envoy_json, envoy_schema, probes, spoe
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.frontends.forward_auth import ForwardAuth
 from ratekeeper_server.limiter import Limiter
+from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.monitoring import envoy_metrics
 from ratekeeper_server.monitoring.metrics import Metrics
@@ -83,8 +86,11 @@ class _Service:
         self.keys = Keys(settings.prefix, settings.secret)
         self.store = Store(shared.redis_url, Script(self.keys), settings.redis_timeout)
         self.engine = Engine(self.store)
-        self.overrides = OverrideTable(self.store, self.engine)
-        self.limiter = Limiter(self.rules, self.overrides, self.engine, settings.max_delay)
+        self.accounts = AccountTable(self.store, self.engine)
+        self.overrides = OverrideTable(self.store, self.engine, self.accounts)
+        self.limiter = Limiter(
+            self.rules, self.overrides, self.engine, settings.max_delay, self.accounts
+        )
         self.fleet = Fleet(self.store)
         self.totals = Totals(shared.totals, worker)
         name = settings.name or f"{socket.gethostname()}:{address_of(self._sockets['gRPC']).port}"
@@ -124,10 +130,14 @@ class _Service:
 
     def _admin_server(self) -> HttpServer:
         token = self.settings.admin_token.encode()
-        counters = Counters(self.rules, self.limiter, self.store, self.overrides)
-        overrides = Overrides(self.rules, self.store, self.overrides)
+        counters = Counters(self.rules, self.limiter, self.store, self.overrides, self.accounts)
+        overrides = Overrides(self.rules, self.store, self.overrides, self.accounts)
+        accounts = Accounts(self.rules, self.keys.secret, self.accounts, self.overrides)
+        usages = Usages(self.rules, self.keys.secret, self.limiter, self.accounts, self.overrides)
         examine = partial(doctor.examine, self.store, self.fleet)
-        site = admin.Admin(self.rules, examine, self.fleet, counters, overrides, bool(token))
+        site = admin.Admin(
+            self.rules, examine, self.fleet, counters, overrides, accounts, usages, bool(token)
+        )
         return HttpServer(site.routes, token, admin.PUBLIC)
 
     def _summed(self) -> Counter[Key]:
@@ -178,7 +188,12 @@ class _Service:
         await self._stop()
 
     async def run(self, stopping: asyncio.Event) -> None:
-        jobs = [self.engine.run(), self.overrides.follow(), self.rules.watch()]
+        jobs = [
+            self.engine.run(),
+            self.overrides.follow(),
+            self.accounts.follow(),
+            self.rules.watch(),
+        ]
         jobs += [self.fleet.listen(), self.reporter.run(), self._serve_until(stopping)]
         running = set(map(asyncio.create_task, jobs))
         try:

@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, BinaryIO, Final
 
 import click
 
@@ -15,6 +15,7 @@ from ratekeeper_server.commands.arguments import (
     option,
     parse_pairs,
 )
+from ratekeeper_server.commands.offline_accounts import accounts_options, load_accounts
 from ratekeeper_server.commands.output import print_json, print_line, print_table
 from ratekeeper_server.text import listing
 
@@ -36,8 +37,16 @@ _VERDICTS: Final = {
 @click.argument("words", nargs=-1, required=True, metavar="RULES... DOMAIN [KEY=VALUE]...")
 @option("--all", "show_all", is_flag=True, help=f"List all misses, not the nearest {_NEAREST}.")
 @option("--require-match", is_flag=True, help=f"Exit with {_NO_MATCH} if no limit is met.")
+@accounts_options
 @json_option
-def explain(words: tuple[str, ...], show_all: bool, require_match: bool, as_json: bool) -> None:
+def explain(
+    words: tuple[str, ...],
+    show_all: bool,
+    require_match: bool,
+    accounts: BinaryIO | None,
+    secret: str,
+    as_json: bool,
+) -> None:
     """Show which limits a request would meet, and why not the others.
 
     RULES are files or folders. No server or Redis is needed. For a file with `descriptors`, the
@@ -54,7 +63,9 @@ def explain(words: tuple[str, ...], show_all: bool, require_match: bool, as_json
     paths, name, rest = _split(words)
     groups = groupby(rest, key=lambda word: word == "+")
     descriptors = [parse_pairs(group) for is_plus, group in groups if not is_plus]
-    found = explain(find_domain(load_rules(paths), name), descriptors or [[]])
+    rules = load_rules(paths)
+    domain = find_domain(rules, name)
+    found = explain(domain, descriptors or [[]], load_accounts(accounts, rules, name, secret))
     if as_json:
         print_json({"domain": name, **asdict(found)})
     else:

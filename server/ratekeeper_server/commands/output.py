@@ -1,7 +1,10 @@
 """What commands print. Any text may come from a caller, so none may act on the terminal."""
 
+import csv
 import json
+import sys
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
 import click
 
@@ -22,7 +25,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
     listed = list(rows)
     sides = [
-        "right" if any(type(cell) in (int, float) for cell in column) else "left"
+        "right" if any(type(cell) in (int, float, Decimal) for cell in column) else "left"
         for column in zip(*listed, strict=True)
     ]
     cells = [[_cell(each) for each in row] for row in listed]
@@ -33,7 +36,24 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def _cell(value: object) -> str:
     if value is None:
         return ""
+    if isinstance(value, Decimal):
+        return f"{value:,f}"
     return f"{value:,}" if type(value) is int else printable(str(value))
+
+
+def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print CSV in UTF-8, in which a spreadsheet takes no text for a formula."""
+    with open(sys.stdout.fileno(), "w", encoding="utf-8", newline="", closefd=False) as stream:
+        # Quotes keep a cell whole in the locales that split at semicolons.
+        writer = csv.writer(stream, quoting=csv.QUOTE_ALL)
+        writer.writerows([_csv_cell(each) for each in row] for row in (header, *rows))
+
+
+def _csv_cell(value: object) -> object:
+    if not isinstance(value, str):
+        return f"{value:f}" if isinstance(value, Decimal) else value
+    text = printable(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def print_json(value: object) -> None:

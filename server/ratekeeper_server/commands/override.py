@@ -1,26 +1,22 @@
 """`ratekeeper override`."""
 
 import json
-import re
-from collections.abc import Iterator
 from datetime import UTC, datetime
-from typing import Any, BinaryIO, Final
+from typing import Any, BinaryIO
 
 import click
 
 from ratekeeper_server.commands.arguments import pairs_argument
 from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
+from ratekeeper_server.commands.record_files import json_lines, read_text, send
 from ratekeeper_server.commands.remote import (
     EXIT_CODES,
     USUAL_EXITS,
-    Mistake,
     Remote,
     asks_server,
     attributes_of,
 )
 from ratekeeper_server.settings import parse_time
-
-_CHUNK: Final = 250
 
 
 @click.group()
@@ -129,20 +125,13 @@ def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
     \b
       {"domain": "shop", "attributes": {"user": "42"}, "limit": "api", "rate": "1000/m"}
     """
-    lines = list(_read(file))
+    lines = list(json_lines(read_text(file)))
     if not lines:
         print_warning("the file has no overrides")
-    chunks = [lines[at : at + _CHUNK] for at in range(0, len(lines), _CHUNK)]
     for dry_run in True, False:
-        totals = {"imported": 0, "without_effect": 0, "ended": 0}
-        for chunk in chunks:
-            try:
-                answer = remote.call(
-                    "override_import", records=[r for _, r in chunk], dry_run=dry_run
-                )
-            except Mistake as error:
-                raise Mistake(f"line {chunk[error.position][0]}: {error.message}") from None
-            totals = {key: count + answer[key] for key, count in totals.items()}
+        answers = list(send(remote, "override_import", lines, dry_run))
+    counts = "imported", "without_effect", "ended"
+    totals = {key: sum(answer[key] for answer in answers) for key in counts}
     if as_json:
         print_json(totals)
     else:
@@ -153,38 +142,9 @@ def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
         print_warning(f"{totals['without_effect']:,} have no effect here; `override list` says why")
 
 
-def _read(file: BinaryIO) -> Iterator[tuple[int, dict[str, Any]]]:
-    try:
-        text = file.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise Mistake("the file is not UTF-8; save it as that") from None
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line, parse_int=str)  # so that a value may be a bare number
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too deep")
-            raise Mistake(
-                f"line {number} is not JSON ({cause}); write one object on each line"
-            ) from None
-        if not isinstance(record, dict):
-            raise Mistake(f"line {number} must be one JSON object")
-        if isinstance(record.get("attributes"), dict):
-            record["attributes"] = list(record["attributes"].items())
-        yield number, {key: value for key, value in record.items() if value is not None}
-
-
 def _all(remote: Remote) -> list[dict[str, Any]]:
-    found: dict[str, dict[str, Any]] = {}
-    cursor = 0
-    while True:
-        page = remote.call("override_list", cursor=cursor)
-        found |= {each["id"]: each for each in page["overrides"]}  # a scan may repeat some
-        if not (cursor := page["cursor"]):
-            return sorted(
-                found.values(), key=lambda o: (o["domain"], o["limit"], o["caller"], o["id"])
-            )
+    found = remote.listed("override_list", "overrides")
+    return sorted(found, key=lambda o: (o["domain"], o["limit"], o["caller"], o["id"]))
 
 
 def _print(overrides: list[dict[str, Any]]) -> None:

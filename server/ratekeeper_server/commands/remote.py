@@ -19,7 +19,11 @@ USUAL_EXITS: Final = f"Exits with 0, or with {EXIT_CODES}."
 
 class Mistake(click.ClickException):
     exit_code = 2
-    position = 0  # among the records of an import
+    position: int | None = None  # among the records of an import
+
+
+class TooMuch(Mistake):
+    """The request is larger than the server takes."""
 
 
 class NoAnswer(click.ClickException):
@@ -50,10 +54,20 @@ class Remote:
         if response.status == 503:
             raise NoAnswer(printable(answer["error"]))
         if response.status != 200:
-            mistake = Mistake(printable(answer["error"]))
-            mistake.position = answer.get("position", 0)
+            mistake = (TooMuch if response.status == 413 else Mistake)(printable(answer["error"]))
+            mistake.position = answer.get("position")
             raise mistake
         return answer
+
+    def listed(self, operation: str, key: str, **fields: Any) -> list[dict[str, Any]]:
+        """Return the records on every page of a listing, each once: a scan may repeat some."""
+        found: dict[str, dict[str, Any]] = {}
+        cursor = 0
+        while True:
+            page = self.call(operation, cursor=cursor, **fields)
+            found |= {each["id"]: each for each in page[key]}
+            if not (cursor := page["cursor"]):
+                return list(found.values())
 
 
 def asks_server(command: Callable[..., None]) -> Callable[..., None]:

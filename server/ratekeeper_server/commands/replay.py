@@ -4,7 +4,7 @@ import os
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, BinaryIO, Final
 
 import click
 
@@ -17,6 +17,7 @@ from ratekeeper_server.commands.arguments import (
     parse_pairs,
     rules_argument,
 )
+from ratekeeper_server.commands.offline_accounts import accounts_options, load_accounts
 from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
 from ratekeeper_server.commands.progress import Progress
 from ratekeeper_server.text import listing, printable
@@ -76,6 +77,7 @@ _TOO_MANY_REFUSED: Final = 3
     metavar="COUNT",
     help=f"Exit with {_TOO_MANY_REFUSED} if more requests than this are refused.",
 )
+@accounts_options
 @json_option
 def replay(
     *,
@@ -90,6 +92,8 @@ def replay(
     max_delay: float,
     max_memory: int,
     fail_above: int | None,
+    accounts: BinaryIO | None,
+    secret: str,
     as_json: bool,
 ) -> None:
     """Show whom the RULES would have refused in an access log.
@@ -107,9 +111,9 @@ def replay(
 
     if html and not os.access(html.parent, os.W_OK):
         raise click.UsageError(printable(f"--html: cannot write in the folder {html.parent}"))
-    inputs = [*rules, *map(Path, logs)]
+    inputs = [*rules, *map(Path, logs), *([Path(accounts.name)] if accounts else [])]
     if html and html.resolve() in map(Path.resolve, inputs):
-        raise click.UsageError("--html would overwrite the log or the rules")
+        raise click.UsageError("--html would overwrite the log, the rules or the accounts")
     loaded = load_rules(rules)
     names = [name.decode() for name in loaded.domains]
     if domain is None and len(names) > 1:
@@ -127,6 +131,7 @@ def replay(
                 show_values=show_values,
                 with_timelines=bool(html),
                 progress=progress.show,
+                accounts=load_accounts(accounts, loaded, name, secret),
             )
             report, timelines = run.replay(name, find_domain(loaded, name), options)
         for warning in report.warnings:

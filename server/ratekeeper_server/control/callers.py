@@ -4,11 +4,11 @@ import re
 from itertools import islice
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Limit
 from ratekeeper_server.rules.loader import Domain, Rules
-from ratekeeper_server.rules.matching.matcher import Bucket
+from ratekeeper_server.rules.matching.matcher import Accounts, Bucket
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address
 from ratekeeper_server.text import listing, quoted, suggest
 
@@ -17,22 +17,26 @@ class NotFound(ValueError):
     pass
 
 
+def _as_pairs(given: object) -> object:
+    if isinstance(given, dict):
+        return [(name, "" if value is None else value) for name, value in given.items()]
+    return given
+
+
+Attributes = Annotated[list[tuple[str, str]], BeforeValidator(_as_pairs)]
+"""Attributes come as an object, or as a list of pairs if a name is repeated."""
+
+
 class Caller(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     domain: str
-    attributes: Annotated[list[tuple[str, str]], Field(max_length=MAX_ENTRIES)] = []
+    attributes: Annotated[Attributes, Field(max_length=MAX_ENTRIES)] = []
     limit: str | None = None
 
     @property
     def pairs(self) -> list[tuple[bytes, bytes]]:
-        for name, value in self.attributes:
-            if re.fullmatch("#[0-9a-f]{8}", value):
-                raise ValueError(f"{quoted(value)} is a masked value; give the real one")
-            if name == "client_ip" and value and address(_raw(value).split(b",")[-1]) == UNKNOWN:
-                hint = "; for a network, use the rules' access list" if "/" in value else ""
-                raise ValueError(f"{quoted(value)} is not one address{hint}")
-        return [(_raw(name), _raw(value)) for name, value in self.attributes]
+        return [raw_pair(name, value) for name, value in self.attributes]
 
     def rules(self, rules: Rules) -> Domain:
         if domain := rules.domains.get(_raw(self.domain)):
@@ -47,11 +51,11 @@ class Caller(BaseModel):
         hint = suggest(self.limit or "", [each.label for each in limits[:50]])
         raise NotFound(f"{quoted(self.domain)} has no limit {quoted(self.limit)}; {hint}")
 
-    def buckets(self, rules: Rules) -> list[Bucket]:
+    def buckets(self, rules: Rules, accounts: Accounts) -> list[Bucket]:
         """Its own. One that everyone shares is meant only if it is named, with no attributes."""
         domain = self.rules(rules)
         if self.attributes:
-            found = list(islice(domain.owned_by(self.pairs, self.limit), MAX_CHARGES + 1))
+            found = list(islice(domain.owned_by(self.pairs, self.limit, accounts), MAX_CHARGES + 1))
         else:
             named = self.named_limits(rules) if self.limit is not None else []
             found = [(each, b"") for each in named if each.per == ()]
@@ -61,6 +65,16 @@ class Caller(BaseModel):
             limits = domain.limits if self.limit is None else self.named_limits(rules)
             raise NotFound(f"these attributes name no caller's bucket; {_needs(limits)}")
         return found
+
+
+def raw_pair(name: str, value: str) -> tuple[bytes, bytes]:
+    """Return an attribute as a request would carry it. Raises ValueError if none could."""
+    if value[:1] == "#" and re.fullmatch("#[0-9a-f]{8}", value):
+        raise ValueError(f"{quoted(value)} is a masked value; give the real one")
+    if name == "client_ip" and value and address(_raw(value).split(b",")[-1]) == UNKNOWN:
+        hint = "; for a network, use the rules' access list" if "/" in value else ""
+        raise ValueError(f"{quoted(value)} is not one address{hint}")
+    return _raw(name), _raw(value)
 
 
 def _raw(text: str) -> bytes:

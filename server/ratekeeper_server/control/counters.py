@@ -1,14 +1,14 @@
 """Checks, inspects and resets a caller's counts."""
 
-import asyncio
 import os
-from collections.abc import Callable
 from typing import Any, Final
 
 from ratekeeper_server.charges import BANNED, NEVER, OVER, Outcome
 from ratekeeper_server.control import audit
+from ratekeeper_server.control.awaited import Awaited
 from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.limiter import Abilities, Limiter, Options, Request, Verdict
+from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.override_record import Generation
 from ratekeeper_server.limiter.override_table import RESET, OverrideTable
 from ratekeeper_server.limiter.usage import usage
@@ -18,28 +18,8 @@ from ratekeeper_server.rules.matching.matcher import Bucket
 from ratekeeper_server.rules.wording.description import settings_of, settings_text
 from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
-from ratekeeper_server.store.link import StoreError
 
 _OPERATOR: Final = Abilities(can_release=False, can_report=False, can_wait=True)
-
-
-class _Awaited:
-    """A replier whose verdict can be awaited. If there is none, that raises StoreError."""
-
-    def __init__(self) -> None:
-        self.verdict: asyncio.Future[Verdict] = asyncio.get_running_loop().create_future()
-
-    def reply(self, verdict: Verdict) -> bool:
-        if not self.verdict.done():
-            self.verdict.set_result(verdict)
-        return True
-
-    def fail(self, reason: str) -> None:
-        if not self.verdict.done():
-            self.verdict.set_exception(StoreError(reason))
-
-    def if_unheard(self, undo: Callable[[], object]) -> None:
-        """An operator's request takes no slots, so there is nothing to undo."""
 
 
 class Check(Caller):
@@ -54,8 +34,14 @@ class Counters:
     """The operations on counts that the admin port offers."""
 
     def __init__(
-        self, rules: LiveRules, limiter: Limiter, store: Store, table: OverrideTable
+        self,
+        rules: LiveRules,
+        limiter: Limiter,
+        store: Store,
+        table: OverrideTable,
+        accounts: AccountTable,
     ) -> None:
+        self._accounts = accounts
         self._rules, self._limiter, self._store, self._table = rules, limiter, store, table
         self._secret = store.script.keys.secret
 
@@ -64,7 +50,7 @@ class Counters:
             raise ValueError(f"a cost is from 0 to {MAX_COST}")
         await self._table.refresh()
         asked.rules(self._rules.current)  # It words the error for an unknown domain.
-        awaited = _Awaited()
+        awaited = Awaited()
         request = Request(_OPERATOR, awaited, asked.domain.encode(), asked.pairs, cost=asked.cost)
         request.options = Options(is_look=not asked.cost)
         self._limiter.check(request)
@@ -81,18 +67,20 @@ class Counters:
         }
 
     async def inspect(self, asked: Caller) -> dict[str, Any]:
-        buckets, awaited = self._own_and_shared(asked), _Awaited()
         await self._table.refresh()
+        buckets, awaited = self._own_and_shared(asked), Awaited()
         self._limiter.inspect(buckets, awaited)
         return {"limits": self._states(await awaited.verdict)}
 
     def _own_and_shared(self, asked: Caller) -> list[Bucket]:
         rules = self._rules.current
-        (plan, subjects, _), _ = asked.rules(rules).match(asked.pairs, None, 1, may_deny=False)
+        (plan, subjects, _), _ = asked.rules(rules).match(
+            asked.pairs, None, 1, False, self._accounts
+        )
         met = list(zip(plan.limits, subjects, strict=True))
         met = [each for each in met if asked.limit in (None, each[0].label, each[0].name)]
         try:
-            own = asked.buckets(rules)
+            own = asked.buckets(rules, self._accounts)
         except NotFound:
             if not met:
                 raise
@@ -132,8 +120,8 @@ class Counters:
     async def reset(self, asked: Reset, by: str) -> dict[str, Any]:
         if asked.everyone:
             return await self._reset_limit(asked, by)
-        matches = asked.buckets(self._rules.current)
         await self._table.refresh()
+        matches = asked.buckets(self._rules.current, self._accounts)
         done = []
         for limit, subject in matches:
             keys = self._store.script.keys

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.control import audit
 from ratekeeper_server.control.callers import Caller
+from ratekeeper_server.control.records import UNREADABLE, BadRecord, Import, Page
+from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.override_record import (
     Override,
     OverrideId,
@@ -28,20 +30,9 @@ from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.records import PAGE
 from ratekeeper_server.text import listing
 
-UNREADABLE = "it cannot be read"
-
 
 class NewOverride(Caller, Ruling):
     duration: str | None = None
-
-
-class Import(BaseModel):
-    records: Annotated[list[dict[str, Any]], Field(max_length=PAGE)]
-    dry_run: bool = False
-
-
-class Page(BaseModel):
-    cursor: Annotated[int, Field(ge=0, lt=2**64)] = 0
 
 
 class Removal(BaseModel):
@@ -51,21 +42,20 @@ class Removal(BaseModel):
     caller: Caller | None = None
 
 
-class BadRecord(ValueError):
-    def __init__(self, position: int, cause: ValueError) -> None:
-        self.position, self.cause = position, cause
-
-
 class Overrides:
     """The operations on overrides that the admin port offers."""
 
-    def __init__(self, rules: LiveRules, store: Store, table: OverrideTable) -> None:
+    def __init__(
+        self, rules: LiveRules, store: Store, table: OverrideTable, accounts: AccountTable
+    ) -> None:
+        self._accounts = accounts
         self._rules, self._store, self._table = rules, store, table
         self._secret = store.script.keys.secret
 
     async def set(self, asked: NewOverride, by: str) -> dict[str, Any]:
         if asked.until and asked.until <= time.time():
             raise ValueError("that time has passed")
+        await self._accounts.refresh()
         overrides = await self._write(self._made_from(asked))
         if not (asked.exempt or asked.block):
             await self._lift_bans(asked, {each.limit for each in overrides})
@@ -79,7 +69,7 @@ class Overrides:
     async def _lift_bans(self, caller: Caller, labels: Container[str]) -> None:
         """They were earned under the old rate."""
         keys = self._store.script.keys
-        for limit, subject in caller.buckets(self._rules.current):
+        for limit, subject in caller.buckets(self._rules.current, self._accounts):
             if limit.block_us and limit.label in labels:
                 key = keys.counter(self._table.since_reset(limit), subject)
                 await self._store.call(keys.tag(key), "UNLINK", keys.ban(limit, key))
@@ -90,7 +80,7 @@ class Overrides:
             if asked.until:
                 raise ValueError("give a duration or a time, not both")
             ruling["until"] = time.time() + duration_us(asked.duration) / 1e6
-        matches = asked.buckets(self._rules.current)
+        matches = asked.buckets(self._rules.current, self._accounts)
         if not (asked.exempt or asked.block):
             wants_slots = asked.concurrency is not None
             alike = [m for m in matches if (m[0].algorithm is Algorithm.semaphore) == wants_slots]
@@ -125,6 +115,7 @@ class Overrides:
 
     async def load(self, asked: Import, by: str) -> dict[str, Any]:
         """Each record is an exported one, or else what `set` takes."""
+        await self._accounts.refresh()
         overrides = []
         for position, record in enumerate(asked.records):
             await asyncio.sleep(0)  # decisions come first
@@ -163,7 +154,8 @@ class Overrides:
         return {"cursor": cursor, "total": len(self._table), "overrides": shown}
 
     async def remove(self, asked: Removal, by: str) -> dict[str, Any]:
-        matches = asked.caller.buckets(self._rules.current) if asked.caller else []
+        await self._accounts.refresh()
+        matches = asked.caller.buckets(self._rules.current, self._accounts) if asked.caller else []
         own = [override_id(limit, subject, self._secret) for limit, subject in matches]
         ids = [each.encode() for each in dict.fromkeys(asked.ids + own)]
         records = await self._table.stored.read(ids)

@@ -7,26 +7,23 @@ from importlib.resources import files
 from typing import Any, Final, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from ratekeeper_server.control import Unavailable
+from ratekeeper_server.control.account_reader import key_names
+from ratekeeper_server.control.accounts import AccountChange, AccountPage, AccountRemoval, Accounts
 from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.counters import Check, Counters, Reset
 from ratekeeper_server.control.fleet import Fleet
-from ratekeeper_server.control.overrides import (
-    BadRecord,
-    Import,
-    NewOverride,
-    Overrides,
-    Page,
-    Removal,
-)
+from ratekeeper_server.control.overrides import NewOverride, Overrides, Removal
+from ratekeeper_server.control.records import BadRecord, Import, Page, cause_of
+from ratekeeper_server.control.usage import UsagePage, Usages
 from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, Request, in_task
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.matcher import TooLarge
 from ratekeeper_server.rules.wording.description import settings_of, settings_text
 from ratekeeper_server.settings import is_loopback
-from ratekeeper_server.text import text_of
+from ratekeeper_server.text import suggest, text_of
 
 PUBLIC: Final = "", "static"  # the page holds no data, and asks for the token
 MOST_RULES: Final = 200
@@ -68,6 +65,8 @@ class Admin:
         fleet: Fleet,
         counters: Counters,
         overrides: Overrides,
+        accounts: Accounts,
+        usages: Usages,
         has_token: bool,
     ) -> None:
         self._rules, self._findings, self._has_token = rules, examine, has_token
@@ -82,6 +81,11 @@ class Admin:
             b"override_set": _changing(NewOverride, overrides.set),
             b"override_import": _changing(Import, overrides.load),
             b"override_remove": _changing(Removal, overrides.remove),
+            b"account_list": _reading(AccountPage, accounts.page),
+            b"account_set": _changing(AccountChange, accounts.set),
+            b"account_import": _changing(Import, accounts.load),
+            b"account_remove": _changing(AccountRemoval, accounts.remove),
+            b"usage": _reading(UsagePage, usages.page),
         }
         self.routes: dict[str, Handler] = {
             "": lambda request: _send_file(request, "index.html"),
@@ -100,13 +104,18 @@ class Admin:
         if objection := self._objection(request):
             return 403, {"error": objection}
         if request.rest not in self._operations:
-            return 404, {"error": "there is no such operation"}
+            names = map(text_of, self._operations)
+            return 404, {
+                "error": f"there is no such operation; {suggest(text_of(request.rest), names)}"
+            }
         try:
             return 200, await self._operations[request.rest](json.loads(request.body), request.peer)
         except BadRecord as error:
-            return 400, {"error": _explain(error.cause), "position": error.position}
+            return 400, {"error": cause_of(error.cause), "position": error.position}
+        except json.JSONDecodeError as error:
+            return 400, {"error": f"the body is not JSON: {error}"}
         except (ValueError, RecursionError) as error:
-            return 404 if isinstance(error, NotFound) else 400, {"error": _explain(error)}
+            return 404 if isinstance(error, NotFound) else 400, {"error": cause_of(error)}
         except TooLarge as what:
             return 400, {"error": f"the request has more than {what}"}
         except Unavailable as error:
@@ -137,6 +146,7 @@ class Admin:
             "version": rules.version,
             "total": len(found),
             "domains": [each.decode() for each in rules.domains],
+            "accounts": key_names(rules),
             "limits": [
                 {
                     "domain": each.domain,
@@ -151,16 +161,6 @@ class Admin:
 
     async def _examine(self) -> dict[str, Any]:
         return {"findings": await self._findings()}
-
-
-def _explain(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error)
-    # Its own text would repeat the input, which may be a secret.
-    return "; ".join(
-        ": ".join([*map(str, each["loc"][:1]), each["msg"].removeprefix("Value error, ")])
-        for each in error.errors()[:5]
-    )
 
 
 def _send_file(request: Request, name: str) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import Final, Generic, NoReturn, Protocol, TypeVar
+from typing import Any, Final, Generic, NoReturn, Protocol, TypeVar
 
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.store.connection import StoreUnfit
@@ -31,7 +31,11 @@ C = TypeVar("C", bound=Copy)
 class Follower(ABC, Generic[C]):
     """Reads all of a collection once, and from then on only what its feed says has changed."""
 
-    def __init__(self, stored: RecordStore, engine: Engine) -> None:
+    def __init__(
+        self, stored: RecordStore, engine: Engine, after: "Follower[Any] | None" = None
+    ) -> None:
+        """If these come `after` other records, `are_known` and `refresh` cover those too."""
+        self._after = after
         self.stored = stored
         self.are_known = False  # Until the records are, a verdict might be wrong.
         self._engine = engine
@@ -54,7 +58,9 @@ class Follower(ABC, Generic[C]):
 
     async def follow(self) -> NoReturn:
         """Raises StoreUnfit if we have no right to read the records."""
-        while not self._engine.knows_topology:
+        while not self._engine.knows_topology or (
+            self._after is not None and not self._after.are_known
+        ):
             await asyncio.sleep(0.005)
         has_warned = False
         while True:
@@ -75,6 +81,8 @@ class Follower(ABC, Generic[C]):
 
     async def refresh(self) -> None:
         """Catch up if that can be done, since the caller's own keys may be on another shard."""
+        if self._after is not None:
+            await self._after.refresh()
         if not self.are_known:
             await self.sync()
         elif not self._engine.is_down:
@@ -102,6 +110,8 @@ class Follower(ABC, Generic[C]):
             self._publish()
 
     async def _load(self) -> None:
+        if self._after is not None and not self._after.are_known:
+            await self._after.sync()
         last_change, table, cursor = await self.stored.last_change(), self._empty(), 0
         while True:
             cursor, records = await self.stored.page(cursor)

@@ -12,6 +12,7 @@ from typing import Final, NamedTuple
 
 from ratekeeper_server.charges import TAKE, Charge, Charges, Plan, by_column, one_by_one, plan_of
 from ratekeeper_server.engine import Engine
+from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.follower import Follower
 from ratekeeper_server.limiter.override_record import (
     Generation,
@@ -107,8 +108,9 @@ def _overridden_charge(charge: Charge, stack: Stack) -> Charge:
 class OverrideTable(Follower[_Table]):
     """Applies the overrides and resets to charges, and keeps up with their changes in Redis."""
 
-    def __init__(self, store: Store, engine: Engine) -> None:
-        super().__init__(RecordStore(store, OVERRIDES), engine)
+    def __init__(self, store: Store, engine: Engine, accounts: AccountTable) -> None:
+        """The overrides become known only after the accounts, so one flag holds verdicts back."""
+        super().__init__(RecordStore(store, OVERRIDES), engine, after=accounts)
         self._keys = store.script.keys
         self._secret = store.script.keys.secret
         self.are_in_use = False  # While the overrides are not, `apply` changes nothing.

@@ -1,0 +1,173 @@
+"""`ratekeeper account`."""
+
+import json
+from typing import Any, BinaryIO
+
+import click
+
+from ratekeeper_server.commands.arguments import pairs_argument
+from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
+from ratekeeper_server.commands.record_files import send
+from ratekeeper_server.commands.remote import (
+    EXIT_CODES,
+    USUAL_EXITS,
+    Mistake,
+    Remote,
+    asks_server,
+    attributes_of,
+)
+from ratekeeper_server.text import listing, printable, quoted
+
+
+@click.group()
+def account() -> None:
+    """Store a caller's attributes, such as its organisation and plan, for every instance."""
+
+
+@account.command("set", epilog=USUAL_EXITS)
+@click.argument("domain")
+@pairs_argument
+@click.option("--replace", is_flag=True, help="Also remove the attributes that are not given.")
+@asks_server
+def set_account(
+    remote: Remote, as_json: bool, domain: str, pairs: tuple[str, ...], replace: bool
+) -> None:
+    """Make an account, or change some of its attributes. An empty value removes one.
+
+    One of the pairs names the caller, by the attribute in the rules' `accounts: {by: ...}`.
+
+    \b
+      ratekeeper account set saas header:x-api-key=k1 org=acme plan=pro billing_day=17
+      ratekeeper account set saas header:x-api-key=k1 plan=free
+    """
+    attributes = attributes_of(pairs)
+    answer = remote.call("account_set", domain=domain, attributes=attributes, replace=replace)
+    if as_json:
+        return print_json(answer)
+    _print([answer["account"]])
+    _warn_of_unread(answer["unread"])
+
+
+@account.command("list", epilog=USUAL_EXITS)
+@click.argument("domain", required=False)
+@asks_server
+def list_accounts(remote: Remote, as_json: bool, domain: str | None) -> None:
+    """List the accounts, with any reason why one has no effect."""
+    found = _all(remote, domain)
+    if as_json:
+        print_json({"accounts": found})
+    elif found:
+        _print(found)
+    else:
+        print_line("There are no accounts.")
+
+
+@account.command(epilog=f"Exits with 0, 1 if there was none, {EXIT_CODES}.")
+@click.argument("domain", required=False)
+@pairs_argument
+@click.option("--id", "ids", multiple=True, metavar="ID", help="As `list` shows it.")
+@asks_server
+def remove(
+    remote: Remote, as_json: bool, domain: str | None, pairs: tuple[str, ...], ids: tuple[str, ...]
+) -> None:
+    """Remove a caller's account, or those with these ids. What they have used stays counted.
+
+    \b
+      ratekeeper account remove saas header:x-api-key=k1
+    """
+    if not domain and not ids:
+        raise click.UsageError("give DOMAIN and the caller's key=value, or --id")
+    caller = {"domain": domain, "attributes": attributes_of(pairs)} if domain else None
+    answer = remote.call("account_remove", ids=ids, caller=caller)
+    if as_json:
+        print_json(answer)
+    else:
+        print_line(f"Removed {answer['removed']}.")
+    raise SystemExit(0 if answer["removed"] else 1)
+
+
+@account.command(epilog=USUAL_EXITS)
+@click.argument("domain", required=False)
+@asks_server
+def export(remote: Remote, as_json: bool, domain: str | None) -> None:
+    """Print every account as a line of JSON, for `import`."""
+    for each in _all(remote, domain):
+        state = each.pop("state")
+        if each["scope"]:
+            print(json.dumps(each))
+        else:
+            print_warning(f"left out {each['id']}: {state}")
+
+
+@account.command("import", epilog=USUAL_EXITS)
+@click.argument("domain", nargs=-1, metavar="[DOMAIN]")
+@click.argument("file", type=click.File("rb"))
+@click.option("--dry-run", is_flag=True, help="Only check the file.")
+@asks_server
+def import_accounts(
+    remote: Remote, as_json: bool, domain: tuple[str, ...], file: BinaryIO, dry_run: bool
+) -> None:
+    """Add or replace the accounts in FILE, or in standard input for -.
+
+    If a line is bad, nothing changes. DOMAIN is for the lines that name none, and may be left out
+    if only one domain has accounts. The file is CSV with a header, such as:
+
+    \b
+      header:x-api-key,org,plan
+      k1,acme,pro
+
+    Or each line is JSON, from `export` or such as:
+
+    \b
+      {"domain": "saas", "attributes": {"header:x-api-key": "k1", "org": "acme", "plan": "pro"}}
+    """
+    from ratekeeper_server.commands.account_files import read_accounts, refuse_repeats
+
+    if len(domain) > 1:
+        raise click.UsageError("give one FILE, with at most a DOMAIN before it")
+    keys, named = remote.call("rules")["accounts"], domain[0] if domain else None
+    if not keys:
+        raise Mistake('no rule file has accounts; add `accounts: {by: "header:X-Api-Key"}` to one')
+    lines = read_accounts(file, keys, named)
+    for number, record in lines if named else []:
+        if record["domain"] != named:
+            other = quoted(record["domain"])
+            raise Mistake(printable(f"line {number}: its `domain` is {other}, not {quoted(named)}"))
+    answers = list(send(remote, "account_import", lines, dry_run=True))
+    ids = [each for answer in answers for each in answer["ids"]]
+    refuse_repeats(lines, ids)
+    if not dry_run:
+        answers = list(send(remote, "account_import", lines, dry_run=False))
+    count, idle = len(set(ids)), sum(answer["without_effect"] for answer in answers)
+    unread = sorted({name for answer in answers for name in answer["unread"]})
+    if as_json:
+        print_json({"imported": count, "without_effect": idle, "unread": unread})
+    else:
+        print_line(f"{'Would import' if dry_run else 'Imported'} {count:,}.")
+        _warn_of_unread(unread)
+    if idle:
+        print_warning(f"{idle:,} have no effect here; `account list` says why")
+
+
+def _warn_of_unread(names: list[str]) -> None:
+    if names:
+        print_warning(f"no rule reads {listing(list(map(quoted, names)))}; it is kept as a label")
+
+
+def _all(remote: Remote, domain: str | None) -> list[dict[str, Any]]:
+    found = remote.listed("account_list", "accounts", domain=domain)
+    return sorted(found, key=lambda a: (a["domain"], sorted(a["attributes"].items()), a["id"]))
+
+
+def _print(accounts: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            each["domain"],
+            each["caller"],
+            " ".join(f"{name}={value}" for name, value in each["attributes"].items()),
+            each["state"],
+            each["id"],
+        )
+        for each in accounts
+    ]
+    print_table(["domain", "caller", "attributes", "state", "id"], rows)

@@ -1,0 +1,160 @@
+"""Checks what an operator says of an account against its domain's rules."""
+
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ratekeeper_server.control.callers import Attributes, NotFound, raw_pair
+from ratekeeper_server.limiter.account_record import Account, AccountIds
+from ratekeeper_server.model import Algorithm, Limit, join
+from ratekeeper_server.rules.loader import Rules
+from ratekeeper_server.rules.matching.account_rules import AccountRules
+from ratekeeper_server.rules.matching.limit_list import LimitList
+from ratekeeper_server.rules.values.attributes import Pair
+from ratekeeper_server.rules.values.loose_names import folded, is_key_name
+from ratekeeper_server.rules.wording.masking import caller_label
+from ratekeeper_server.text import quoted, text_of
+
+
+class GivenAccount(BaseModel):
+    """An account as an operator gives it. One of the attributes is the domain's `by`."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    domain: str
+    attributes: Annotated[Attributes, Field(max_length=256)]
+
+
+class Entry(NamedTuple):
+    """An account whose caller's value is still at hand."""
+
+    id: str
+    value: bytes  # This is the value as it was given.
+    caller: bytes  # This is the value in its one spelling.
+    pairs: tuple[Pair, ...]
+
+
+def key_names(rules: Rules) -> dict[str, str]:
+    """Return the `by` of each domain that has accounts."""
+    return {
+        name.decode(): domain.accounts.by.decode()
+        for name, domain in rules.domains.items()
+        if isinstance(domain, LimitList) and domain.accounts
+    }
+
+
+class AccountReader:
+    """Reads the accounts of one domain. Its methods raise ValueError."""
+
+    def __init__(self, name: str, domain: LimitList, rules: AccountRules, secret: bytes) -> None:
+        self.name, self.domain, self.rules = name, domain, rules
+        self._secret, self._ids = secret, AccountIds(secret)
+        self.scope = self._ids.scope_mark(rules.scope)
+        self._by = rules.by.decode()
+        self._read_names = {each.decode() for rule in domain.rules for each in rule.names}
+        self._spellings = {folded(each): each for each in sorted(self._read_names)}
+        self._names: dict[str, str] = {}
+        # Callers are masked by way of a limit that is `per` them, so that the log's names match.
+        self._mask = Limit(counter=b"", algorithm=Algorithm.ban, size=0, per=(rules.by,))
+
+    def _name(self, text: str) -> str:
+        """Return the attribute that a name means. A sheet's `Billing Day` is `billing_day`."""
+        name = text.strip()
+        if is_key_name(name, self._by):
+            name = self._by
+        elif name not in self._read_names:
+            name = self._spellings.get(folded(name)) or "_".join(name.split())
+        self._names[text] = name
+        return name
+
+    def split(self, attributes: Iterable[tuple[str, str]]) -> tuple[bytes, dict[str, str]]:
+        """Return the caller's value, and the other attributes."""
+        named: dict[str, str] = {}
+        for text, value in attributes:
+            if (name := self._names.get(text) or self._name(text)) in named:
+                raise ValueError(f"{quoted(name)} is given twice")
+            named[name] = value
+        if not (value := named.pop(self._by, "")):
+            raise ValueError(f"give the caller's {self._by}, by which {self.name} has its accounts")
+        return raw_pair(self._by, value)[1], named
+
+    def only_value(self, attributes: Iterable[tuple[str, str]]) -> bytes:
+        """Return the caller's value, where it stands for its whole account."""
+        value, others = self.split(attributes)
+        if others:
+            raise ValueError(f"this is about a whole account, so give only its {self._by}")
+        return value
+
+    def id_of(self, value: bytes) -> str:
+        return self._ids.digest(self.rules.scope, self.rules.caller(value)).hex()
+
+    def checked(self, attributes: Mapping[str, str]) -> tuple[Pair, ...]:
+        """Return the attributes as they are stored. An empty one is left out."""
+        try:
+            pairs = [(name.encode(), text.encode()) for name, text in attributes.items() if text]
+        except UnicodeEncodeError:
+            raise ValueError("an account's attributes must be UTF-8") from None
+        if not pairs:
+            raise ValueError(f"an account needs an attribute besides {self._by}, such as plan=pro")
+        return self.rules.checked(pairs)
+
+    def entry(self, value: bytes, attributes: Mapping[str, str]) -> Entry:
+        caller = self.rules.caller(value)
+        account_id = self._ids.digest(self.rules.scope, caller).hex()
+        return Entry(account_id, value, caller, self.checked(attributes))
+
+    def account(self, entry: Entry, subjects: dict[str, str]) -> Account:
+        return Account(
+            id=entry.id,
+            domain=self.name,
+            scope=self.scope,
+            caller=caller_label(self._mask, join(entry.caller), self._secret),
+            attributes={name.decode(): value.decode() for name, value in entry.pairs},
+            subjects=subjects,
+        )
+
+    def unread(self, names: Iterable[bytes]) -> set[str]:
+        """Return the names that no rule reads, one of which may be misspelt."""
+        return set(map(text_of, names)) - self._read_names
+
+
+class AccountReaders:
+    """Reads the accounts of any domain, under one version of the rules."""
+
+    def __init__(self, rules: Rules, secret: bytes) -> None:
+        self._rules = rules
+        self._readers = {
+            name.decode(): AccountReader(name.decode(), domain, domain.accounts, secret)
+            for name, domain in rules.domains.items()
+            if isinstance(domain, LimitList) and domain.accounts
+        }
+
+    def of(self, domain: str) -> AccountReader:
+        """Raises NotFound."""
+        if reader := self._readers.get(domain):
+            return reader
+        if domain.encode(errors="replace") not in self._rules.domains:
+            raise NotFound(self._rules.why_no_domain(domain))
+        example = '`accounts: {by: "header:X-Api-Key"}`'
+        raise NotFound(f"{quoted(domain)} has no accounts; add {example} to a file with `limits`")
+
+    def read(self, record: dict[str, Any]) -> tuple[AccountReader, Entry] | Account:
+        """Check a record of an import. An exported one has no value, and so stays an Account."""
+        if "id" not in record:
+            given = GivenAccount.model_validate(record)
+            reader = self.of(given.domain)
+            return reader, reader.entry(*reader.split(given.attributes))
+        account = Account.model_validate(record)
+        if own := self._readers.get(account.domain):
+            pairs = own.checked(account.attributes)
+            account.attributes = {name.decode(): value.decode() for name, value in pairs}
+        return account
+
+    def state(self, account: Account) -> str:
+        """Return `active`, or else why a stored account has no effect."""
+        if account.domain not in self._readers:
+            return "its domain has no `accounts`"
+        if account.scope != self._readers[account.domain].scope:
+            return "it was made for another `by`, or with another secret"
+        return "active"

@@ -1,0 +1,155 @@
+"""Sets, lists, imports and removes accounts."""
+
+import asyncio
+from functools import cache, partial
+from typing import Annotated, Any, Final
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ratekeeper_server.control import audit
+from ratekeeper_server.control.account_reader import (
+    AccountReader,
+    AccountReaders,
+    Entry,
+    GivenAccount,
+)
+from ratekeeper_server.control.key_buckets import KeyBuckets
+from ratekeeper_server.control.records import UNREADABLE, BadRecord, Import, Page
+from ratekeeper_server.limiter.account_record import Account, AccountId, read_account
+from ratekeeper_server.limiter.account_table import AccountTable
+from ratekeeper_server.limiter.override_table import OverrideTable
+from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.store.link import StoreError
+from ratekeeper_server.store.records import ABSENT, PAGE
+from ratekeeper_server.text import listing
+
+_ATTEMPTS: Final = 20
+_RECORDS_IN_A_TURN: Final = 50  # After this many, waiting decisions come first.
+
+
+class AccountChange(GivenAccount):
+    """New values for some of an account's attributes. An empty value removes one."""
+
+    replace: bool = False  # If so, the attributes that are not given are removed too.
+
+
+class AccountPage(Page):
+    domain: str | None = None
+
+
+class AccountRemoval(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    ids: Annotated[list[AccountId], Field(max_length=PAGE)] = []
+    caller: GivenAccount | None = None
+
+
+class Accounts:
+    """The operations on accounts that the admin port offers."""
+
+    def __init__(
+        self, rules: LiveRules, secret: bytes, table: AccountTable, overrides: OverrideTable
+    ) -> None:
+        self._rules, self._secret = rules, secret
+        self._table, self._overrides = table, overrides
+
+    def _readers(self) -> AccountReaders:
+        return AccountReaders(self._rules.current, self._secret)
+
+    async def set(self, asked: AccountChange, by: str) -> dict[str, Any]:
+        readers = self._readers()
+        reader = readers.of(asked.domain)
+        value, given = reader.split(asked.attributes)
+        record_id = reader.id_of(value).encode()
+        await self._overrides.refresh()
+        # A write holds only if nobody has written since our read, so that no change is lost.
+        for _ in range(_ATTEMPTS):
+            [record] = await self._table.stored.read([record_id])
+            old = read_account(record) if record and not asked.replace else None
+            entry = reader.entry(value, (old.attributes if old else {}) | given)
+            account = reader.account(entry, KeyBuckets(reader, self._overrides).to_store(entry))
+            expected = b"" if asked.replace else record or ABSENT
+            if await self._table.stored.write([(record_id, expected, account.record())]):
+                break
+        else:
+            raise StoreError("others keep changing this account; try again")
+        audit.record(by, f"set {_words(account)}")
+        await self._table.refresh()
+        unread = reader.unread(name for name, _ in entry.pairs)
+        return {"account": _shown(account, readers), "unread": sorted(unread)}
+
+    async def load(self, asked: Import, by: str) -> dict[str, Any]:
+        """Write whole accounts. Each record is an exported one, or else has the caller's value."""
+        readers, found = self._readers(), []
+        for position, record in enumerate(asked.records):
+            if not position % _RECORDS_IN_A_TURN:
+                await asyncio.sleep(0)
+            try:
+                found.append(readers.read(record))
+            except ValueError as error:
+                raise BadRecord(position, error) from None
+        if found and not asked.dry_run:
+            await self._write(found)
+            domains = {each.domain if isinstance(each, Account) else each[0].name for each in found}
+            audit.record(by, f"imported {len(found)} accounts for {listing(sorted(domains))}")
+            await self._table.refresh()
+        exported = [each for each in found if isinstance(each, Account)]
+        entries = [each for each in found if not isinstance(each, Account)]
+        names = {(reader, name) for reader, entry in entries for name, _ in entry.pairs}
+        return {
+            "imported": len(found),
+            "without_effect": sum(readers.state(each) != "active" for each in exported),
+            "unread": sorted({each for reader, name in names for each in reader.unread([name])}),
+            "ids": [each.id if isinstance(each, Account) else each[1].id for each in found],
+        }
+
+    async def _write(self, found: list[tuple[AccountReader, Entry] | Account]) -> None:
+        await self._overrides.refresh()
+        changes, buckets_of = [], cache(partial(KeyBuckets, overrides=self._overrides))
+        for position, each in enumerate(found):
+            if not position % _RECORDS_IN_A_TURN:
+                await asyncio.sleep(0)
+            if isinstance(each, Account):
+                account = each
+            else:
+                reader, entry = each
+                account = reader.account(entry, buckets_of(reader).to_store(entry))
+            changes.append((account.id.encode(), b"", account.record()))
+        await self._table.stored.write(changes)
+
+    async def page(self, asked: AccountPage) -> dict[str, Any]:
+        cursor, records = await self._table.stored.page(asked.cursor)
+        readers, shown = self._readers(), []
+        if asked.domain is not None:
+            readers.of(asked.domain)  # A misspelt domain must not look like one with no accounts.
+        for record_id, record in records.items():
+            if not (account := read_account(record)):
+                blank = {"domain": "", "scope": "", "caller": "", "attributes": {}, "subjects": {}}
+                shown.append(
+                    {"id": record_id.decode(errors="replace"), **blank, "state": UNREADABLE}
+                )
+            elif asked.domain in (None, account.domain):
+                shown.append(_shown(account, readers))
+        return {"cursor": cursor, "accounts": shown}
+
+    async def remove(self, asked: AccountRemoval, by: str) -> dict[str, Any]:
+        wanted = list(asked.ids)
+        if asked.caller:
+            reader = self._readers().of(asked.caller.domain)
+            wanted.append(reader.id_of(reader.only_value(asked.caller.attributes)))
+        ids = [each.encode() for each in dict.fromkeys(wanted)]
+        records = await self._table.stored.read(ids)
+        removed = await self._table.stored.write([(each, b"", b"") for each in ids])
+        for each in map(read_account, filter(None, records)):
+            audit.record(by, f"removed {_words(each) if each else 'an unreadable account'}")
+        await self._table.refresh()
+        return {"removed": removed}
+
+
+def _shown(account: Account, readers: AccountReaders) -> dict[str, Any]:
+    return account.model_dump() | {"state": readers.state(account)}
+
+
+def _words(account: Account) -> str:
+    attributes = " ".join(f"{name}={value}" for name, value in account.attributes.items())
+    return f"the account {account.caller} in {account.domain}: {attributes}"
