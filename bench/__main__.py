@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from bench import (
+    accounts,
     algorithms,
     behind_envoy,
     client,
@@ -28,7 +29,7 @@ from harness.servers import local_redis
 
 PARTS = (
     *("realistic", "versus", "algorithms", "large-rules", "client", "gateways"),
-    *("shapes", "behind-envoy", "middleware", "commands"),
+    *("shapes", "behind-envoy", "middleware", "commands", "accounts"),
     *("cluster", "overload", "memory", "tags"),
     "replay",
 )
@@ -74,6 +75,7 @@ def main(
             "behind-envoy": lambda: behind_envoy.run(rig, peer, calls, rounds),
             "middleware": lambda: middleware.run(rig, calls),
             "commands": lambda: commands.run(rig, calls, rounds),
+            "accounts": lambda: accounts.run(rig, calls, rounds),
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),
             "replay": lambda: replay.run(rig),

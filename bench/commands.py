@@ -13,7 +13,7 @@ RULES = "domain: bench\nlimits: [{name: users, per: user, rate: 100/y}]"
 OVERRIDES = 100_000
 
 
-def _seconds(*words: object) -> float:
+def seconds_of(*words: object) -> float:
     began = time.perf_counter()
     subprocess.run([RATEKEEPER, *map(str, words)], check=True, capture_output=True)
     return time.perf_counter() - began
@@ -40,11 +40,11 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
             "doctor": f"doctor {admin}",
         }
         rows = [
-            [f"`{name}`", f"{min(_seconds(*words.split()) for _ in range(rounds)):.2f}"]
+            [f"`{name}`", f"{min(seconds_of(*words.split()) for _ in range(rounds)):.2f}"]
             for name, words in small.items()
         ]
         for words in f"import {records}", "export", "list":
-            seconds = _seconds("override", *f"{words} {admin}".split())
+            seconds = seconds_of("override", *f"{words} {admin}".split())
             rows.append([f"`override {words.split()[0]}`, {OVERRIDES:,}", f"{seconds:.2f}"])
     began = time.perf_counter()
     with rig.ours(RULES) as loaded, rig.ours(RULES, f"{rig.redis_url}/1") as plain:

@@ -43,6 +43,10 @@ _ZIPF = list(accumulate(1 / rank for rank in range(1, POPULATION + 1)))
 _random = Random(0)
 
 
+def api_key(caller: int, length: int = 32) -> bytes:
+    return (b"%x" % (caller * 0x9E3779B97F4A7C15)).rjust(length, b"k")
+
+
 def _request(entries: dict[bytes, bytes]) -> bytes:
     """Encode a request that has one descriptor for each entry."""
     descriptors = (field(1, field(1, key) + field(2, value)) for key, value in entries.items())
@@ -73,9 +77,7 @@ class Visits:
                 b"host": b"shop.test",
                 b"path": b"/api/items/%d%b"
                 % (_random.getrandbits(40), _random.choice([b"", b"?page=2"])),
-                b"header:x-api-key": (b"%x" % (caller * 0x9E3779B97F4A7C15)).rjust(
-                    self.key_bytes, b"k"
-                ),
+                b"header:x-api-key": api_key(caller, self.key_bytes),
             }
             for caller in self.callers
         ]
