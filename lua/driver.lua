@@ -51,6 +51,7 @@ local function read_limit(packed)
     rest = rest, -- An algorithm's own settings start at this place in `packed`.
     algorithm = algorithm,
     wait = algorithm.wait,
+    keep = algorithm.keep or false,
     size = size,
     count = count,
     period_us = period_us,
@@ -95,7 +96,7 @@ local function read_plan(place)
 end
 
 local function fetch_states()
-  local by_key, distinct, count = {}, {}, 0
+  local keys, state_of_key, by_key, distinct, count = keys, state_of_key, {}, {}, 0
   for i = 1, #keys do
     local key = keys[i]
     local state = by_key[key]
@@ -108,16 +109,19 @@ local function fetch_states()
   end
   local values = call('MGET', unpack(distinct))
   for i = 1, count do
-    states[i].stored = values[i]
+    if values[i] then
+      states[i].stored = values[i]
+    end
   end
 end
 
 local function save(state)
+  local limit = state.limit
   -- A semaphore drops ended leases as it is loaded, so its sum must always be saved.
-  if state.limit.read_only and not state.limit.algorithm.release then
+  if limit.read_only and not limit.algorithm.release then
     return
   elseif state.used > 0 then
-    state.limit.algorithm.save(state, now_us)
+    limit.algorithm.save(state, now_us)
   else
     call('UNLINK', state.key)
   end
@@ -129,6 +133,7 @@ local function close(state)
     save(state)
   end
   state.limit, state.used, state.dirty, state.stored = false, 0, false, call('MGET', state.key)[1]
+  state.shows_less, state.was_in_debt = nil, nil
 end
 
 local function open(state, limit)
@@ -152,9 +157,8 @@ local function raise(state, limit, cost, cap, note)
     raised = math.max(used, math.min(used + cost, cap))
   end
   state.used, state.dirty = raised, true
-  local keep = limit.algorithm.keep
-  if keep then
-    keep(state, cost, note)
+  if limit.keep then
+    limit.keep(state, cost, note)
   end
 end
 
@@ -183,43 +187,50 @@ local function judge(plan, at, last_key, extras)
   return refused or (quota_over and not quota_has_room)
 end
 
+-- Returns the flags of a take that found no room or was refused with its request, and its wait.
+local function deny(state, limit, needs, over)
+  local used, size = state.used, limit.size
+  -- If the limit was made stricter, its key must not expire on the old schedule.
+  if over and used > 0 and not state.shows_less then
+    state.dirty = true
+  end
+  if needs > size then
+    return over and OVER + NEVER or NEVER, 0
+  end
+  return over and OVER or 0, used + needs > size and limit.wait(state, size - needs, now_us) or 0
+end
+
 -- Makes the charges, and adds their outcomes to the reply.
 local function apply(plan, at, last_key, extras, refused)
-  local last = replied
+  local reply, last, now_us = reply, replied, now_us -- Locals are read faster than upvalues.
   for i = 1, #plan do
-    local limit, state, cost, over = plan[i], state_of_key[last_key + i], numbers[at + i], is_over[i]
-    local extra, denied = extras and extras[i], over or refused
+    local limit, state, cost = plan[i], state_of_key[last_key + i], numbers[at + i]
+    local extra, over = extras and extras[i], is_over[i]
+    local denied, flags, wait_us, delay_us = over or refused, 0, 0, 0
     state.asked = 0
     if extra and extra.action ~= TAKE then
-      over, denied = extras.adjust(extra, over, refused), false
+      denied, flags = false, extras.adjust(extra, over, refused) and OVER or 0
     elseif cost > 0 and (not denied or limit.count_denied) then
-      raise(state, limit, cost, denied and limit.denied_cap or MAX_USED, extra and extra.note)
-      if extra then
-        extra.taken = cost
+      if denied or limit.keep then
+        raise(state, limit, cost, denied and limit.denied_cap or MAX_USED, extra and extra.note)
+      else -- It fits, so there is nothing more to it.
+        state.used, state.dirty = state.used + cost, true
       end
     end
 
-    local wait, size, used = limit.wait, limit.size, state.used
-    local flags, left, reset_us = refused and REFUSED or 0, size - used, wait(state, 0, now_us)
-    local wait_us, delay_us = 0, 0
+    local used, wait = state.used, limit.wait
+    local left, reset_us = limit.size - used, wait(state, 0, now_us)
+    if denied then
+      flags, wait_us = deny(state, limit, needs_of[i], over)
+    elseif used > 0 and limit.period_us > 0 then
+      local level = (left > 0 and used or limit.size) - 1
+      wait_us = level > 0 and wait(state, level, now_us) or reset_us
+    end
+    if refused then
+      flags = flags + REFUSED
+    end
     if left < 0 and not limit.read_only then
       left = 0
-    end
-    if over then
-      flags = flags + OVER
-      -- If the limit was made stricter, its key must not expire on the old schedule.
-      state.dirty = state.dirty or (denied and used > 0 and not state.shows_less)
-    end
-    if denied then
-      local needs = needs_of[i]
-      if needs > size then
-        flags = flags + NEVER
-      elseif used + needs > size then
-        wait_us = wait(state, size - needs, now_us)
-      end
-    elseif used > 0 and limit.period_us > 0 then
-      local level = (left > 0 and used or size) - 1
-      wait_us = level > 0 and wait(state, level, now_us) or reset_us
     end
     if extra and extra.action == TAKE then
       flags, left, wait_us, reset_us, delay_us = extras.finish(extra, denied, flags, left, wait_us, reset_us)

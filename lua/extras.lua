@@ -104,8 +104,8 @@ return function(numbers, state_of_key, counters, now_us)
   -- Completes a take, and returns its outcome as its delay and its ban change it.
   local function finish(extra, denied, flags, left, wait_us, reset_us)
     local limit, ban, delay_us = extra.limit, extra.ban, 0
-    if extra.taken then
-      raise_beneath(extra, extra.taken)
+    if extra.cost > 0 and (not denied or limit.count_denied) then
+      raise_beneath(extra, extra.cost)
     end
     if extra.ahead and denied then
       wait_us = math.max(wait_us, (select(2, limit.algorithm.delay(extra.state, extra.ahead, extra.note))))
@@ -114,8 +114,8 @@ return function(numbers, state_of_key, counters, now_us)
     end
     if ban and extra.excess then
       module('b').strike(ban, extra.asked, extra.excess, now_us)
-    elseif ban and limit.provisional and extra.taken and not denied then
-      module('b').add_pending(ban, extra.taken, now_us)
+    elseif ban and limit.provisional and extra.cost > 0 and not denied then
+      module('b').add_pending(ban, extra.cost, now_us)
     end
     local banned_us = ban and ban.end_us - now_us or 0
     if banned_us > 0 then
@@ -152,7 +152,6 @@ return function(numbers, state_of_key, counters, now_us)
           beneath = beneath,
           ban = false,
           note = false,
-          taken = false,
         }
         if limit.block_us > 0 and (action == TAKE or action == FORCE or action == CONFIRM or action == ABANDON) then
           next_key = next_key + 1

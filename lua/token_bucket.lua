@@ -33,9 +33,6 @@ end
 -- `drained` is the part of the first token that has gone, in units of 1 / interval_us.
 local function load(state, limit, stored, now_us)
   state.drained = 0
-  if state.shows_less or state.was_in_debt then -- They are left from an earlier load.
-    state.shows_less, state.was_in_debt = nil, nil
-  end
   if not stored then
     return
   end
@@ -88,12 +85,13 @@ local function wait(state, level)
     return 0
   end
   local tokens, interval_us = limit.tokens, limit.interval_us
-  local wait_us, part = 0, (excess - 1) * interval_us
-  if part >= 2 ^ 51 then
+  local wait_us = excess * interval_us - state.drained
+  if tokens > 1 then -- Most rates have a whole number of microseconds for each token.
+    local part
     wait_us, part = multiply_divide(excess - 1, interval_us, tokens)
+    part = part + interval_us - state.drained + tokens - 1
+    wait_us = wait_us + (part - part % tokens) / tokens
   end
-  part = part + interval_us - state.drained + tokens - 1
-  wait_us = wait_us + (part - part % tokens) / tokens
   return wait_us < MAX_WAIT_US and wait_us or MAX_WAIT_US
 end
 
