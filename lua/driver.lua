@@ -20,7 +20,7 @@
 --   keep(state, cost, note)             optional: `used` has just risen by this charge
 --   refund(state, amount, taken_us, now_us)
 --                                       for rates: `used` is about to fall; return by how much
---   inherit(state, view, lower)         optional: see layers.lua
+--   inherit(state, view, lower)         for rates: see layers.lua
 --   delay(state, ahead, note)           optional: the wait for a turn, and its excess
 --   release(state, note), renew(...)    for leases: return whether the lease was still held
 

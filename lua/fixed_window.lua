@@ -48,7 +48,7 @@ end
 -- Use in a longer window may lie before this one, so a layer takes over only what surely does not.
 local function inherit(state, view, lower)
   local is_within = lower.limit.period_us < state.limit.period_us or view.expires_us == state.limit.end_us
-  if state.used == 0 and view.used > 0 and #lower.stored == STORED_SIZE and is_within then
+  if view.used > state.used and #lower.stored == STORED_SIZE and is_within then
     state.used, state.dirty, lower.dirty = view.used, true, true
   end
 end

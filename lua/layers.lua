@@ -4,16 +4,8 @@
 -- it had counted. An override therefore counts in a key of its own, a layer. The limit itself, and
 -- any older override, lie beneath it: they follow each charge on their own terms, and refuse nothing.
 --
--- A new layer starts from what is already used. `view` is the key beneath it, read on the layer's
--- terms. An algorithm's `inherit` takes what it should from that.
-
--- An empty sliding log or window has had no use for a period, so a view shows only older use.
-local function inherit_if_empty(state, view)
-  if state.used == 0 and view.used > 0 then
-    state.used, state.dirty = view.used, true
-    state.limit.algorithm.keep(state, view.used)
-  end
-end
+-- A layer starts from what is already used, also when an override returns after a pause. `view` is
+-- the key beneath it, read on the layer's terms. An algorithm's `inherit` takes what it should from that.
 
 return function(extra, counters, now_us)
   local lower, beneath = extra.lower, extra.beneath
@@ -30,8 +22,7 @@ return function(extra, counters, now_us)
     counters.open(state, limit)
     if view then
       state.has_inherited = true
-      local inherit = limit.algorithm.inherit or inherit_if_empty
-      inherit(state, view, lower[i])
+      limit.algorithm.inherit(state, view, lower[i])
     end
   end
 end

@@ -94,6 +94,15 @@ local function keep(state, cost)
   state.total = (state.entries[state.last][2] + units) % WRAP
 end
 
+-- A log is exact under any period, so whatever more it shows beneath is use that the layer missed.
+local function inherit(state, view)
+  local missed = view.used - state.used
+  if missed > 0 then
+    state.used, state.dirty = view.used, true
+    keep(state, missed)
+  end
+end
+
 -- Takes from the entry of `taken_us`, which shifts the running totals of all later ones.
 local function refund(state, amount, taken_us)
   if not taken_us then
@@ -153,4 +162,4 @@ local function save(state)
   call('PEXPIREAT', key, expiry)
 end
 
-return { prepare = prepare, load = load, keep = keep, refund = refund, wait = wait, save = save }
+return { prepare = prepare, load = load, inherit = inherit, keep = keep, refund = refund, wait = wait, save = save }

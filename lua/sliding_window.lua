@@ -5,11 +5,12 @@
 -- more than 1/32 of the period too long.
 --
 -- Stored: a string of the clock skew, then (time, units) for each part in use, oldest first.
+-- One more byte marks parts that were kept beneath an override.
 -- Expires: one period after the newest part.
 
 local shared = ...
 local call, pack, unpack_fields, rep = redis.call, struct.pack, struct.unpack, string.rep
-local PARTS = 32
+local PARTS, FOLLOWS = 32, 'f'
 local HEAD, PART, HEAD_SIZE, PART_SIZE = '<I7', 'I7I6', 7, 13
 
 local function prepare(limit)
@@ -43,6 +44,16 @@ local function keep(state, cost)
     parts[last - 1], parts[last], state.last = now_us, cost, last
   else
     parts[last - 1], parts[last] = now_us, parts[last] + cost
+  end
+end
+
+-- Parts that were last saved on their own may have use that the layer missed. Those kept beneath
+-- it have none, and are too coarse for a shorter period.
+local function inherit(state, view, lower)
+  local missed = view.used - state.used
+  if missed > 0 and (#lower.stored - HEAD_SIZE) % PART_SIZE == 0 then
+    state.used, state.dirty, lower.dirty = view.used, true, true
+    keep(state, missed)
   end
 end
 
@@ -82,7 +93,7 @@ end
 local function save(state)
   local first, last = state.first, state.last
   local stored = pack(HEAD .. rep(PART, (last - first + 1) / 2), state.skew_us, unpack(state.parts, first, last))
-  call('SET', state.key, stored, 'PXAT', shared.expiry(wait(state, 0)))
+  call('SET', state.key, state.limit.follows and stored .. FOLLOWS or stored, 'PXAT', shared.expiry(wait(state, 0)))
 end
 
-return { prepare = prepare, load = load, keep = keep, refund = refund, wait = wait, save = save }
+return { prepare = prepare, load = load, inherit = inherit, keep = keep, refund = refund, wait = wait, save = save }

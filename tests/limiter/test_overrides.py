@@ -299,3 +299,22 @@ def test_a_block_says_when_it_ends(service):
     assert decision.reason == decision.BANNED and 50_000 < decision.retry_after_ms <= 100_000
     assert 50 < status.duration_until_reset.seconds <= 100
     assert 50 < result(service, "check test path=/api user=kim")["retry_after"] <= 100
+
+
+def test_a_reset_also_clears_what_a_removed_override_counted(service):
+    override = "override set test user=kim --limit search --rate 20/h"
+    run(service, override, check=True)
+    assert admitted(service, "path=/search user=kim") == 20
+    for command in "override remove test user=kim", "reset test user=kim", override:
+        run(service, command, check=True)
+
+    assert admitted(service, "path=/search user=kim") == 20
+
+
+def test_an_imported_rate_lifts_a_ban_too(serve):
+    service = serve("{domain: test, limits: [{name: a, per: user, rate: 2/d, block_for: 1h}]}")
+    admitted(service, "user=kim")
+    line = json.dumps({"domain": "test", "attributes": {"user": "kim"}, "rate": "5/d"})
+    run(service, "override import -", input=line, check=True)
+
+    assert admitted(service, "user=kim") == 3

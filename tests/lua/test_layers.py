@@ -139,3 +139,14 @@ def test_a_second_override_starts_from_all_that_the_first_admitted(lua, algorith
     lua.take(under(written, "20/m"), 15)
 
     assert lua.passed(under(written, "25/d"), [0] * 20) == 10
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["token_bucket", "fixed_window", "sliding_log", "sliding_window"]
+)
+def test_an_override_that_returns_counts_what_was_used_meanwhile(lua, algorithm):
+    written = limit(algorithm, "10/d")
+    for made, cost in (under(written, "12/2d"), 2), (written, 8):
+        lua.take(made, cost)
+
+    assert [lua.passed(under(written, "12/2d"), [0] * 9) for _ in "12"] == [2, 0]

@@ -57,8 +57,7 @@ class Overrides:
             raise ValueError("that time has passed")
         await self._accounts.refresh()
         overrides = await self._write(self._made_from(asked))
-        if not (asked.exempt or asked.block):
-            await self._lift_bans(asked, {each.limit for each in overrides})
+        await self._lift_bans(asked, {each.limit for each in overrides})
         for each in overrides:
             until = (
                 f" until {datetime.fromtimestamp(each.until, UTC):%F %T} UTC" if each.until else ""
@@ -66,8 +65,10 @@ class Overrides:
             audit.record(by, f"set {_words(each)}{until} for {_place(each)}")
         return {"overrides": self._shown(overrides)}
 
-    async def _lift_bans(self, caller: Caller, labels: Container[str]) -> None:
-        """They were earned under the old rate."""
+    async def _lift_bans(self, caller: NewOverride, labels: Container[str]) -> None:
+        """End the caller's bans if it gets a new rate, since they were earned under the old one."""
+        if caller.exempt or caller.block:
+            return
         keys = self._store.script.keys
         for limit, subject in caller.buckets(self._rules.current, self._accounts):
             if limit.block_us and limit.label in labels:
@@ -116,20 +117,27 @@ class Overrides:
     async def load(self, asked: Import, by: str) -> dict[str, Any]:
         """Each record is an exported one, or else what `set` takes."""
         await self._accounts.refresh()
-        overrides = []
+        overrides: list[Override] = []
+        callers: list[tuple[NewOverride, set[str]]] = []
         for position, record in enumerate(asked.records):
             await asyncio.sleep(0)  # decisions come first
             try:
                 if "id" in record:
                     overrides.append(Override.model_validate(record))
                 else:
-                    overrides += self._made_from(NewOverride.model_validate(record))
+                    made = self._made_from(new := NewOverride.model_validate(record))
+                    overrides += made
+                    limits = self._rules.current.limits
+                    if banning := {e.limit for e in made if limits[e.domain, e.limit].block_us}:
+                        callers.append((new, banning))
             except ValueError as error:
                 raise BadRecord(position, error) from None
         given = len(overrides)
         overrides = [left for each in overrides if (left := each.with_rulings([each, *each.then]))]
         if overrides and not asked.dry_run:
             await self._write(overrides)
+            for caller, labels in callers:
+                await self._lift_bans(caller, labels)
             places = listing(dict.fromkeys(f"{each.domain}/{each.limit}" for each in overrides))
             audit.record(by, f"imported {len(overrides)} overrides for {places}")
         idle = sum(self._state(each) != "active" for each in overrides)

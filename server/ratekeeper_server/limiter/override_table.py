@@ -21,9 +21,9 @@ from ratekeeper_server.limiter.override_record import (
     override_id,
     read_override,
 )
-from ratekeeper_server.limiter.override_terms import Stack, overridden
+from ratekeeper_server.limiter.override_terms import Stack, Terms, overridden
 from ratekeeper_server.memo import PLANS, Memo
-from ratekeeper_server.model import Limit, join
+from ratekeeper_server.model import UNITS_US, Limit, join
 from ratekeeper_server.notices import notice
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.keys import DIGEST_SIZE, digest_in
@@ -165,13 +165,15 @@ class OverrideTable(Follower[_Table]):
         return digest + bytes.fromhex(override_id(limit, subject, self._secret))
 
     def layers(self, limit: Limit, subject: bytes) -> set[bytes]:
-        """Return the endings of all the keys in which this bucket is counted now."""
+        """Return the endings of the keys in which this bucket is counted, or lately was."""
         entry = self._table.entries.get(bytes.fromhex(override_id(limit, subject, self._secret)))
         stack = entry.in_force() if entry else ()
+        # An override that has gone leaves no record, and its layer would resume with a like one.
+        usual = [((Terms(rate=f"1/{unit}"), inf),) for unit in UNITS_US]
         found = {b""}
-        for height in range(len(stack)):
+        for each in *usual, *(stack[height:] for height in range(len(stack))):
             with suppress(ValueError):
-                found.add(overridden(limit, stack[height:]).layer)
+                found.add(overridden(limit, each).layer)
         return found
 
     def _publish(self) -> None:
