@@ -135,13 +135,20 @@ def by_api(service, attributes):
     return ALLOWED if decision.allowed else decision.response.status
 
 
+def by_connect(service, attributes):
+    listed = [{"name": name, "value": value} for name, value in attributes.items()]
+    url = f"{service.http}/ratekeeper.v1.Limiter/Check"
+    decision = httpx.post(url, json={"domain": "test", "attributes": listed}).json()
+    return ALLOWED if decision["allowed"] else decision["response"]["status"]
+
+
 def by_command(service, attributes):
     found = result(service, "check test", *words_of(attributes))
     return ALLOWED if found["allowed"] else DENIED if found["reason"] == "denied" else REFUSED
 
 
 @pytest.mark.parametrize(
-    "by", [by_envoy, by_json, by_check, by_auth_request, by_spoe, by_api, by_command]
+    "by", [by_envoy, by_json, by_check, by_auth_request, by_spoe, by_api, by_connect, by_command]
 )
 def test_the_service_gives_the_verdicts_and_counts_them(service, by):
     before = [metric(service, name) for name in ("denied_total", "too_large_total")]

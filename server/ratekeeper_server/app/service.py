@@ -28,6 +28,7 @@ from ratekeeper_server.control.overrides import Overrides
 from ratekeeper_server.control.usage import Usages
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.frontends import admin, api, envoy, envoy_json, envoy_schema, probes, spoe
+from ratekeeper_server.frontends.connect import Connect
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.frontends.forward_auth import ForwardAuth
 from ratekeeper_server.limiter import Limiter
@@ -121,6 +122,7 @@ class _Service:
         metrics = Metrics(self._summed, rules, self.store, lambda: not engine.is_down, more)
         routes = ForwardAuth(limiter).routes | probes.routes(self.health, metrics.scrape)
         routes["json"] = partial(envoy_json.should_rate_limit, for_envoy)
+        routes[api.SERVICE] = Connect(api.ApiService(limiter))
         return {
             "gRPC": GrpcServer(methods, engine, token, age),
             "HTTP": HttpServer(routes, token, probes.PUBLIC, age),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Final, TypeVar
+from typing import Any, Final, Protocol, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
@@ -22,7 +22,7 @@ from ratekeeper_server.limiter import (
 )
 from ratekeeper_server.limiter.costs import exact_costs
 from ratekeeper_server.model import MAX_COST, MAX_ENTRIES, SECOND_US, Costs, Limit
-from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Call, Method, Status
+from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
 from ratekeeper_server.rules.inline import inline_limit
 from ratekeeper_server.rules.matching.matcher import TooLarge
 from ratekeeper_server.text import printable
@@ -35,6 +35,16 @@ _CHECKER: Final = replace(_HOLDER, name="a check without `hold`", can_release=Fa
 _AT_MOST: Final = slice(MAX_ENTRIES + 1)
 
 M = TypeVar("M", bound=Message)
+
+
+class Call(Protocol):
+    """One call of the API, by gRPC or by Connect."""
+
+    timeout: float
+
+    def reply(self, message: bytes) -> bool: ...
+    def fail(self, status: Status, message: str) -> None: ...
+    def if_unheard(self, undo: Callable[[], object]) -> None: ...
 
 
 class _Mistake(Exception):

@@ -49,6 +49,7 @@ Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 class Status(IntEnum):
     UNKNOWN = 2
     INVALID_ARGUMENT = 3
+    DEADLINE_EXCEEDED = 4
     NOT_FOUND = 5
     RESOURCE_EXHAUSTED = 8
     UNIMPLEMENTED = 12

@@ -6,10 +6,11 @@ import logging
 import re
 import socket
 import ssl
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Final
 
 import httptools
@@ -88,6 +89,13 @@ class OneWay:
     def __call__(self, request: Request) -> None:
         self.act(request.rest)
         request.respond(204)
+
+
+class WithOwnErrors(ABC):
+    """A route whose protocol has its own form for telling a caller that the token is wrong."""
+
+    @abstractmethod
+    def unauthenticated(self, request: Request, message: str, headers: Headers) -> None: ...
 
 
 _running: Final[set[asyncio.Task[None]]] = set()  # the loop keeps only weak references
@@ -205,7 +213,7 @@ class _Connection(Connection):
         if server.token and first not in server.public:
             position = find_token(server.token, self._headers)
             if position is None:
-                return _no_token
+                return partial(_no_token, server.routes.get(first))
             del self._headers[position]  # so that it never becomes an attribute
         self.has_called = True
         return server.routes.get(first, _not_found)
@@ -255,9 +263,12 @@ class _Connection(Connection):
             self.transport.close()
 
 
-def _no_token(request: Request) -> None:
-    challenge = [("WWW-Authenticate", "Bearer")]
-    request.respond_with_text(401, "the token is missing or wrong\n", challenge)
+def _no_token(route: Handler | None, request: Request) -> None:
+    message, challenge = "the token is missing or wrong", [("WWW-Authenticate", "Bearer")]
+    if isinstance(route, WithOwnErrors):
+        route.unauthenticated(request, message, challenge)
+    else:
+        request.respond_with_text(401, f"{message}\n", challenge)
 
 
 def _not_a_path(request: Request) -> None:
