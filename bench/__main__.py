@@ -14,6 +14,7 @@ from bench import (
     cluster,
     commands,
     gateways,
+    interfaces,
     large_rules,
     memory,
     middleware,
@@ -28,7 +29,7 @@ from bench.rig import Rig
 from harness.servers import local_redis
 
 PARTS = (
-    *("realistic", "versus", "algorithms", "large-rules", "client", "gateways"),
+    *("realistic", "interfaces", "versus", "algorithms", "large-rules", "client", "gateways"),
     *("shapes", "behind-envoy", "middleware", "commands", "accounts"),
     *("cluster", "overload", "memory", "tags"),
     "replay",
@@ -64,6 +65,7 @@ def main(
         print(f"Python {platform.python_version()}, {redis}, {platform.machine()}")
         runs = {
             "realistic": lambda: realistic.run(rig, peer, earlier, calls, rounds),
+            "interfaces": lambda: interfaces.run(rig, earlier, calls, rounds),
             "versus": lambda: versus.run(rig, peer, limitador, calls, rounds, plot),
             "algorithms": lambda: algorithms.run(rig, calls, rounds),
             "large-rules": lambda: large_rules.run(rig, calls, rounds),

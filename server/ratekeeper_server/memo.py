@@ -38,9 +38,10 @@ class Budget:
         self.memos, self.left = [], self.size
 
 
-# There are two budgets, so that end users' values cannot crowd out what is costly to work out.
+# The budgets are apart, so that end users' values cannot crowd out what is costly to work out.
 # A larger one for callers is slower: a hit outside the processor's cache costs as much as a miss.
 CALLERS: Final = Budget(4 << 20)
+NAMES: Final = Budget(1 << 20, turnover=1)
 PLANS: Final = Budget(16 << 20)
 
 
@@ -68,4 +69,5 @@ class Memo(dict[K, V]):
 def forget_all() -> None:
     """Free every memo, as after a reload, when most of them belong to the old rules."""
     CALLERS.clear()
+    NAMES.clear()
     PLANS.clear()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Final
 
-from ratekeeper_server.memo import CALLERS, Memo
+from ratekeeper_server.memo import NAMES, Memo
 from ratekeeper_server.rules.values.attributes import Pair
 
 _FORWARDED_FOR: Final = b"header:x-forwarded-for"
@@ -15,7 +15,7 @@ class AttributeNames(Memo[bytes, bytes]):
     __slots__ = ("_special",)
 
     def __init__(self, special: Mapping[bytes, bytes]) -> None:
-        super().__init__(CALLERS)
+        super().__init__(NAMES)
         self._special = special
 
     def __missing__(self, header: bytes) -> bytes:

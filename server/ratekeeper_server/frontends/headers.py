@@ -22,18 +22,15 @@ def headers_for(verdict: Verdict) -> Headers:
     retry_after = None
     if not verdict.allowed:
         # A slot is mostly released long before its lease runs out.
-        retry_after = (
-            1 if verdict.reason is Reason.CONCURRENCY else -(-verdict.retry_us // SECOND_US)
-        )
-    headers = _headers(limit, *_left_and_refill(limit, verdict.outcome), retry_after)
+        is_slot = verdict.reason is Reason.CONCURRENCY
+        retry_after = 1 if is_slot else -(-verdict.retry_us // SECOND_US)
+    headers = _headers_of(limit, verdict.outcome, retry_after)
     if limit.headers == "none":
         headers = headers[2:]
     elif limit.headers == "all":
-        others = [
-            _headers(each, *_left_and_refill(each, own), None) for each, own in others_of(verdict)
-        ]
-        headers = with_others(headers, others)
-    return tuple(with_own(headers, verdict.response.headers))
+        headers = with_others(headers, [_headers_of(*each) for each in others_of(verdict)])
+    own = verdict.response.headers
+    return tuple(with_own(headers, own)) if own else headers
 
 
 def others_of(verdict: Verdict) -> list[tuple[Limit, Outcome]]:
@@ -46,10 +43,11 @@ def others_of(verdict: Verdict) -> list[tuple[Limit, Outcome]]:
     return [each for name, each in found.items() if name != own][:_MAX_OTHERS]
 
 
-def _left_and_refill(limit: Limit, outcome: Outcome) -> tuple[int, int]:
+def _headers_of(limit: Limit, outcome: Outcome, retry_after: int | None = None) -> Headers:
     """Headers have whole numbers, and at that grain most of them have been made before."""
     _, left, refill_us, reset_us, _ = outcome
-    return left // limit.unit, -(-(refill_us or reset_us) // SECOND_US)
+    left = left // limit.unit if limit.decimals else left
+    return _headers(limit, left, -(-(refill_us or reset_us) // SECOND_US), retry_after)
 
 
 @lru_cache(maxsize=4096)

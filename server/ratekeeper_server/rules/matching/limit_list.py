@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Final, TypeAlias
 
 from ratekeeper_server.charges import TAKE, Charge, Charges, by_column
-from ratekeeper_server.memo import CALLERS, PLANS, Memo
+from ratekeeper_server.memo import CALLERS, NAMES, PLANS, Memo
 from ratekeeper_server.model import LENGTHS, join
 from ratekeeper_server.rules.files.limit_spec import LimitFile
 from ratekeeper_server.rules.matching.account_rules import AccountRules
@@ -54,6 +54,19 @@ _Stated: TypeAlias = tuple[set[bytes], tuple[int, int]]
 
 _PATH: Final = b"path"
 _STORED: Final = Sign.STORED  # Reading an enum's member is slow.
+
+
+class _ReadNames(Memo[bytes, bool]):
+    """Says whether a reader reads the attribute of each name."""
+
+    __slots__ = ("_reader",)
+
+    def __init__(self, reader: AttributeReader) -> None:
+        super().__init__(NAMES)
+        self._reader = reader
+
+    def __missing__(self, name: bytes) -> bool:
+        return self.keep(name, self._reader.reads(name), 150 + len(name))
 
 
 class LimitList:
@@ -106,6 +119,7 @@ class LimitList:
             self.accounts = AccountRules(by, join(spec.domain.encode(), by), days, self._reader)
         self._tests = defaultdict(list, self._selector.tests)
         self._readings = Memo[Hashable, _Reading](CALLERS)
+        self._is_read = _ReadNames(self._reader)
         self._selections = Memo[Shape, Selection](PLANS)
 
     def match(
@@ -120,6 +134,8 @@ class LimitList:
         facts: list[bytes | Fact] = []
         buckets = [*FIRST_BUCKETS]
         readings, has_terms = self._readings, False
+        if not decode:  # A gateway passes on many headers that no rule reads.
+            parts = self._among_read(parts)
         for part in parts:
             if reading := readings.get(part):
                 facts += reading[0]
@@ -157,12 +173,16 @@ class LimitList:
                 if not bucket and name != _PATH:
                     facts.append(Sign.EMPTY)
                 buckets.append(LENGTHS[len(bucket)] + bucket)  # This is `join`, but faster.
-        # Paths seldom repeat, nor do the headers that no rule reads, such as a request's id.
+        # Paths seldom repeat, nor do the values that no rule reads, such as a request's id.
         if name and key != _PATH and not terms and not CALLERS.is_spent():
             reading = tuple(facts[first_fact:]), tuple(buckets[first_bucket:])
             size = 200 + 50 * len(reading[0]) + sum(map(len, reading[1])) + size_of(part)
             self._readings.keep(part, reading, size)
         return terms
+
+    def _among_read(self, pairs: Sequence[Any]) -> list[Pair]:
+        is_read = self._is_read
+        return [pair for pair in pairs if is_read[pair[0]]]
 
     def _add_account(
         self,

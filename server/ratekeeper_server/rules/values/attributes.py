@@ -135,6 +135,9 @@ class AttributeReader:
         believe_stated_client(found)
         return found
 
+    def reads(self, name: bytes) -> bool:
+        return name in self._names or name.lower() in self._special
+
     def values(self, name: bytes, text: bytes) -> list[Value]:
         """Read one pair. It may hold several values, as a path with a query does, or none."""
         if read := self._special.get(name):
