@@ -11,6 +11,8 @@ if TYPE_CHECKING:  # slow to import, and `--help` does not need it
 
 
 class Address(NamedTuple):
+    """A host and a port to listen on."""
+
     host: str
     port: int
 
@@ -56,6 +58,8 @@ def parse_token(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # it has secrets
 class Settings:
+    """Everything that `serve` has been told."""
+
     rules: "Sources"
     redis: str
     redis_timeout: float

@@ -8,7 +8,7 @@ from ratekeeper_server.settings import Address
 
 
 class CannotListen(Exception):
-    pass
+    """A port could not be opened."""
 
 
 def listen(stack: ExitStack, name: str, address: Address, workers: int) -> list[socket.socket]:

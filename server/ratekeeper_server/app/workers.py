@@ -20,7 +20,7 @@ _SIGNALS: Final = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 
 
 class WorkerFailed(Exception):
-    pass
+    """A worker ended before the service was ready."""
 
 
 def supervise(

@@ -18,6 +18,8 @@ USUAL_EXITS: Final = f"Exits with 0, or with {EXIT_CODES}."
 
 
 class Mistake(click.ClickException):
+    """The server found a mistake in the command."""
+
     exit_code = 2
     position: int | None = None  # among the records of an import
 
@@ -27,11 +29,15 @@ class TooMuch(Mistake):
 
 
 class NoAnswer(click.ClickException):
+    """The server or Redis gave no answer."""
+
     exit_code = 3
 
 
 @dataclass
 class Remote:
+    """Calls a running instance's admin port."""
+
     address: str
     token: str
 

@@ -34,10 +34,14 @@ class AccountChange(GivenAccount):
 
 
 class AccountPage(Page):
+    """Asks for the next page of accounts."""
+
     domain: str | None = None
 
 
 class AccountRemoval(BaseModel):
+    """Names the accounts to remove."""
+
     model_config = ConfigDict(extra="forbid")
 
     ids: Annotated[list[AccountId], Field(max_length=PAGE)] = []

@@ -14,7 +14,7 @@ from ratekeeper_server.text import listing, quoted, suggest
 
 
 class NotFound(ValueError):
-    pass
+    """The rules have no such domain, limit or bucket."""
 
 
 def _as_pairs(given: object) -> object:
@@ -28,6 +28,8 @@ Attributes = Annotated[list[tuple[str, str]], BeforeValidator(_as_pairs)]
 
 
 class Caller(BaseModel):
+    """Names a caller by its attributes, in all of a domain's limits or in one."""
+
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
     domain: str

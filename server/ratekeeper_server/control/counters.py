@@ -23,10 +23,14 @@ _OPERATOR: Final = Abilities(can_release=False, can_report=False, can_wait=True)
 
 
 class Check(Caller):
+    """Asks for one request to be decided, and counted."""
+
     cost: int = 1
 
 
 class Reset(Caller):
+    """Asks for a caller's counts, or a whole limit's, to be cleared."""
+
     everyone: bool = False
 
 

@@ -23,6 +23,8 @@ _POLICY_FIX: Final = "CONFIG SET maxmemory-policy volatile-lru, and the same in 
 
 
 class Finding(NamedTuple):
+    """One thing that the doctor has checked, with its fix if it is wrong."""
+
     check: str
     level: str  # ok, warning or problem
     finding: str

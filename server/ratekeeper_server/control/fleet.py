@@ -21,6 +21,8 @@ _FAILURES: Final = "unavailable", "degraded"
 
 
 class Fleet:
+    """Publishes this worker's reports, and keeps the recent ones of all instances."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         # Channels know nothing of databases.

@@ -32,10 +32,14 @@ from ratekeeper_server.text import listing
 
 
 class NewOverride(Caller, Ruling):
+    """Asks for a caller to get other terms."""
+
     duration: str | None = None
 
 
 class Removal(BaseModel):
+    """Names the overrides to remove, by id or by caller."""
+
     model_config = ConfigDict(extra="forbid")
 
     ids: Annotated[list[OverrideId], Field(max_length=PAGE)] = []

@@ -40,6 +40,8 @@ _HISTOGRAMS: Final = {
 
 @dataclass
 class Snapshot:
+    """The totals and the rules at the moment of one scrape."""
+
     totals: Counter[Key]
     rules: LiveRules
 
@@ -67,6 +69,8 @@ class _Families(Collector):
 
 @dataclass
 class Metrics:
+    """Renders the page that Prometheus scrapes."""
+
     summed: Callable[[], Counter[Key]]
     rules: LiveRules
     store: Store

@@ -10,6 +10,8 @@ LINES_PER_SECOND: Final = 0.2
 
 
 class RefusalLog:
+    """Logs the most refused callers of each second."""
+
     def __init__(self, level: str) -> None:
         self._level = logging.getLevelNamesMapping().get(level.upper())
         self._allowance = float(BURST)

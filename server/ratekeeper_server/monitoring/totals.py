@@ -25,6 +25,8 @@ def new_slots(workers: int) -> list[mmap.mmap]:
 
 
 class Totals:
+    """Keeps one worker's totals, and adds up those of all."""
+
     def __init__(self, slots: list[mmap.mmap], worker: int) -> None:
         self._slots, self._worker = slots, worker
         self._last_read: list[Sums] = [{} for _ in slots]

@@ -42,6 +42,8 @@ class _Plan(NamedTuple):
 
 
 class JsonLines:
+    """Reads a log that has one JSON object on each line."""
+
     def __init__(self, wanted: Collection[bytes], time_field: str | None) -> None:
         self._wanted = [name.decode(errors="replace") for name in wanted]
         self._time_field = time_field

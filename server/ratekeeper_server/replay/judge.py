@@ -74,6 +74,8 @@ def throwaway_redis() -> Iterator[Redis]:
 
 
 class Judge:
+    """Sends a journal's rows through the script, each at its own time."""
+
     def __init__(self, redis: Redis, steps: list[Step], max_delay_us: float, max_bytes: int):
         self._redis, self._steps = redis, steps
         self._max_delay_us, self._max_bytes = max_delay_us, max_bytes

@@ -21,6 +21,8 @@ _GZIP: Final = b"\x1f"
 
 @dataclass
 class Skipped:
+    """The lines that could not be read for one reason."""
+
     reason: str
     lines: int
     first: str  # file:line

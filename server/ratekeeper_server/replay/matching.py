@@ -26,6 +26,8 @@ _USUAL_KEYS: Final = {b"authority": b"host", b"user_agent": b"header:user-agent"
 
 
 class ListMatcher:
+    """Turns a log's fields into charges, for a rule file with `limits`."""
+
     def __init__(
         self, domain: LimitList, renames: Mapping[bytes, bytes], accounts: Accounts
     ) -> None:

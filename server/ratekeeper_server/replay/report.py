@@ -7,6 +7,8 @@ from ratekeeper_server.replay.log import Skipped
 
 @dataclass
 class Caller:
+    """One caller's refusals in one limit."""
+
     caller: str
     refused: int
     first_refused: str
@@ -15,6 +17,8 @@ class Caller:
 
 @dataclass
 class LimitReport:
+    """What one limit did in a replay."""
+
     name: str
     settings: dict[str, object]
     shadow: bool
@@ -37,6 +41,8 @@ class LimitReport:
 
 @dataclass
 class Timeline:
+    """Requests and refusals in equal steps of time, for a plot."""
+
     name: str | None  # None for all requests
     start_s: int
     step_s: int
@@ -46,6 +52,8 @@ class Timeline:
 
 @dataclass
 class Report:
+    """What a replay found."""
+
     domain: str
     requests: int = 0
     allowed: int = 0

@@ -34,6 +34,8 @@ _CHUNK: Final = 500  # lines
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
+    """What the `replay` command was told."""
+
     logs: Sequence[str]
     renames: Sequence[tuple[bytes, bytes]]  # (attribute, the log's field)
     descriptors: Sequence[str]

@@ -7,6 +7,8 @@ from ratekeeper_server.rules.wording.description import settings_text
 
 
 class Table(NamedTuple):
+    """A part of the report, which the terminal and the page both show."""
+
     header: list[str]
     rows: list[list[object]]
 

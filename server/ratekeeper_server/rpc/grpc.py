@@ -47,6 +47,8 @@ Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
 
 
 class Status(IntEnum):
+    """The gRPC status codes that the service sends."""
+
     UNKNOWN = 2
     INVALID_ARGUMENT = 3
     DEADLINE_EXCEEDED = 4
@@ -72,6 +74,8 @@ def _refuse_too_large(call: "Call") -> None:
 
 @dataclass(frozen=True, slots=True)
 class Method:
+    """The handlers of one gRPC method."""
+
     on_message: Callable[["Call", bytes], object]
     streams_requests: bool = False  # if so, the call ends when the caller has no more to send
     on_too_large: Callable[["Call"], object] = _refuse_too_large
@@ -396,6 +400,8 @@ class _Connection(Connection):
 
 
 class GrpcServer(Listener[_Connection]):
+    """Serves some gRPC methods on one port."""
+
     def __init__(
         self,
         methods: Mapping[str, Method],

@@ -9,6 +9,8 @@ from ratekeeper_server.rpc.grpc import Call, Method, Status
 
 
 class Health:
+    """Answers and streams the service's state of health."""
+
     def __init__(self, services: Collection[str]) -> None:
         self.serving = False
         self._services = {"", *services}

@@ -36,6 +36,8 @@ def _status_line(status: int) -> str:
 
 
 class Request:
+    """One HTTP request, which its handler answers with `respond`."""
+
     __slots__ = ("_connection", "body", "headers", "is_too_large", "keep_alive", "method", "rest")
 
     _connection: "_Connection"
@@ -294,6 +296,8 @@ class _SyslogReader(asyncio.DatagramProtocol):
 
 
 class HttpServer(Listener[_Connection]):
+    """Serves some HTTP routes on one port."""
+
     def __init__(
         self,
         routes: Mapping[str, Handler],

@@ -33,6 +33,8 @@ def widen_datagram_buffer(bound: socket.socket) -> None:
 
 
 class Connection(asyncio.Protocol):
+    """One caller's connection, whatever its protocol."""
+
     transport: asyncio.Transport
 
     def __init__(self, listener: "Listener[Any]") -> None:
@@ -123,6 +125,8 @@ C = TypeVar("C", bound=Connection)
 
 
 class Listener(Generic[C]):
+    """Accepts connections on one port, and bounds their number and memory."""
+
     def __init__(self, new_connection: Callable[[], C], max_age: float = 0) -> None:
         self.connections: OrderedDict[C, None] = OrderedDict()  # next to be evicted first
         # The connections that may not have called yet, oldest first, and when each was made.

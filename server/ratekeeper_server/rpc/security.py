@@ -17,7 +17,7 @@ _TOKEN_HEADERS: Final = {b"authorization": b"bearer ", b"ratekeeper-token": b""}
 
 
 class BadCertificate(Exception):
-    pass
+    """The TLS files cannot be used."""
 
 
 class Certificates:

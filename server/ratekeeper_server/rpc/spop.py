@@ -226,6 +226,8 @@ class _Connection(Connection):
 
 
 class SpopServer(Listener[_Connection]):
+    """Serves HAProxy's messages on one port."""
+
     def __init__(self, handle: Callable[[Notice | LogLine], object]) -> None:
         super().__init__(lambda: _Connection(self))
         self.handle = handle

@@ -10,6 +10,8 @@ _MAX_SHOWN: Final = 20
 
 @dataclass(frozen=True, order=True)
 class Problem:
+    """Something that is wrong or doubtful at one line of a file."""
+
     file: str
     line: int  # 0 for the file as a whole
     message: str
@@ -20,6 +22,8 @@ class Problem:
 
 
 class RulesError(Exception):
+    """The rules cannot be used, because of these problems."""
+
     def __init__(self, *problems: Problem) -> None:
         self.problems = sorted(set(problems))
         lines = [str(problem) for problem in self.problems[:_MAX_SHOWN]]

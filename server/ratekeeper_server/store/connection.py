@@ -32,6 +32,8 @@ class IsCluster(StoreUnfit):
 
 
 class Store:
+    """Opens connections to Redis, and sends it the commands that are no decisions."""
+
     def __init__(self, url: str, script: Script, timeout: float) -> None:
         self.script = script
         self.timeout = timeout

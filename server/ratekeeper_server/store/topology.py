@@ -34,6 +34,8 @@ _FORMS: Final = (
 
 
 class Topology:
+    """Knows from the URL which Redis servers there are, and which owns each tag."""
+
     def __init__(self, url: str) -> None:
         """Raises ValueError, whose message never repeats the URL: it may hold a password."""
         try:

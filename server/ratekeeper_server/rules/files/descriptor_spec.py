@@ -34,10 +34,14 @@ class _PeerSpec(Spec):
 
 
 class Replaced(_PeerSpec):
+    """Names a limit that this one takes the place of."""
+
     name: Text = Field(min_length=1)
 
 
 class RateLimit(_PeerSpec, LimitSettings):
+    """The limit of one node."""
+
     unit: Annotated[str, one_of(UNITS_US)] | None = None
     requests_per_unit: Annotated[int, from_text(_uint32), WHOLE] | None = None
     unit_multiplier: Count | None = None
@@ -94,6 +98,8 @@ class RateLimit(_PeerSpec, LimitSettings):
 
 
 class Descriptor(_PeerSpec):
+    """One node of the tree, which matches one entry of a descriptor."""
+
     key: Text = Field(min_length=1)
     value: Text = ""
     rate_limit: RateLimit | None = None
@@ -117,5 +123,7 @@ class Descriptor(_PeerSpec):
 
 
 class DescriptorFile(_PeerSpec):
+    """One domain's rules, in envoyproxy/ratelimit's form."""
+
     domain: Text = Field(min_length=1)
     descriptors: list[Descriptor] = Field(default_factory=list)

@@ -70,6 +70,8 @@ _BanLengths = Annotated[
 
 
 class Reserve(Spec):
+    """A share of a limit that only some requests may use."""
+
     share: Annotated[Fraction, from_text(share)]
     """Such as 20%."""
     when: WhenText

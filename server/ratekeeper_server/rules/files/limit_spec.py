@@ -234,6 +234,8 @@ class Accounts(Spec):
 
 
 class LimitFile(Spec):
+    """One domain's rules, as a list of limits."""
+
     model_config = ConfigDict(title="Ratekeeper rules")
 
     domain: Text = Field(min_length=1)

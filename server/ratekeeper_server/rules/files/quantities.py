@@ -37,6 +37,8 @@ _SPAN: Final = re.compile(r"([0-9.,]*)\s*([A-Za-z]+)\s*")
 
 @dataclass(frozen=True)
 class Rate:
+    """A count for each period, as a rule file states it."""
+
     count: Fraction
     period_us: int
     months: int = 0  # if the period was written in months or years

@@ -24,6 +24,8 @@ _MAX_HEADER_BYTES: Final = 2000  # gateways have small buffers for a limiter's h
 
 
 class ResponseSpec(Spec):
+    """What a refused request gets."""
+
     status: Count | None = None
     """From 300 to 599. The default is 429; 302 with `redirect`; 503 for a limit with `reserve`."""
     headers: dict[str, Text] = Field(default_factory=dict)

@@ -26,12 +26,16 @@ class Plain(str):
 
 
 class Map(dict[str, Any]):
+    """A YAML mapping that knows the line of each key."""
+
     __slots__ = ("line", "lines")
     line: int
     lines: dict[str, int]
 
 
 class Items(list[Any]):
+    """A YAML list that knows the line of each item."""
+
     __slots__ = ("line", "lines")
     line: int
     lines: list[int]

@@ -31,6 +31,8 @@ Descriptor: TypeAlias = list[tuple[bytes, bytes]]
 
 @dataclass
 class Met:
+    """A limit that the request meets, and its bucket there."""
+
     limit: str
     settings: dict[str, object]
     bucket: str
@@ -38,6 +40,8 @@ class Met:
 
 @dataclass
 class Missed:
+    """A limit that the request does not meet, and why."""
+
     limit: str
     reasons: list[str]
 
@@ -54,6 +58,8 @@ class Walk:
 
 @dataclass
 class Explanation:
+    """All that `explain` says of one request."""
+
     verdict: Literal["limited", "no_limit", "exempt", "denied", "too_large"] = "no_limit"
     matched: list[Met] = field(default_factory=list)
     not_matched: list[Missed] = field(default_factory=list)  # the nearest first
