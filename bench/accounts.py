@@ -121,6 +121,16 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
             rig.redis.unlink(*_counters(rig))
             with _changing(writer.service):
                 waits = [_arrival_seconds(writer.service, loaded.service, n) for n in range(20)]
+            # Emptying the feed makes every worker read all the accounts again.
+            rig.redis.xtrim("rk1{18}:account-changes", 0, approximate=False)
+            seconds = _arrival_seconds(writer.service, loaded.service, 0)
+            grown = resident_mb(loaded) - resident_mb(plain)
+            rows.append(
+                [
+                    "a change that needs a full read, and the growth then",
+                    f"{seconds:.1f} s, {grown:.0f} MB",
+                ]
+            )
     rig.keep_data = False
     arrival = f"{statistics.median(waits):.2f} / {max(waits):.2f} s"
     rows.append(["a change's way to another instance, median / worst", arrival])

@@ -37,10 +37,10 @@ paths:
             application/json:
               schema:
                 type: object
-                required: [account, unread]
+                required: [account, warnings]
                 properties:
                   account: {$ref: "#/components/schemas/ListedAccount"}
-                  unread: {$ref: "#/components/schemas/Unread"}
+                  warnings: {$ref: "#/components/schemas/Warnings"}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
 
@@ -64,11 +64,11 @@ paths:
             application/json:
               schema:
                 type: object
-                required: [imported, without_effect, unread, ids]
+                required: [imported, without_effect, warnings, ids]
                 properties:
                   imported: {type: integer}
                   without_effect: {type: integer, description: Exported records that do not fit these rules or this secret.}
-                  unread: {$ref: "#/components/schemas/Unread"}
+                  warnings: {$ref: "#/components/schemas/Warnings"}
                   ids: {$ref: "#/components/schemas/Ids", description: Each record's id in turn.}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
@@ -477,7 +477,7 @@ components:
     Ids: {type: array, maxItems: 500, items: {type: string, pattern: "^[0-9a-f]{32}$"}}
     MaskedName: {type: string, examples: ["header:x-api-key=#9f2c41d0"]}
     State: {type: string, description: "It is `active`, or else says why the record has no effect."}
-    Unread: {type: array, items: {type: string}, description: The attributes that no rule reads. One may be misspelt.}
+    Warnings: {type: array, items: {type: string}, description: Names and values that may be misspelt. They are stored all the same.}
     OverrideKind: {enum: [rate, exempt, block, null]}
     Import:
       type: object

@@ -47,6 +47,7 @@ def test_the_docs_files_are_read(service, language):
         (ROWS.encode("cp1252"), "line 2: the file is not UTF-8"),
         ("k1,acme,pro\n", f"whose header has a column `{KEY}`"),
         (ROWS + "k3,Acme, Inc,pro\n", "line 4 has 4 cells"),
+        (ROWS + "k3\0,acme,pro", "line 4: the caller's header:x-api-key has a line break or"),
         (ROWS + "k3,ac", "line 4 has 2 cells"),
         (ROWS + 'k3,"acme,pro\nk4,acme,pro\n', "line 4 is not CSV"),
         (ROWS + "1.23457E+15,acme,pro\n", "line 4: a spreadsheet has rounded"),
@@ -83,5 +84,4 @@ def test_replay_reads_accounts(write):
     words = f"replay {rules} --log {write(chr(10).join(lines), 'log')} --map {KEY}=key"
 
     assert result(None, words)["refused"] == 8
-    sheet = write(ROWS.replace("pro", "free"), "accounts.csv")
-    assert result(None, words, "--accounts", sheet)["refused"] == 6
+    assert result(None, words, "--accounts", write(ROWS, "accounts.csv"))["refused"] == 3

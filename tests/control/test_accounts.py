@@ -61,6 +61,14 @@ def test_the_key_is_kept_nowhere_and_changes_are_logged(service, db):
         assert f"{verb} the account {caller} in saas: org=acme paln=pro" in service.log
 
 
+def test_a_value_that_nearly_matches_gets_a_warning(service):
+    text = f"{KEY},plan,billing_day\nk1,Pro,17.0\nk2,pro,\nk3,free,\n"
+    warnings = result(service, "account import -", input=text)["warnings"]
+
+    assert warnings == ["`plan=Pro` does not match the rules' `plan=pro`"]
+    assert listed(service)[0]["attributes"] == {"billing_day": "17", "plan": "Pro"}
+
+
 def test_a_key_stands_for_its_organisation_in_overrides_and_resets(service):
     for key in "k1", "k2":
         set_account(service, key, org="acme")

@@ -1,7 +1,8 @@
 """`ratekeeper account`."""
 
+import gc
 import json
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Final
 
 import click
 
@@ -16,7 +17,9 @@ from ratekeeper_server.commands.remote import (
     asks_server,
     attributes_of,
 )
-from ratekeeper_server.text import listing, printable, quoted
+from ratekeeper_server.text import printable, quoted
+
+_CALLS_AT_ONCE: Final = 2
 
 
 @click.group()
@@ -45,7 +48,8 @@ def set_account(
     if as_json:
         return print_json(answer)
     _print([answer["account"]])
-    _warn_of_unread(answer["unread"])
+    for each in answer["warnings"]:
+        print_warning(each)
 
 
 @account.command("list", epilog=USUAL_EXITS)
@@ -128,30 +132,27 @@ def import_accounts(
     keys, named = remote.call("rules")["accounts"], domain[0] if domain else None
     if not keys:
         raise Mistake('no rule file has accounts; add `accounts: {by: "header:X-Api-Key"}` to one')
+    gc.disable()  # Records have no cycles, and looking for some would only take time.
     lines = read_accounts(file, keys, named)
     for number, record in lines if named else []:
         if record["domain"] != named:
             other = quoted(record["domain"])
             raise Mistake(printable(f"line {number}: its `domain` is {other}, not {quoted(named)}"))
-    answers = list(send(remote, "account_import", lines, dry_run=True))
+    answers = send(remote, "account_import", lines, dry_run=True, at_once=_CALLS_AT_ONCE)
     ids = [each for answer in answers for each in answer["ids"]]
     refuse_repeats(lines, ids)
     if not dry_run:
-        answers = list(send(remote, "account_import", lines, dry_run=False))
+        answers = send(remote, "account_import", lines, dry_run=False, at_once=_CALLS_AT_ONCE)
     count, idle = len(set(ids)), sum(answer["without_effect"] for answer in answers)
-    unread = sorted({name for answer in answers for name in answer["unread"]})
+    warnings = sorted({each for answer in answers for each in answer["warnings"]})
     if as_json:
-        print_json({"imported": count, "without_effect": idle, "unread": unread})
+        print_json({"imported": count, "without_effect": idle, "warnings": warnings})
     else:
         print_line(f"{'Would import' if dry_run else 'Imported'} {count:,}.")
-        _warn_of_unread(unread)
+        for each in warnings:
+            print_warning(each)
     if idle:
         print_warning(f"{idle:,} have no effect here; `account list` says why")
-
-
-def _warn_of_unread(names: list[str]) -> None:
-    if names:
-        print_warning(f"no rule reads {listing(list(map(quoted, names)))}; it is kept as a label")
 
 
 def _all(remote: Remote, domain: str | None) -> list[dict[str, Any]]:

@@ -129,7 +129,7 @@ def import_overrides(remote: Remote, as_json: bool, file: BinaryIO) -> None:
     if not lines:
         print_warning("the file has no overrides")
     for dry_run in True, False:
-        answers = list(send(remote, "override_import", lines, dry_run))
+        answers = send(remote, "override_import", lines, dry_run)
     counts = "imported", "without_effect", "ended"
     totals = {key: sum(answer[key] for answer in answers) for key in counts}
     if as_json:

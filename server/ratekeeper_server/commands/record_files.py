@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
 from typing import Any, BinaryIO, Final, TypeAlias
 
 from ratekeeper_server.commands.remote import Mistake, NoAnswer, Remote, TooMuch
@@ -42,23 +44,36 @@ def json_lines(text: str) -> Iterator[Line]:
         yield number, {key: value for key, value in record.items() if value is not None}
 
 
-def send(remote: Remote, operation: str, lines: Sequence[Line], dry_run: bool) -> Iterator[Any]:
-    """Import the lines, or only have them checked. This gives the answer to each call."""
-    at, size = 0, _CHUNK
-    while chunk := lines[at : at + size]:
-        try:
-            answer = remote.call(operation, records=[each for _, each in chunk], dry_run=dry_run)
-        except Mistake as error:
-            if isinstance(error, TooMuch) and len(chunk) > 1:
-                size = len(chunk) // 4 or 1
-                continue
-            where = "" if error.position is None else f"line {chunk[error.position][0]}: "
-            raise Mistake(where + error.message + _so_far(at, dry_run)) from None
-        except NoAnswer as error:
-            raise NoAnswer(error.message + _so_far(at, dry_run)) from None
-        at += len(chunk)
-        yield answer
+def send(
+    remote: Remote, operation: str, lines: Sequence[Line], dry_run: bool, at_once: int = 1
+) -> list[Any]:
+    """Import the lines, or only have them checked, and return the answer to each call.
+
+    If their order does not matter, several calls `at_once` keep both the server and Redis busy.
+    """
+    from concurrent.futures import ThreadPoolExecutor
+
+    chunks = [lines[at : at + _CHUNK] for at in range(0, len(lines), _CHUNK)]
+    try:
+        with ThreadPoolExecutor(at_once) as pool:
+            answers = pool.map(partial(_send_chunk, remote, operation, dry_run), chunks)
+            return list(chain.from_iterable(answers))
+    except (Mistake, NoAnswer) as error:
+        if dry_run:
+            raise
+        advice = "some lines may have been imported, so run the command again"
+        raise type(error)(f"{error.message} ({advice})") from None
 
 
-def _so_far(count: int, dry_run: bool) -> str:
-    return f" (the first {count:,} are imported; run it again)" if count and not dry_run else ""
+def _send_chunk(remote: Remote, operation: str, dry_run: bool, chunk: Sequence[Line]) -> list[Any]:
+    try:
+        return [remote.call(operation, records=[each for _, each in chunk], dry_run=dry_run)]
+    except TooMuch as error:
+        if not (half := len(chunk) // 2):
+            raise Mistake(f"line {chunk[0][0]}: {error.message}") from None
+    except Mistake as error:
+        if error.position is None:
+            raise
+        raise Mistake(f"line {chunk[error.position][0]}: {error.message}") from None
+    again = partial(_send_chunk, remote, operation, dry_run)
+    return again(chunk[:half]) + again(chunk[half:])

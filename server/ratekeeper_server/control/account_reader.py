@@ -1,7 +1,10 @@
 """Checks what an operator says of an account against its domain's rules."""
 
-from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, NamedTuple
+import re
+from collections.abc import Collection, Iterable, Mapping
+from itertools import chain
+from typing import Annotated, Any, Final, NamedTuple
+from unicodedata import normalize
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -9,12 +12,14 @@ from ratekeeper_server.control.callers import Attributes, NotFound, raw_pair
 from ratekeeper_server.limiter.account_record import Account, AccountIds
 from ratekeeper_server.model import Algorithm, Limit, join
 from ratekeeper_server.rules.loader import Rules
-from ratekeeper_server.rules.matching.account_rules import AccountRules
+from ratekeeper_server.rules.matching.account_rules import MAX_BYTES, AccountRules
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.values.attributes import Pair
 from ratekeeper_server.rules.values.loose_names import folded, is_key_name
 from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.text import quoted, text_of
+
+_CONTROL: Final = re.compile(rb"[\x00-\x1f\x7f]")
 
 
 class GivenAccount(BaseModel):
@@ -55,6 +60,7 @@ class AccountReader:
         self._read_names = {each.decode() for rule in domain.rules for each in rule.names}
         self._spellings = {folded(each): each for each in sorted(self._read_names)}
         self._names: dict[str, str] = {}
+        self._sound: set[tuple[bytes | Pair, ...]] = set()
         # Callers are masked by way of a limit that is `per` them, so that the log's names match.
         self._mask = Limit(counter=b"", algorithm=Algorithm.ban, size=0, per=(rules.by,))
 
@@ -97,10 +103,23 @@ class AccountReader:
             raise ValueError("an account's attributes must be UTF-8") from None
         if not pairs:
             raise ValueError(f"an account needs an attribute besides {self._by}, such as plan=pro")
-        return self.rules.checked(pairs)
+        # Tools write the days as 17.0 if their column has gaps.
+        if days := self.rules.day_attributes:
+            pairs = [(n, text.removesuffix(b".0") if n in days else text) for n, text in pairs]
+        # The accounts of an import have the same names and few days, which need only one check.
+        pairs.sort()
+        found = tuple(pairs)
+        kind = tuple([pair if pair[0] in days else pair[0] for pair in pairs])
+        if kind in self._sound and len(b"".join(chain(*pairs))) <= MAX_BYTES:
+            return found
+        if (checked := self.rules.checked(pairs)) == found:
+            self._sound.add(kind)
+        return checked
 
     def entry(self, value: bytes, attributes: Mapping[str, str]) -> Entry:
         caller = self.rules.caller(value)
+        if _CONTROL.search(caller):
+            raise ValueError(f"the caller's {self._by} has a line break or a control character")
         account_id = self._ids.digest(self.rules.scope, caller).hex()
         return Entry(account_id, value, caller, self.checked(attributes))
 
@@ -114,9 +133,25 @@ class AccountReader:
             subjects=subjects,
         )
 
-    def unread(self, names: Iterable[bytes]) -> set[str]:
-        """Return the names that no rule reads, one of which may be misspelt."""
-        return set(map(text_of, names)) - self._read_names
+    def warnings(self, pairs: Collection[Pair]) -> set[str]:
+        """Word what may be misspelt: a name that no rule reads, or a value that nearly matches."""
+        unread = {name.decode() for name in {name for name, _ in pairs}} - self._read_names
+        found = {f"no rule reads {quoted(name)}; it is kept as a label" for name in unread}
+        conditions = (
+            w for rule in self.domain.rules for w in (rule.when, rule.unless, *rule.cases)
+        )
+        tested = {(name, each) for when in conditions for name in when for each in when[name]}
+        near = {(name, _bare(each)): each for name, each in tested if isinstance(each, bytes)}
+        names = {name for name, _ in near}
+        for name, value in {pair for pair in pairs if pair[0] in names} - tested:
+            if meant := near.get((name, _bare(value))):
+                given, wanted = (quoted(text_of(name + b"=" + each)) for each in (value, meant))
+                found.add(f"{given} does not match the rules' {wanted}")
+        return found
+
+
+def _bare(value: bytes) -> str:
+    return folded(normalize("NFKC", text_of(value))).rstrip(".")
 
 
 class AccountReaders:

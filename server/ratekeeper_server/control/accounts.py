@@ -1,6 +1,7 @@
 """Sets, lists, imports and removes accounts."""
 
 import asyncio
+from collections import defaultdict
 from functools import cache, partial
 from typing import Annotated, Any, Final
 
@@ -19,6 +20,7 @@ from ratekeeper_server.limiter.account_record import Account, AccountId, read_ac
 from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.rules.values.attributes import Pair
 from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.store.records import ABSENT, PAGE
 from ratekeeper_server.text import listing
@@ -79,8 +81,8 @@ class Accounts:
             raise StoreError("others keep changing this account; try again")
         audit.record(by, f"set {_words(account)}")
         await self._table.refresh()
-        unread = reader.unread(name for name, _ in entry.pairs)
-        return {"account": _shown(account, readers), "unread": sorted(unread)}
+        warnings = sorted(reader.warnings(entry.pairs))
+        return {"account": _shown(account, readers), "warnings": warnings}
 
     async def load(self, asked: Import, by: str) -> dict[str, Any]:
         """Write whole accounts. Each record is an exported one, or else has the caller's value."""
@@ -98,12 +100,13 @@ class Accounts:
             audit.record(by, f"imported {len(found)} accounts for {listing(sorted(domains))}")
             await self._table.refresh()
         exported = [each for each in found if isinstance(each, Account)]
-        entries = [each for each in found if not isinstance(each, Account)]
-        names = {(reader, name) for reader, entry in entries for name, _ in entry.pairs}
+        given: dict[AccountReader, list[Pair]] = defaultdict(list)
+        for reader, entry in (each for each in found if not isinstance(each, Account)):
+            given[reader] += entry.pairs
         return {
             "imported": len(found),
             "without_effect": sum(readers.state(each) != "active" for each in exported),
-            "unread": sorted({each for reader, name in names for each in reader.unread([name])}),
+            "warnings": sorted(text for each in given for text in each.warnings(given[each])),
             "ids": [each.id if isinstance(each, Account) else each[1].id for each in found],
         }
 

@@ -29,10 +29,11 @@ class _Only(NamedTuple):
 
 
 class KeyBuckets:
-    """Makes and reads the `subjects` of one domain's accounts."""
+    """Makes and reads the `subjects` of one domain's accounts, for one request."""
 
     def __init__(self, reader: AccountReader, overrides: OverrideTable) -> None:
         self._domain, self._by, self._overrides = reader.domain, reader.rules.by, overrides
+        self._stamps: dict[tuple[ListRule, tuple[Pair, ...]], str | None] = {}
         # Each rule that reads the value has its conditions here, if they test it too.
         self._keyed = {
             rule: _conditions(rule, self._by)
@@ -49,6 +50,13 @@ class KeyBuckets:
         return None if [b""] in columns else rule.subjects(columns)[0]
 
     def _stamp(self, rule: ListRule, pairs: tuple[Pair, ...]) -> str | None:
+        # Most accounts agree in the attributes that matter here, of which there are often none.
+        relevant = pairs if self._keyed[rule] else tuple([p for p in pairs if p[0] in rule.per])
+        if (key := (rule, relevant)) not in self._stamps:
+            self._stamps[key] = self._new_stamp(*key)
+        return self._stamps[key]
+
+    def _new_stamp(self, rule: ListRule, pairs: tuple[Pair, ...]) -> str | None:
         if not (subject := self._subject(rule, _STAND_IN, dict(pairs))):
             return None
         if conditions := self._keyed[rule]:

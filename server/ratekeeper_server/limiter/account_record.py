@@ -3,7 +3,8 @@
 from hashlib import blake2b
 from typing import Annotated, Final
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from typing_extensions import TypedDict
 
 from ratekeeper_server.model import join
 from ratekeeper_server.rules.values.attributes import Pair
@@ -34,6 +35,18 @@ class Account(BaseModel):
 
     def record(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self)
+
+
+class _Attributes(TypedDict):
+    attributes: dict[bytes, bytes]
+
+
+_read_attributes: Final = TypeAdapter(_Attributes).validator.validate_json
+
+
+def pairs_in(record: bytes) -> tuple[Pair, ...]:
+    """Read only what a decision needs, which takes a third of the time. Raises ValueError."""
+    return tuple(_read_attributes(record)["attributes"].items())
 
 
 def read_account(record: bytes) -> Account | None:

@@ -3,7 +3,7 @@
 import marshal
 
 from ratekeeper_server.engine import Engine
-from ratekeeper_server.limiter.account_record import Account, AccountIds
+from ratekeeper_server.limiter.account_record import AccountIds, pairs_in
 from ratekeeper_server.limiter.follower import Follower
 from ratekeeper_server.notices import notice
 from ratekeeper_server.rules.values.attributes import Pair
@@ -33,7 +33,7 @@ class AccountIndex:
         try:
             self._packed.pop(bytes.fromhex(record_id.decode()), None)
             if record:
-                self.add(record_id.decode(), Account.model_validate_json(record).pairs)
+                self.add(record_id.decode(), pairs_in(record))
         except ValueError:
             notice("an account cannot be read, and has no effect; `account list` shows it")
 

@@ -26,7 +26,7 @@ from ratekeeper_server.memo import PLANS, Memo
 from ratekeeper_server.model import UNITS_US, Limit, join
 from ratekeeper_server.notices import notice
 from ratekeeper_server.store.connection import Store
-from ratekeeper_server.store.keys import DIGEST_SIZE, digest_in
+from ratekeeper_server.store.keys import DIGEST_SIZE
 from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.store.records import OVERRIDES, PAGE, RecordStore
 
@@ -117,6 +117,7 @@ class OverrideTable(Follower[_Table]):
         self._watched: set[_Name] = set()  # These limits have overrides.
         self._generations: dict[_Name, bytes] = {}
         self._limits = lru_cache(maxsize=16_384)(self._since_reset)
+        self._hashers = lru_cache(maxsize=1024)(self._hashers_for)
         self._plans = Memo[Plan, tuple[Plan, list[tuple[int, blake2b]]]](PLANS)
 
     def _empty(self) -> _Table:
@@ -161,8 +162,14 @@ class OverrideTable(Follower[_Table]):
 
         The limit must be one that `since_reset` or `apply` has given.
         """
-        digest = digest_in(self._keys.counter(limit, subject))
-        return digest + bytes.fromhex(override_id(limit, subject, self._secret))
+        counter, override = self._hashers(limit)
+        counter, override = counter.copy(), override.copy()
+        counter.update(subject)
+        override.update(subject)
+        return counter.digest() + override.digest()
+
+    def _hashers_for(self, limit: Limit) -> tuple[blake2b, blake2b]:
+        return self._keys.hasher(limit), hasher_for(limit, self._secret)
 
     def layers(self, limit: Limit, subject: bytes) -> set[bytes]:
         """Return the endings of the keys in which this bucket is counted, or lately was."""
