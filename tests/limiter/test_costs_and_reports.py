@@ -137,6 +137,20 @@ def test_parallel_guesses_cannot_pass_and_a_success_clears_the_count(service, al
     assert not report(service, passed[2], 204) and not check(service, caller).allowed
 
 
+def test_a_success_that_names_two_callers_clears_neither(service):
+    check(service, "limit=sliding_log user=kim")
+    report(service, check(service, "limit=sliding_log user=me user=kim"), 200)
+
+    assert used(service, "limit=sliding_log user=kim") == [2]
+
+
+def test_an_abandoned_request_is_neither_cleared_nor_counted_as_a_failure(service):
+    report(service, check(service, "limit=sliding_log user=kim ip=a"), 499)
+
+    assert used(service, "limit=sliding_log user=kim") == [1]
+    assert used(service, "ip=a") == [0]
+
+
 def test_count_on_charges_only_such_responses_and_they_earn_a_ban(service):
     for status in 200, 404, 200, 410, 500, 404:
         decision = check(service, "ip=1")

@@ -2,10 +2,12 @@
 
 from ratekeeper_server.limiter.limiter import Limiter, UnknownDomain
 from ratekeeper_server.limiter.request import Abilities, Options, Replier, Request
+from ratekeeper_server.limiter.tickets import ABANDONED
 from ratekeeper_server.limiter.verdict import Reason, Verdict
 from ratekeeper_server.store.leases import complete_part
 
 __all__ = [
+    "ABANDONED",
     "Abilities",
     "Limiter",
     "Options",

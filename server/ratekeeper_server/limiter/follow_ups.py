@@ -67,15 +67,19 @@ class FollowUps:
     ) -> bool:
         """End a gateway's request, given the `Verdict.token` that it got. Raises TooLarge.
 
-        The status and the Ratekeeper-Cost header are the response's, as text.
+        The status and the Ratekeeper-Cost header are the response's, as text. The replier hears
+        of the report if there is one, so that a gateway can wait until that counts.
         """
-        leases = []
-        for token in tokens:
-            lease, _, ticket = token.partition(b".")
-            leases.append(lease)
-            if ticket:
-                self.report(ticket, _status(status), _costs(cost_header))
-        return self.release(leases, replier, timeout)
+        parts = [token.partition(b".") for token in tokens]
+        leases = [lease for lease, _, _ in parts]
+        reported = [ticket for _, _, ticket in parts if ticket]
+        if not reported:
+            return self.release(leases, replier, timeout)
+        self.release(leases)
+        code, costs = _status(status), _costs(cost_header)
+        for ticket in reported[1:]:
+            self.report(ticket, code, costs)
+        return self.report(reported[0], code, costs, replier, timeout)
 
     def _on_leases(
         self, leases: Sequence[bytes], action: int, replier: Replier | None, timeout: float
@@ -103,8 +107,8 @@ class FollowUps:
         if items:
             self.check_cost_names(items[0].limit.domain.encode(), costs)
         charges, times = [once], [0]
-        for limit, subject, cost, taken_us, is_open in items:
-            if change := tickets.by_response(limit, cost, is_open, status, costs):
+        for limit, subject, cost, taken_us, is_open, may_clear in items:
+            if change := tickets.by_response(limit, cost, is_open, may_clear, status, costs):
                 charges.append((by_hash(limit), subject, *change))
                 times.append(taken_us)
         if len(charges) > 1:

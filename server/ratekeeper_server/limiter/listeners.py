@@ -64,7 +64,8 @@ class Checks:
             if options.stub and is_estimated and limit.follows_cost and not limit.count_on:
                 cost, is_open = 0, False  # Only the settlement may change this cost.
             hashed = self._overrides.hashed(limit, subject)
-            items.append(tickets.Item(limit, hashed, cost, job.time_of(at), is_open))
+            may_clear = tickets.may_clear(limit, plan.limits)
+            items.append(tickets.Item(limit, hashed, cost, job.time_of(at), is_open, may_clear))
         return tickets.write(items) if items else ""
 
     def _send(self, job: Job, verdict: Verdict) -> None:

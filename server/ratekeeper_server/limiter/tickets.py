@@ -9,7 +9,7 @@ a repeated report does nothing.
 import base64
 import os
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Final, NamedTuple
 
 from ratekeeper_server.charges import CLEAR, FORCE, ONCE, UNDO, Charge
@@ -17,12 +17,13 @@ from ratekeeper_server.model import MAX_COST, UNITS_US, Algorithm, Costs, Limit
 from ratekeeper_server.rules.matching.list_rules import REFERENCE_SIZE
 
 MAX_ITEMS: Final = 24  # With the longest lease, these still fit a gateway's buffer of 16 KB.
+ABANDONED: Final = 499  # As in nginx, the client left before there was a response.
 
 _REPORT: Final = Limit(
     counter=b"report", algorithm=Algorithm.receipt, size=1, period_us=UNITS_US["hour"]
 )
 _NUMBER_SIZE: Final = 12
-_ITEM: Final = struct.Struct(f"<{REFERENCE_SIZE}s32sQQ?")
+_ITEM: Final = struct.Struct(f"<{REFERENCE_SIZE}s32sQQ??")
 
 
 class Item(NamedTuple):
@@ -33,6 +34,15 @@ class Item(NamedTuple):
     cost: int  # The request took this, or would have but for `count_on`.
     taken_us: int
     is_open: bool  # The request named no cost for the limit, so the report may.
+    may_clear: bool
+
+
+def may_clear(limit: Limit, met: Sequence[Limit]) -> bool:
+    """Return whether a request that met these limits named only one caller of this one.
+
+    With `user=me&user=kim`, a success does not say whose password was right.
+    """
+    return bool(limit.reset_on) and sum(each.label == limit.label for each in met) == 1
 
 
 def write(items: list[Item]) -> str:
@@ -55,18 +65,22 @@ def read(ticket: bytes, find: Callable[[bytes], Limit | None]) -> tuple[Charge, 
 
 
 def _items(packed: bytes, find: Callable[[bytes], Limit | None]) -> Iterator[Item]:
-    for reference, subject, cost, taken_us, is_open in _ITEM.iter_unpack(packed):
+    for reference, subject, cost, taken_us, *flags in _ITEM.iter_unpack(packed):
         if limit := find(reference):
-            yield Item(limit, subject, min(cost, MAX_COST), min(taken_us, 2**52), is_open)
+            yield Item(limit, subject, min(cost, MAX_COST), min(taken_us, 2**52), *flags)
 
 
 def by_response(
-    limit: Limit, cost: int, is_open: bool, status: int, costs: Costs
+    limit: Limit, cost: int, is_open: bool, may_clear: bool, status: int, costs: Costs
 ) -> tuple[int, int] | None:
     """Return the cost and the action of what a response does to a limit, if it does anything."""
-    if status in limit.reset_on:
-        return 0, CLEAR
-    if status in limit.refund_on:
+    if status == ABANDONED:
+        # The application may have done the work, so nothing is given back and a success is charged.
+        # A limit on failures must name this status, or it would ban users who only cancel requests.
+        status = status if status in limit.count_on else 200
+    elif status in limit.reset_on:
+        return (0, CLEAR) if may_clear else None
+    elif status in limit.refund_on:
         return (cost, UNDO) if cost else None
     if limit.count_on and status not in limit.count_on:
         return None

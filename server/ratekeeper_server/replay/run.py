@@ -11,7 +11,7 @@ from typing import Final
 from redis import RedisError
 
 from ratekeeper_server.charges import OVER, REFUSED
-from ratekeeper_server.limiter.tickets import by_response
+from ratekeeper_server.limiter.tickets import by_response, may_clear
 from ratekeeper_server.model import SECOND_US, Algorithm, Limit
 from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.journal import Journal, Row
@@ -139,7 +139,7 @@ class _Replay:
                 if duration_us is None and limit.algorithm is semaphore:
                     self._untimed.add(limit.label)
                     continue
-                late = self._by_response(limit, fields) if plan.reporting else None
+                late = self._by_response(limit, plan.limits, fields) if plan.reporting else None
                 late_cost, action = late or (0, None)
                 rule, step = self._numbers.get((limit, action)) or self._number(limit, action)
                 rows.append((time_us, request, rule, subject, lease_us, step, late_cost))
@@ -153,11 +153,12 @@ class _Replay:
         self._journal.add_charges(rows)
         self._journal.add_totals([*((at, count, 0) for at, count in seconds.items()), *turned_away])
 
-    def _by_response(self, limit: Limit, fields: Fields) -> tuple[int, int] | None:
+    def _by_response(
+        self, limit: Limit, met: Sequence[Limit], fields: Fields
+    ) -> tuple[int, int] | None:
         assert isinstance(self._matcher, ListMatcher)
-        return by_response(
-            limit, limit.price(1), bool(limit.counts), *self._matcher.response(fields)
-        )
+        flags = bool(limit.counts), may_clear(limit, met)
+        return by_response(limit, limit.price(1), *flags, *self._matcher.response(fields))
 
     def _number(self, limit: Limit, action: int | None) -> tuple[int, int]:
         numbers = self._numbers[limit, action] = self._positions[limit.label], len(self._steps)
