@@ -29,7 +29,7 @@ HEADERS = {b"user-agent": b"curl/8.5.0", b"accept": b"*/*", b"accept-encoding": 
 WITHOUT_CHECK = {
     "envoy": r"(?s) *- name: \S+ratelimit\n.*?(?= +- name: \S+router)",
     "nginx": r" *(auth_request /_ratekeeper|post_action @release);\n",
-    "haproxy": r" *(filter spoe|http-request send-spoe-group|log ring@).*\n",
+    "haproxy": r" *(filter spoe|http-re\w+ send-spoe-group|log ring@).*\n",
 }
 
 Entries = tuple[tuple[bytes, bytes], ...]

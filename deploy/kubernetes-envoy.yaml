@@ -64,11 +64,26 @@ data:
                                     typed_config:
                                       "@type": type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput
                                       header_name: x-api-key
-                            - apply_on_stream_done: true # gives slots back
+                            - apply_on_stream_done: true # This gives slots back, and reports the response.
                               actions:
                                 - metadata:
                                     descriptor_key: ratekeeper.lease
                                     metadata_key: {key: envoy.filters.http.ratelimit, path: [{key: lease}]}
+                                - metadata:
+                                    descriptor_key: ratekeeper.status
+                                    metadata_key: {key: ratekeeper, path: [{key: status}]}
+                                    default_value: "499" # The client left before there was a response.
+                                - metadata:
+                                    descriptor_key: ratekeeper.cost
+                                    metadata_key: {key: ratekeeper, path: [{key: cost}]}
+                                    skip_if_absent: true
+                      # Keep this next to the router, where it sees the response before other filters change it.
+                      - name: envoy.filters.http.header_to_metadata
+                        typed_config:
+                          "@type": type.googleapis.com/envoy.extensions.filters.http.header_to_metadata.v3.Config
+                          response_rules:
+                            - {header: ":status", on_header_present: {metadata_namespace: ratekeeper, key: status}}
+                            - {header: ratekeeper-cost, on_header_present: {metadata_namespace: ratekeeper, key: cost}, remove: true}
                       - name: envoy.filters.http.router
                         typed_config:
                           "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router

@@ -35,6 +35,11 @@ def with_second_instance(text: str) -> str:
     return text.replace("# For a second instance: ", "")
 
 
+def with_ports(text: str, ports: Mapping[int, int]) -> str:
+    """Replace the ports that an example names."""
+    return re.sub(r"\b\d{4,5}\b", lambda n: str(ports.get(int(n[0]), n[0])), text)
+
+
 @contextmanager
 def gateway(
     binary: str,
@@ -42,6 +47,7 @@ def gateway(
     ports: Mapping[int, int],
     change: Callable[[str], str] = lambda text: text,
     config: str = "envoy.yaml",
+    examples: Path = ROOT / "examples",
 ) -> Iterator[str]:
     """Gives its URL. `ports` replaces the example's own, and `change` edits each of its files."""
     name, port = Path(binary).name, free_port()
@@ -49,11 +55,8 @@ def gateway(
     folder = folder / f"{name}-{port}"
     folder.mkdir()
     (folder / "nginx.conf").write_text(_NGINX)
-    for path in (ROOT / "examples" / name).iterdir():
-        text = re.sub(
-            r"\b\d{4,5}\b", lambda n: str(ports.get(int(n[0]), n[0])), change(path.read_text())
-        )
-        (folder / path.name).write_text(text)
+    for path in (examples / name).iterdir():
+        (folder / path.name).write_text(with_ports(change(path.read_text()), ports))
     arguments = _ARGUMENTS[name].format(config=config, folder=folder, port=port).split()
     home = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(folder))
     with child([binary, *arguments], folder / "output.log", home) as running:

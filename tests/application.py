@@ -5,7 +5,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Application(ThreadingHTTPServer):
-    """Answers 200. A request whose query is `slow` waits until `proceed` is set."""
+    """Answers 200, or as a request's `X-Answer-Status` and other `X-Answer-` headers say.
+
+    A request whose query is `slow` waits until `proceed` is set.
+    """
 
     request_queue_size = 128
 
@@ -32,10 +35,11 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path.endswith("?slow"):
             self.server.waiting.append(self.path)
             self.server.proceed.wait(30)
-        self.send_response(200)
+        self.send_response(int(self.headers.get("x-answer-status", 200)))
         self.send_header("Content-Length", "0")
-        if "x-answer-cost" in self.headers:
-            self.send_header("x-cost", self.headers["x-answer-cost"])
+        for name, value in self.headers.items():
+            if name.lower().startswith("x-answer-"):
+                self.send_header(name[len("x-answer-") :], value)
         self.end_headers()
 
     do_POST = do_GET

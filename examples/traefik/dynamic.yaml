@@ -5,7 +5,7 @@ http:
   routers:
     shop:
       rule: PathPrefix(`/`)
-      middlewares: [ratekeeper]
+      middlewares: [ratekeeper, hide-cost]
       service: app
   middlewares:
     ratekeeper:
@@ -13,6 +13,9 @@ http:
         address: http://127.0.0.1:8080/check/shop
         trustForwardHeader: false
         preserveLocationHeader: true
+    hide-cost: # Traefik cannot report this header, and the end user must not see it.
+      headers:
+        customResponseHeaders: {Ratekeeper-Cost: ""}
   services:
     app:
       loadBalancer:

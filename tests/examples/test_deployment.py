@@ -138,7 +138,7 @@ def safeguards(text):
     """The settings of an Envoy configuration that keep limits shut in floods and outages."""
     resources = yaml.safe_load(text)["static_resources"]
     manager = resources["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
-    bound, limit, _ = (each["typed_config"] for each in manager["http_filters"])
+    bound, limit, *_ = (each["typed_config"] for each in manager["http_filters"])
     [cluster] = [each for each in resources["clusters"] if each["name"] == "ratekeeper"]
     of_limit = "timeout", "rate_limit_service", "rate_limited_as_resource_exhausted"
     of_cluster = "connect_timeout", "circuit_breakers", "health_checks", "common_lb_config"
@@ -156,6 +156,20 @@ def test_every_envoy_configuration_has_the_same_safeguards():
     for path in "examples/envoy/envoy-descriptors.yaml", "deploy/compose/envoy.yaml":
         assert safeguards((ROOT / path).read_text()) == expected
     assert safeguards(kubernetes_envoy()) == expected
+
+
+def reporting(text):
+    """The settings of an Envoy configuration that report a response and hide its costs."""
+    [listener] = yaml.safe_load(text)["static_resources"]["listeners"]
+    *_, limit, notes, _ = listener["filter_chains"][0]["filters"][0]["typed_config"]["http_filters"]
+    return limit["typed_config"]["rate_limits"][-1], notes
+
+
+def test_the_deployed_envoys_report_as_the_example_does():
+    expected = reporting((ROOT / "examples/envoy/envoy.yaml").read_text())
+
+    assert reporting((ROOT / "deploy/compose/envoy.yaml").read_text()) == expected
+    assert reporting(kubernetes_envoy()) == expected
 
 
 def test_the_manifests_envoy_limits_logins_and_counts_preflights_by_address(

@@ -52,14 +52,14 @@ def app(stack):
 
 @pytest.fixture
 def start(program, stack, tmp_path, app):
-    def start(name, service, change=lambda text: text):
+    def start(name, service, change=lambda text: text, **details):
         ports = {
             9000: app.server_port,
             8080: service.http_port,
             8081: service.grpc_port,
             8082: service.spoe_port,
         }
-        url = stack.enter_context(gateway(program(name), tmp_path, ports, change))
+        url = stack.enter_context(gateway(program(name), tmp_path, ports, change, **details))
         return stack.enter_context(httpx.Client(base_url=url, timeout=30))
 
     return start

@@ -1,5 +1,8 @@
 """The configurations in examples/envoy, in a real Envoy."""
 
+import base64
+import hmac
+import json
 import socket
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
@@ -87,7 +90,8 @@ LIMITS = """
 domain: shop
 limits:
   - {name: fleet, when: {path: /work}, concurrency: 2, reserve: {share: 50%, when: {method: POST}}}
-  - {name: tokens, when: {budget: llm}, rate: 1000/d}
+  - {name: tokens, when: {budget: llm}, rate: 1000/d, block_for: 2d}
+  - {name: mine, when: {path: /mine}, per: user, rate: 2/d}
   - {name: calls, when: {path: /shop.Orders/*}, rate: 0/d}
 """
 
@@ -123,16 +127,57 @@ def test_a_refused_grpc_caller_gets_resource_exhausted(front):
     assert refused.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
-def test_a_budget_is_looked_at_first_and_charged_when_the_stream_ends(front):
-    [block] = [text for text in code_blocks("docs/envoy.md", "yaml") if "ratekeeper.settle" in text]
-    policies = textwrap.indent(block, " " * 22)
-    http, _ = front(lambda text: text.replace(" " * 22 + "rate_limits:\n", policies))
+SETTLE = """\
+rate_limits:
+  - actions: [{generic_key: {descriptor_key: budget, descriptor_value: llm}}]
+    hits_addend: {number: 0}
+  - actions:
+      - generic_key: {descriptor_key: budget, descriptor_value: llm}
+      - generic_key: {descriptor_key: ratekeeper.settle, descriptor_value: "1"}
+    hits_addend: {format: "%RESP(x-cost)%"}
+    apply_on_stream_done: true
+"""
+RATE_LIMITS = " " * 22 + "rate_limits:\n"
 
-    def left():
-        return http.get("/").headers["ratelimit"].split(";")[1]
 
-    assert http.get("/", headers={"x-answer-cost": "700"}).status_code == 200
-    wait_until(lambda: left() == "r=300")
-    assert http.get("/", headers={"x-answer-cost": "700"}).status_code == 200
-    wait_until(lambda: left() == "r=0")
-    assert int(http.get("/").headers["retry-after"]) == pytest.approx(401 * 86.4, abs=30)
+def test_a_settlement_at_the_end_of_the_stream_is_charged_and_earns_a_ban(front):
+    http, _ = front(lambda text: text.replace(RATE_LIMITS, textwrap.indent(SETTLE, " " * 22)))
+    replies = [http.get("/", headers={"x-answer-x-cost": "700"}) for _ in range(3)]
+
+    assert [each.status_code for each in replies] == [200, 200, 429]
+    assert [each.headers["ratelimit"].split(";")[1] for each in replies] == [
+        "r=1000",
+        "r=300",
+        "r=0",
+    ]
+    assert int(replies[2].headers["retry-after"]) == pytest.approx(2 * 86400, abs=30)
+
+
+def in_base64(data):
+    return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+
+def bearer(user, key):
+    parts = {"alg": "HS256"}, {"iss": "https://login.example.com", "sub": user}
+    signed = ".".join(in_base64(json.dumps(each).encode()) for each in parts)
+    return f"Bearer {signed}.{in_base64(hmac.digest(key, signed.encode(), 'sha256'))}"
+
+
+def test_a_verified_claim_chooses_the_bucket(front, write):
+    key = b"k" * 32
+    keys = write(json.dumps({"keys": [{"kty": "oct", "k": in_base64(key)}]}), "jwks.json")
+    verifier, action = (each for each in code_blocks("docs/gateways.md", "yaml") if "jwt" in each)
+    limiter = " " * 18 + "- name: envoy.filters.http.ratelimit\n"
+    verifier = textwrap.indent(verifier.replace("/etc/envoy/jwks.json", str(keys)), " " * 18)
+    http, _ = front(
+        lambda text: text.replace(limiter, verifier + limiter).replace(
+            RATE_LIMITS, RATE_LIMITS + textwrap.indent(action, " " * 24)
+        )
+    )
+
+    def status(user, key=key):
+        headers = {"authorization": bearer(user, key), "user": "another"}
+        return http.get("/mine?user=another", headers=headers).status_code
+
+    assert [status("kim", b"wrong") for _ in range(3)] == [401] * 3
+    assert [status(user) for user in ("kim", "kim", "kim", "lee")] == [200, 200, 429, 200]

@@ -1,7 +1,6 @@
 """Envoy's ShouldRateLimit."""
 
 from collections.abc import Callable
-from itertools import chain
 from typing import Final, Protocol
 
 from google.protobuf.message import DecodeError
@@ -9,7 +8,7 @@ from google.protobuf.message import DecodeError
 from ratekeeper.v1 import envoy_pb2, undecoded_pb2
 from ratekeeper_server.frontends import envoy_reply
 from ratekeeper_server.frontends.envoy_extras import Extras
-from ratekeeper_server.frontends.envoy_request import LEASE, NoUnit, decode, take_leases
+from ratekeeper_server.frontends.envoy_request import LEASE, NoUnit, decode, take_ending
 from ratekeeper_server.limiter import Abilities, Limiter, Request, Verdict
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
@@ -62,8 +61,8 @@ class _ReplierWithExtras(_Replier):
         return self.caller.reply(self._extras.add(self._message, encoded, verdict.rules))
 
 
-class _ReleaseReplier(_Replier):
-    """Says OK to a release, whether or not its lease was still held."""
+class _EndingReplier(_Replier):
+    """Says OK to the end of a stream, whether or not its token was still unspent."""
 
     def reply(self, verdict: Verdict) -> bool:
         return super().reply(Verdict())
@@ -94,7 +93,7 @@ class EnvoyService:
                 raise TooLarge(f"{MAX_CHARGES} descriptors")
             if len(message) > 2 * MAX_ENTRIES:  # An entry takes two bytes at least.
                 _check_entries(message)
-            if message.find(LEASE) >= 0 and self._only_releases(caller, descriptors):
+            if message.find(LEASE) >= 0 and self._only_finishes(caller, descriptors):
                 return
             replier = _ReplierWithExtras(self._extras, message) if self._extras else _Replier()
             replier.caller, replier.statuses = caller, len(descriptors)
@@ -109,18 +108,16 @@ class EnvoyService:
         except NoUnit:
             caller.fail(Status.INVALID_ARGUMENT, "a limit override needs a unit")
 
-    def _only_releases(self, caller: Caller, descriptors: list[bytes]) -> bool:
-        """Release the descriptors' leases. If that is all there is to do, answer too."""
-        leases = take_leases(descriptors)
-        if len(leases) < len(descriptors):
+    def _only_finishes(self, caller: Caller, descriptors: list[bytes]) -> bool:
+        """Finish the request whose token has come back. If that is all to do, answer too."""
+        ending, count = take_ending(descriptors)
+        if count < len(descriptors):
             # This goes apart, so that it is finished whatever becomes of the rest.
-            self._limiter.follow_ups.finish(list(chain(*leases)))
+            self._limiter.follow_ups.finish(*ending)
             return False
-        replier = _ReleaseReplier()
+        replier = _EndingReplier()
         replier.caller, replier.statuses = caller, len(descriptors)
-        if not self._limiter.follow_ups.finish(
-            list(chain(*leases)), b"", b"", replier, caller.timeout
-        ):
+        if not self._limiter.follow_ups.finish(*ending, replier, caller.timeout):
             replier.reply(Verdict())
         return True
 

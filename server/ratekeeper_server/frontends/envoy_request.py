@@ -1,6 +1,6 @@
 """Decodes the descriptors of Envoy's RateLimitRequest."""
 
-from typing import Final
+from typing import Final, NamedTuple
 
 from ratekeeper.v1.envoy_pb2 import RateLimitDescriptor
 from ratekeeper_server.charges import FORCE, REFUND, TAKE
@@ -11,6 +11,8 @@ from ratekeeper_server.rules.matching.matcher import Descriptor, Terms
 # Envoy's calls at the end of a stream are marked by entries with these keys.
 LEASE: Final = b"ratekeeper.lease"
 _SETTLE: Final = b"ratekeeper.settle"
+_STATUS: Final = b"ratekeeper.status"
+_COST: Final = b"ratekeeper.cost"
 _LONGEST_US: Final = 100 * UNITS_US["year"]
 _FIELD_1, _FIELD_2 = 0x0A, 0x12  # These start a message's or a text's first and second field.
 
@@ -55,12 +57,24 @@ def _rate(limit: RateLimitDescriptor.RateLimitOverride) -> tuple[int, int]:
     return limit.requests_per_unit, min(unit_us * (limit.unit_multiplier.value or 1), _LONGEST_US)
 
 
-def take_leases(descriptors: list[bytes]) -> list[list[bytes]]:
-    """Return the leases of each descriptor that has some, and empty it. Raises DecodeError."""
-    found = []
+class Ending(NamedTuple):
+    """What a call says of a stream that has ended."""
+
+    tokens: list[bytes]
+    status: bytes
+    cost_header: bytes
+
+
+def take_ending(descriptors: list[bytes]) -> tuple[Ending, int]:
+    """Read and empty the descriptors that bring tokens back, and count them. Raises DecodeError."""
+    tokens: list[bytes] = []
+    values: dict[bytes, bytes] = {}
+    count = 0
     for position, encoded in enumerate(descriptors):
         entries = RateLimitDescriptor.FromString(encoded).entries[:]
-        if leases := [entry.value for entry in entries if entry.key == LEASE]:
-            found.append(leases)
+        if own := [entry.value for entry in entries if entry.key == LEASE]:
+            tokens += own
+            values |= {entry.key: entry.value for entry in entries}
             descriptors[position] = b""
-    return found
+            count += 1
+    return Ending(tokens, values.get(_STATUS, b""), values.get(_COST, b"")), count

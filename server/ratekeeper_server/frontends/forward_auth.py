@@ -13,6 +13,7 @@ from ratekeeper_server.limiter import Abilities, Limiter, Request, UnknownDomain
 from ratekeeper_server.model import Response
 from ratekeeper_server.notices import notice
 from ratekeeper_server.rpc import http
+from ratekeeper_server.rules.values.attributes import Pair
 
 _NAMES: Final = AttributeNames(
     {b"x-forwarded-method": b"method", b"x-forwarded-host": b"host", b"x-forwarded-uri": b"path"}
@@ -78,6 +79,18 @@ class _AuthRequestReplier(_CheckReplier):
         return self.request.respond(403, [*copied, ("Ratekeeper-Refusal", refusal)])
 
 
+class _ReportReplier(_CheckReplier):
+    """Tells nginx that its report is done, so that it may read the connection's next request."""
+
+    __slots__ = ()
+
+    def reply(self, verdict: Verdict) -> bool:
+        return self.request.respond(204)
+
+    def fail(self, reason: str) -> None:
+        self.request.respond(204)  # An error could only run one of the site's error pages.
+
+
 @lru_cache(maxsize=16_384)
 def _page_id(response: Response) -> str:
     return blake2b(repr(response).encode(), digest_size=8).hexdigest()
@@ -92,7 +105,7 @@ class ForwardAuth:
             "check": partial(self._check, _CheckReplier),
             "auth_request": partial(self._check, _AuthRequestReplier),
             "refusal": self._refusal,
-            "release": http.OneWay(lambda lease: limiter.follow_ups.finish([lease])),
+            "release": http.OneWay(self._release),
         }
 
     def _check(self, kind: type[_CheckReplier], request: http.Request) -> None:
@@ -111,6 +124,15 @@ class ForwardAuth:
             self._limiter.check(Request(kind.abilities, replier, domain, pairs))
         except UnknownDomain as error:
             request.respond_with_text(404, f"{error}\n")
+
+    def _release(self, token: bytes, headers: list[Pair], request: http.Request | None) -> None:
+        """End a request: free its slots, and report its response. Only a report is waited for."""
+        fields = {name.lower(): value for name, value in headers}
+        status, cost = fields.get(b"ratekeeper-status", b""), fields.get(b"ratekeeper-cost", b"")
+        replier = _ReportReplier(request) if request and b"." in token else None
+        is_under_way = self._limiter.follow_ups.finish([token], status, cost, replier)
+        if request and not (replier and is_under_way):
+            request.respond(204)
 
     def _refusal(self, request: http.Request) -> None:
         """Send a rule's own response. Fetching it charges nothing."""

@@ -1,4 +1,4 @@
-"""HAProxy: checks over SPOE, and releases from its log."""
+"""HAProxy: checks and reports over SPOE, and the ends of requests from its log."""
 
 import asyncio
 import re
@@ -10,6 +10,7 @@ from ratekeeper_server import notices
 from ratekeeper_server.frontends.forwarded import AttributeNames, read_headers
 from ratekeeper_server.frontends.headers import headers_for
 from ratekeeper_server.limiter import (
+    ABANDONED,
     Abilities,
     Limiter,
     Reason,
@@ -32,7 +33,10 @@ _VARIABLES: Final = {
 }
 _MISCONFIGURED: Final = refusal(Reason.DENIED, Response(500))
 # RFC 5424: six fields, and then structured data. What follows may be an end user's text.
-_LOGGED_LEASE: Final = re.compile(rb'(?:\S+ ){6}\[ratekeeper lease="([\w.-]{2,})("?)')
+_LOGGED_END: Final = re.compile(
+    rb'(?:\S+ ){6}\[ratekeeper lease="([\w.-]{2,})("?)'
+    rb'(?: status="([-\d]+)" state="(.)."(?: cost="(?:-|([^"]*))")?)?'
+)
 
 
 class _Replier:
@@ -71,12 +75,27 @@ class _Replier:
         """SPOP cannot say."""
 
 
+class _ReportReplier(_Replier):
+    """Takes the ticket out of HAProxy's variable, so that its log does not report again."""
+
+    __slots__ = ("_lease",)
+
+    def __init__(self, notice: Notice, lease: bytes) -> None:
+        super().__init__(notice)
+        self._lease = lease
+
+    def reply(self, verdict: Verdict) -> bool:
+        return self.notice.answer([("lease", self._lease)])
+
+
 def handle(limiter: Limiter, message: Notice | LogLine) -> None:
-    """Act on what HAProxy has sent by TCP: a check, or a line of its log."""
-    if isinstance(message, Notice):
-        _check(limiter, message)
+    """Act on what HAProxy has sent by TCP: a check, a report, or a line of its log."""
+    if not isinstance(message, Notice):
+        _finish_logged(limiter, message)
+    elif message.name == b"report":
+        _report(limiter, message)
     else:
-        _release_logged(limiter, message)
+        _check(limiter, message)
 
 
 def _check(limiter: Limiter, notice: Notice) -> None:
@@ -106,6 +125,16 @@ def _check(limiter: Limiter, notice: Notice) -> None:
         replier.reply(_MISCONFIGURED)
 
 
+def _report(limiter: Limiter, notice: Notice) -> None:
+    """Count a response that HAProxy holds back. Its slots stay taken, since its body is to come."""
+    arguments = dict(notice.arguments)
+    lease, dot, ticket = arguments.get(b"lease", b"").partition(b".")
+    status, cost = arguments.get(b"status", b""), arguments.get(b"cost", b"")
+    replier = _ReportReplier(notice, lease)
+    if not limiter.follow_ups.finish([dot + ticket], status, cost, replier):
+        replier.reply(Verdict())
+
+
 def _headers_in(block: bytes) -> Iterator[Pair]:
     at = 0
     while at < len(block) and block[at]:  # An empty name ends them.
@@ -114,15 +143,18 @@ def _headers_in(block: bytes) -> Iterator[Pair]:
         yield name, value
 
 
-def _release_logged(limiter: Limiter, line: LogLine) -> None:
+def _finish_logged(limiter: Limiter, line: LogLine) -> None:
     """SPOE has no event for the end of a request. The log has, however the request ends."""
-    if found := _LOGGED_LEASE.match(line):
-        lease, closing_quote = found.groups()
+    if found := _LOGGED_END.match(line):
+        token, closing_quote, status, ended_by, cost = found.groups(b"")
         if not closing_quote:
             notices.notice(
                 "HAProxy cut a lease short in its log, so slots stay taken; set `len 16384`"
             )
-        limiter.follow_ups.finish([lease if closing_quote else complete_part(lease)])
+            token = complete_part(token.partition(b".")[0])
+        if ended_by in (b"C", b"c"):  # HAProxy makes up a status for a client that left or stalled.
+            status = b"%d" % ABANDONED
+        limiter.follow_ups.finish([token], status, cost)
 
 
 class LogReader(asyncio.DatagramProtocol):
@@ -132,4 +164,4 @@ class LogReader(asyncio.DatagramProtocol):
         self._limiter = limiter
 
     def datagram_received(self, data: bytes, address: object) -> None:
-        _release_logged(self._limiter, data)
+        _finish_logged(self._limiter, data)

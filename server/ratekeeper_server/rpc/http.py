@@ -82,15 +82,16 @@ Handler = Callable[[Request], object]
 class OneWay:
     """A route whose caller needs no answer, and so may also reach it by logging.
 
-    The port takes syslog datagrams whose message is the route's path, and then the token if the
-    server has one. A port with TLS takes none, since they are not encrypted.
+    The port takes syslog datagrams whose message is the route's path, then a space and the token if
+    the server has one, and then any headers, each after a tab. A port with TLS takes none, since
+    they are not encrypted.
     """
 
-    act: Callable[[bytes], object]  # It is given the rest of the path.
+    # It is given the rest of the path, the headers, and the request to answer if there is one.
+    act: Callable[[bytes, list[tuple[bytes, bytes]], Request | None], object]
 
     def __call__(self, request: Request) -> None:
-        self.act(request.rest)
-        request.respond(204)
+        self.act(request.rest, request.headers, request)
 
 
 class WithOwnErrors(ABC):
@@ -288,11 +289,13 @@ class _SyslogReader(asyncio.DatagramProtocol):
         self._server = server
 
     def datagram_received(self, data: bytes, address: object) -> None:
-        path, _, token = data.partition(b": /")[2].partition(b" ")
+        call, *lines = data.partition(b": /")[2].split(b"\t")
+        path, _, token = call.partition(b" ")
         first, _, rest = path.partition(b"/")
         route, needed = self._server.routes.get(first), self._server.token
         if isinstance(route, OneWay) and (not needed or hmac.compare_digest(token, needed)):
-            route.act(rest)
+            fields = (line.partition(b": ") for line in lines)
+            route.act(rest, [(name, value) for name, _, value in fields], None)
 
 
 class HttpServer(Listener[_Connection]):

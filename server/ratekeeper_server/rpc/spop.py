@@ -98,10 +98,11 @@ def _setting(name: str) -> bytes:
 class Notice:
     """One message from HAProxy, which waits for variables in return."""
 
-    __slots__ = ("_connection", "_ids", "arguments")
+    __slots__ = ("_connection", "_ids", "arguments", "name")
 
     def __init__(self, connection: "_Connection", ids: bytes) -> None:
         self._connection, self._ids = connection, ids
+        self.name = b""
         self.arguments: Arguments = []
 
     def answer(self, variables: Iterable[tuple[str, bytes | int]]) -> bool:
@@ -177,7 +178,8 @@ class _Connection(Connection):
         if frame[0] == _NOTIFY:
             notice = Notice(self, frame[5:at])
             while at < len(frame):
-                at = read_text(frame, at)[1] + 1  # the message's name, and its number of arguments
+                notice.name, at = read_text(frame, at)
+                at += 1  # This byte has the number of arguments.
                 for _ in range(frame[at - 1]):
                     at = _read_pair(frame, at, notice.arguments)
             return notice
