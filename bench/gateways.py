@@ -35,7 +35,7 @@ WITHOUT_CHECK = {
 Entries = tuple[tuple[bytes, bytes], ...]
 
 
-def _exchange(port: int, connections: int, messages: list[bytes], expected: bytes) -> Run:
+def exchange(port: int, connections: int, messages: list[bytes], expected: bytes) -> Run:
     """One call at a time on each connection. Every reply is small enough to come whole."""
     run = Run([None] * len(messages))
     waiting: dict[socket.socket, float] = {}
@@ -112,7 +112,7 @@ def _notify(key: bytes) -> bytes:
 
 
 def _median_us(url: str, messages: list[bytes]) -> float:
-    run = _exchange(int(url.rpartition(":")[2]), 1, messages, b" 200 OK")
+    run = exchange(int(url.rpartition(":")[2]), 1, messages, b" 200 OK")
     return statistics.median(run.latencies) * 1e6
 
 
@@ -130,24 +130,24 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
         http_port, spoe_port = server.service.http_port, server.service.spoe_port
         loads: dict[str, Callable[[], Run]] = {
             "/auth_request": partial(
-                _exchange, http_port, 64, list(map(_auth_request, keys)), b";r=99;"
+                exchange, http_port, 64, list(map(_auth_request, keys)), b";r=99;"
             ),
             "/check": partial(
-                _exchange,
+                exchange,
                 http_port,
                 64,
                 [_auth_request(key).replace(b"auth_request", b"check") for key in keys],
                 b";r=99;",
             ),
             "/json": partial(
-                _exchange,
+                exchange,
                 http_port,
                 64,
                 [_json(key, entries) for key in keys],
                 b'"limitRemaining":99',
             ),
             "our API": partial(_check, server.port, [_check_request(key, entries) for key in keys]),
-            "SPOE": partial(_exchange, spoe_port, 64, list(map(_notify, keys)), b";r=99;"),
+            "SPOE": partial(exchange, spoe_port, 64, list(map(_notify, keys)), b";r=99;"),
         }
         runs = [
             [

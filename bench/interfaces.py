@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from bench.gateways import _exchange as exchange
+from bench.gateways import exchange
 from bench.load import Run, drive
 from bench.realistic import RULES, Visits
 from bench.rig import Rig, Server, median_of, print_table
