@@ -63,6 +63,8 @@ class Checks:
             is_estimated = bool(limit.counts or not options.costs or "" in options.costs)
             if options.stub and is_estimated and limit.follows_cost and not limit.count_on:
                 cost, is_open = 0, False  # Only the settlement may change this cost.
+            if not (is_open or limit.count_on or limit.refund_on or limit.reset_on):
+                continue  # No report could change this count, so none is asked for.
             hashed = self._overrides.hashed(limit, subject)
             may_clear = tickets.may_clear(limit, plan.limits)
             items.append(tickets.Item(limit, hashed, cost, job.time_of(at), is_open, may_clear))
