@@ -13,7 +13,9 @@ from typing import Any, Final
 
 import grpc
 
-_METHODS: Final = "Check", "CheckMany", "Renew", "Release", "Settle"
+from ratekeeper._collector import collector_paused
+
+_METHODS: Final = "Check", "CheckMany", "Renew", "Release", "Settle", "Report", "Usage"
 _OPTIONS: Final = [
     ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
     ("grpc.service_config_disable_resolution", 1),  # DNS must not turn retries on
@@ -94,9 +96,12 @@ class Channels:
         ValueError once the channels are closed.
         """
         channel = self._take_spare() if lag and not self._is_closed else self._shared
-        call = channel.methods[method] if blocks else channel.methods[method].future
+        call, metadata = channel.methods[method], self._target.metadata
         try:
-            return call(request, timeout=timeout + lag, metadata=self._target.metadata)
+            if blocks:
+                return call(request, timeout=timeout + lag, metadata=metadata)
+            with collector_paused():
+                return call.future(request, timeout=timeout + lag, metadata=metadata)
         finally:
             if channel is not self._shared:
                 self._spares.append(channel)

@@ -1,10 +1,12 @@
 """The client must not apply its own policy in place of a service that is answering."""
 
 import asyncio
+import gc
 import signal
 import subprocess
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -134,7 +136,27 @@ def test_a_frozen_instance_behind_a_shared_name_is_left_out(serve, stack):
 
 
 def test_a_burst_of_tasks_is_decided_by_the_service(service):
-    assert tally(gather(service.grpc, KIM, 10_000)) == (10, 0)
+    # With the default timeout, this would be a test of how soon a loaded machine runs the service.
+    assert tally(gather(service.grpc, KIM, 10_000, timeout=10)) == (10, 0)
+
+
+def test_a_garbage_collection_does_not_use_up_a_calls_timeout(service, stack):
+    pauses = [1.2]
+
+    def pause_once_the_deadline_is_fixed(phase, info):
+        frames = traceback.walk_stack(None)
+        if pauses and any(
+            f.f_code.co_name == "future" and "state" in f.f_locals for f, _ in frames
+        ):
+            time.sleep(pauses.pop())
+
+    stack.callback(gc.set_threshold, *gc.get_threshold())
+    stack.callback(gc.callbacks.remove, pause_once_the_deadline_is_fixed)
+    gc.callbacks.append(pause_once_the_deadline_is_fixed)
+    gc.set_threshold(1, 10**6, 10**6)
+
+    assert tally(gather(service.grpc, KIM, 64, timeout=1)) == (10, 0)
+    assert gc.isenabled()
 
 
 def test_one_slow_moment_does_not_open_the_breaker(service, stack):
