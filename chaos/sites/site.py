@@ -101,7 +101,7 @@ class Site:
 
     def counts(self, user: str) -> Counts:
         def used(kind: str, size: int) -> int:
-            return size - (self.ask(kind, user).remaining or 0)
+            return int(size - (self.ask(kind, user).remaining or 0))
 
         return Counts(
             used("export", SLOTS) if self.entrance.takes_slots else None,

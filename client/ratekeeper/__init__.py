@@ -2,9 +2,18 @@
 
 from ratekeeper._async import AsyncClient
 from ratekeeper._channels import TLS
+from ratekeeper._failures import Unavailable
 from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._sync import Client
-from ratekeeper._types import ConfigurationError, Decision, Limit, RateLimited, Reason, Response
+from ratekeeper._types import (
+    ConfigurationError,
+    Decision,
+    Limit,
+    RateLimited,
+    Reason,
+    Response,
+    Usage,
+)
 
 __all__ = [
     "TLS",
@@ -18,4 +27,6 @@ __all__ = [
     "Reason",
     "Response",
     "Shedder",
+    "Unavailable",
+    "Usage",
 ]

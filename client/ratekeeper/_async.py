@@ -1,5 +1,5 @@
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from functools import cached_property, partial, wraps
 from math import inf
@@ -8,7 +8,9 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
 from ratekeeper._batcher import Batcher, abandon, from_thread
-from ratekeeper._types import Attributes, Decision, Limit, Policy, RateLimited
+from ratekeeper._costs import Amount, Cost
+from ratekeeper._hold import Hold
+from ratekeeper._types import Attributes, Decision, Limit, Policy, Usage
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,7 +26,7 @@ class AsyncClient(BaseClient):
     async def check(
         self,
         attributes: Attributes,
-        cost: int = 1,
+        cost: Cost = 1,
         *,
         limit: Limit | None = None,
         estimate: bool = False,
@@ -55,7 +57,7 @@ class AsyncClient(BaseClient):
     async def hold(
         self,
         attributes: Attributes,
-        cost: int = 1,
+        cost: Cost = 1,
         *,
         limit: Limit | None = None,
         estimate: bool = False,
@@ -65,29 +67,23 @@ class AsyncClient(BaseClient):
         """See Client.hold."""
         check = self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay)
         decision = await self._acquire(check)
-        if not decision.allowed:
-            raise RateLimited(decision)
-        lease = self._connected().errands.keep(*decision._lease) if decision._lease else None
+        hold = Hold(check, decision)
         try:
             if decision.delay:
                 await asyncio.sleep(decision.delay)
-            yield decision
+            yield hold.begin()
         except GeneratorExit:
-            if lease:
-                lease.abandon()
-                lease = None
+            hold.abandon()
             raise
         finally:
-            if lease:
-                # It runs in a thread, so a cancellation stops only our waiting for it.
-                released = asyncio.get_running_loop().create_future()
-                lease.release(partial(from_thread, released))
-                await released
+            # The calls go on in a thread, so a cancellation stops only our waiting for them.
+            for result in [_started(start) for start in hold.end()]:
+                await result
 
     async def wait(
         self,
         attributes: Attributes,
-        cost: int = 1,
+        cost: Cost = 1,
         *,
         timeout: float | None = None,
         limit: Limit | None = None,
@@ -109,18 +105,27 @@ class AsyncClient(BaseClient):
                 return decision
             await asyncio.sleep(pause_before_retry(decision, give_up_at))
 
-    async def settle(self, decision: Decision, cost: int) -> bool:
+    async def settle(self, decision: Decision, cost: Cost) -> bool:
         """See Client.settle."""
-        settled: asyncio.Future[bool | Exception] = asyncio.get_running_loop().create_future()
-        self._settle(decision, cost, partial(from_thread, settled))
-        if isinstance(result := await settled, Exception):
-            raise result
-        return result
+        return await _result_of(partial(self._settle, decision, cost))
+
+    async def report(
+        self,
+        decision: Decision,
+        status: int | None = None,
+        costs: Mapping[str, Amount] | None = None,
+    ) -> bool:
+        """See Client.report."""
+        return await _result_of(partial(self._report, decision, status, costs))
+
+    async def usage(self, attributes: Attributes, *, limit: Limit | None = None) -> list[Usage]:
+        """See Client.usage."""
+        return await _result_of(partial(self._usage, attributes, limit))
 
     def limit(
         self,
         attributes: Attributes | Callable[..., Attributes],
-        cost: int = 1,
+        cost: Cost = 1,
         *,
         limit: Limit | None = None,
         on_failure: Policy | None = None,
@@ -149,3 +154,16 @@ class AsyncClient(BaseClient):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _started(start: Callable[[Callable[[R], object]], object]) -> asyncio.Future[R]:
+    """Start a call, and return the future of what it passes to its callback."""
+    future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
+    start(partial(from_thread, future))
+    return future
+
+
+async def _result_of(start: Callable[[Callable[[R | Exception], object]], object]) -> R:
+    if isinstance(result := await _started(start), Exception):
+        raise result
+    return result

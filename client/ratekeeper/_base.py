@@ -5,19 +5,28 @@ import os
 import random
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
-from operator import index
 from time import monotonic
 from typing import Any, Final
 
 from ratekeeper import _codec
 from ratekeeper._cache import Cache, Entry
 from ratekeeper._channels import TLS, Target
-from ratekeeper._errands import Errands
+from ratekeeper._costs import Amount, Cost, Price, amounts_of, price_of
+from ratekeeper._errands import Done, Errands, report, settlement
 from ratekeeper._failures import Unavailable, Undecided
 from ratekeeper._transport import Transport
-from ratekeeper._types import Attributes, Decision, Limit, Policy, RateLimited, Reason, Response
+from ratekeeper._types import (
+    Attributes,
+    Decision,
+    Limit,
+    Policy,
+    RateLimited,
+    Reason,
+    Response,
+    Usage,
+)
 from ratekeeper.v1 import limiter_pb2 as pb
 
 MAX_REQUEST_BYTES: Final = (1 << 20) - 4096  # the service's limit, less room for a receipt
@@ -43,7 +52,7 @@ class Check:
     session: Session
     entry: Entry
     request: bytes
-    cost: int
+    cost: Price
     estimate: bool
     is_open: bool
     sent_at: float
@@ -63,7 +72,9 @@ class Check:
         else:
             self.entry.learn(decision, self.cost, self.sent_at, monotonic(), answer.counts_refusals)
         if self.estimate:
-            decision._receipt = answer.receipt
+            decision._receipt, decision._forget_refusal = answer.receipt, self.entry.forget_refusal
+        if ticket := answer.ticket:
+            decision._ticket, decision._forget_refusal = ticket, self.entry.forget_refusal
         return decision
 
     def by_policy(self, now: float) -> Decision:
@@ -79,6 +90,8 @@ class Check:
 
 
 class BaseClient:
+    _knows_rules = True  # A test double does not, so its tickets say nothing about them.
+
     def __init__(
         self,
         address: str | Sequence[str] = "127.0.0.1:8081",
@@ -132,7 +145,7 @@ class BaseClient:
     def _prepare(
         self,
         attributes: Attributes,
-        cost: int,
+        stated: Cost,
         limit: Limit | None,
         on_failure: Policy | None,
         hold: bool,
@@ -140,7 +153,7 @@ class BaseClient:
         max_delay: float | None,
     ) -> Decision | Check:
         """The decision, if it can be made without a call."""
-        cost = _whole(cost)
+        cost = stated if type(stated) is int and stated >= 0 else price_of(stated)
         session = self._session or self._connected()
         entry = session.cache.entry(_codec.pairs_of(attributes), limit)
         now = monotonic()
@@ -161,15 +174,41 @@ class BaseClient:
         check.session, check.request, check.sent_at = session, terms + entry.encoded, now
         return check
 
-    def _settle(
-        self, decision: Decision, cost: int, done: Callable[[bool | Exception], object]
-    ) -> None:
+    def _settle(self, decision: Decision, cost: Cost, done: Done) -> None:
         if decision._receipt is None and decision.allowed:
             raise ValueError("only a check with estimate=True can be settled")
-        if decision._receipt:
-            self._connected().errands.settle(decision._receipt, min(_whole(cost), 2**63), done)
-        else:
+        price = price_of(cost)
+        if not decision._receipt or price == ():  # The service would read no costs as a cost of 0.
             done(False)
+            return
+        if decision._used:  # The end of its hold must not overtake this settlement.
+            decision._used.clear()
+        self._connected().errands.start(settlement(decision, price), done)
+
+    def _report(
+        self, decision: Decision, status: int | None, costs: Mapping[str, Amount] | None, done: Done
+    ) -> None:
+        if status is not None and not (isinstance(status, int) and 100 <= status <= 999):
+            raise ValueError(f"{status!r} is not an HTTP status")
+        if costs is not None and not isinstance(costs, Mapping):
+            raise TypeError('a report\'s costs have names, as in {"output": 312}')
+        amounts = amounts_of(costs or {})
+        if not decision._ticket:
+            done(False)
+            return
+        errand, decision._ticket = report(decision, status or 0, amounts), ""
+        self._connected().errands.start(errand, done)
+
+    def _usage(
+        self,
+        attributes: Attributes,
+        limit: Limit | None,
+        done: Callable[[list[Usage] | Exception], object],
+    ) -> None:
+        request = _codec.encode_usage(self.domain, attributes, limit)
+        if len(request) > MAX_REQUEST_BYTES:
+            raise ValueError("the attributes are over 1 MiB")
+        self._connected().transport.start("Usage", request, _codec.parse_usage, done)
 
 
 def pause_before_retry(refusal: Decision, give_up_at: float) -> float:
@@ -193,12 +232,6 @@ def check_decorated(function: Callable[..., object], is_async: bool) -> None:
         raise TypeError("a generator's work comes after it returns; use `hold` inside it")
     if inspect.iscoroutinefunction(function) != is_async:
         raise TypeError("use AsyncClient for `async def` functions, and Client for the others")
-
-
-def _whole(cost: int) -> int:
-    if index(cost) < 0:
-        raise ValueError("a cost must not be negative")
-    return index(cost)
 
 
 def _is_open(policy: str) -> bool:

@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Final, TypeAlias
+from typing import Final, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from ratekeeper._base import MAX_REQUEST_BYTES, Check, Session
 from ratekeeper._codec import encode_many, parse_many
+from ratekeeper._costs import nothing_of
+from ratekeeper._errands import release, settlement
 from ratekeeper.v1 import limiter_pb2 as pb
 
 MAX_CHECKS: Final = 32  # so that the service decides one call while we read the answers to another
@@ -19,6 +21,7 @@ WINDOW_PER_SECOND: Final = 2560
 MAX_WINDOW: Final = 4096
 _BYTES_PER_CHECK: Final = 1024  # A large check counts as several.
 
+T = TypeVar("T")
 Answer: TypeAlias = pb.Decision | Exception
 _Waiter: TypeAlias = tuple[Check, asyncio.Future[Answer]]
 
@@ -102,12 +105,17 @@ class _Queue:
 
 
 def abandon(check: Check, answer: Answer) -> None:
-    """Give back the slots of a caller that is gone."""
-    if not isinstance(answer, Exception) and answer.lease:
-        check.session.errands.release(answer.lease, answer.lease_ms / 1000, lambda _: None)
+    """Give back the slots and the estimate of a caller that left before its work could begin."""
+    if isinstance(answer, Exception):
+        return
+    errands = check.session.errands
+    if answer.lease:
+        errands.start(release(answer.lease, answer.lease_ms / 1000), lambda _: None)
+    if answer.receipt:
+        errands.start(settlement(check.conclude(answer), nothing_of(check.cost)), lambda _: None)
 
 
-def from_thread(future: asyncio.Future[bool | Exception], result: bool | Exception) -> None:
+def from_thread(future: asyncio.Future[T], result: T) -> None:
     def deliver() -> None:
         if not future.cancelled():
             future.set_result(result)

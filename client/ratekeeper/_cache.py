@@ -7,7 +7,8 @@ from dataclasses import replace
 from typing import Final, NamedTuple
 
 from ratekeeper._codec import Pairs, encode_attributes
-from ratekeeper._types import Decision, Reason
+from ratekeeper._costs import Price, is_at_least
+from ratekeeper._types import Decision, OtherLimit, Reason
 
 TRUSTED_FOR: Final = 1.0  # so that a reload, a reset or a refund shows quickly
 DENIED_FOR: Final = 2 * TRUSTED_FOR  # A denial outlasts its repeats, to meet an outage after them.
@@ -17,7 +18,7 @@ _ENTRY_BYTES: Final = 700  # roughly, with an answer, besides its text
 
 class _Answer(NamedTuple):
     decision: Decision
-    cost: int
+    cost: Price
     received_at: float
     trusted_until: float
     true_until: float  # unless something changes it; this is all we have during an outage
@@ -31,7 +32,7 @@ class Entry:
         self.encoded = encoded
         self.answer: _Answer | None = None
 
-    def recent(self, cost: int, now: float) -> Decision | None:
+    def recent(self, cost: Price, now: float) -> Decision | None:
         answer = self.answer
         if (
             answer
@@ -41,14 +42,20 @@ class Entry:
             return _aged(answer, now)
         return None
 
-    def standing_refusal(self, cost: int, now: float) -> Decision | None:
+    def standing_refusal(self, cost: Price, now: float) -> Decision | None:
         """Return the known refusal that still holds, for a check that got no verdict."""
         answer = self.answer
-        if not answer or now >= answer.true_until or cost < answer.cost:
+        if not answer or now >= answer.true_until or not is_at_least(cost, answer.cost):
             return None
         if answer.decision.reason is Reason.DENIED:  # It lasts while its caller keeps trying.
             self.answer = answer._replace(true_until=now + DENIED_FOR)
         return _aged(answer, now)
+
+    def forget_refusal(self) -> None:
+        """Note a settlement or a report, which may have made room."""
+        answer = self.answer
+        if answer and answer.decision.reason is Reason.RATE:
+            self.answer = None
 
     def forget_denial(self) -> None:
         """Note an answer without a verdict. The access list needs no Redis, so it has let us by."""
@@ -57,7 +64,7 @@ class Entry:
             self.answer = None
 
     def learn(
-        self, decision: Decision, cost: int, sent_at: float, now: float, is_counted: bool
+        self, decision: Decision, cost: Price, sent_at: float, now: float, is_counted: bool
     ) -> None:
         """Note a verdict. If the service counts refusals, each one must still be sent to it."""
         reason = decision.reason
@@ -93,9 +100,9 @@ def _lifetime(refusal: Decision) -> float:
     return DENIED_FOR if refusal.reason is Reason.DENIED else TRUSTED_FOR
 
 
-def _says_more(known: _Answer, decision: Decision, cost: int, now: float) -> bool:
+def _says_more(known: _Answer, decision: Decision, cost: Price, now: float) -> bool:
     """Return whether a known refusal of a smaller cost still stands after this decision."""
-    if decision.allowed or cost <= known.cost:
+    if decision.allowed or cost == known.cost or not is_at_least(cost, known.cost):
         return False
     # If a larger cost could pass before the known refusal ends, that one has been lifted.
     is_lifted = decision.reason in _TIMED and now + decision.retry_after < known.true_until
@@ -119,7 +126,13 @@ def _aged(answer: _Answer, now: float) -> Decision:
         old.would_refuse,
         old.response,
         old._rate,
+        old._others and tuple([_aged_other(each, age) for each in old._others]),
+        old._hides_limits,
     )
+
+
+def _aged_other(other: OtherLimit, age: float) -> OtherLimit:
+    return other._replace(refill_after=max(other.refill_after - age, 0))
 
 
 class Cache:

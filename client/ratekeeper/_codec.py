@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Final, TypeAlias, TypeVar
+from typing import Any, Final, TypeAlias, TypeVar
 from uuid import UUID
 
 from google.protobuf.message import DecodeError, Message
 
+from ratekeeper._costs import MAX_AMOUNT, Price, plain_number
 from ratekeeper._failures import Unavailable, Undecided, answered_error
-from ratekeeper._types import Attributes, Decision, Limit, Reason, Response
+from ratekeeper._types import Attributes, Decision, Limit, OtherLimit, Reason, Response, Usage
 from ratekeeper.shared.wire import field
 from ratekeeper.v1 import limiter_pb2 as pb
 
@@ -17,7 +18,6 @@ Pairs: TypeAlias = tuple[tuple[str, str | bytes], ...]
 
 _REASONS: Final = {number: Reason[name] for name, number in pb.Decision.Reason.items()}
 _ALLOWING: Final = {pb.Decision.WITHIN_LIMITS, pb.Decision.NO_LIMIT}
-_MAX_UINT64: Final = 2**64 - 1
 _NONSENSE: Final = "the reply made no sense"
 
 
@@ -69,19 +69,33 @@ def _name(name: str) -> bytes:
 def encode_terms(
     domain: str,
     limit: Limit | None,
-    cost: int,
+    cost: Price,
     hold: bool,
     estimate: bool,
     max_delay_ms: int | None,
 ) -> bytes:
     return pb.CheckRequest(
         domain=domain,
-        limit=pb.InlineLimit(**vars(limit)) if limit else None,
-        cost=min(cost, _MAX_UINT64),
+        limit=_inline(limit),
         hold=hold,
         estimate=estimate,
         max_delay_ms=max_delay_ms,
+        **cost_fields(cost),
     ).SerializeToString()
+
+
+def _inline(limit: Limit | None) -> pb.InlineLimit | None:
+    return pb.InlineLimit(**vars(limit)) if limit else None
+
+
+def cost_fields(price: Price) -> dict[str, Any]:
+    """Return the fields in which a check or a settlement states a price."""
+    return {"cost": min(price, MAX_AMOUNT)} if isinstance(price, int) else {"costs": dict(price)}
+
+
+def encode_usage(domain: str, attributes: Attributes, limit: Limit | None) -> bytes:
+    terms = pb.UsageRequest(domain=domain, limit=_inline(limit)).SerializeToString()
+    return terms + encode_attributes(pairs_of(attributes))  # A check has them in the same field.
 
 
 def encode_many(checks: Sequence[bytes]) -> bytes:
@@ -114,6 +128,24 @@ def parse_many(count: int, reply: bytes) -> Sequence[pb.Decision | Exception]:
     return answers
 
 
+def parse_usage(reply: bytes) -> list[Usage]:
+    return [
+        Usage(
+            name=each.name,
+            used=plain_number(each.used),
+            remaining=plain_number(each.remaining),
+            limit=plain_number(each.limit),
+            reset_after=each.reset_after_ms / 1000,
+            period=each.period_ms / 1000,
+            decimals=each.decimals,
+            banned_for=each.banned_for_ms / 1000,
+            shadow=each.shadow,
+            override=each.override,
+        )
+        for each in parse(pb.UsageResponse, reply).limits
+    ]
+
+
 def _checked(answer: pb.Decision) -> pb.Decision:
     # Almost any bytes parse as some message.
     if answer.allowed != (answer.reason in _ALLOWING) and answer.reason != pb.Decision.UNAVAILABLE:
@@ -129,6 +161,11 @@ def decision_of(answer: pb.Decision) -> Decision:
         decision.reset_after = state.reset_after_ms / 1000
         decision._refill_after = state.refill_after_ms / 1000
         decision._rate = state.count, state.period_ms
+        if exact := state.exact_remaining:
+            decision.remaining = plain_number(exact)
+        if others := answer.others:
+            decision._others = tuple(map(_other_limit, others))
+        decision._hides_limits = answer.hides_limits
     if shadow := answer.shadow:
         decision.would_refuse = tuple(each.name for each in shadow if each.over)
     if decision.allowed:
@@ -144,3 +181,8 @@ def decision_of(answer: pb.Decision) -> Decision:
     if decision.reason is Reason.CONCURRENCY:
         decision.retry_after = min(decision.retry_after, 1.0)  # slots come back before leases end
     return decision
+
+
+def _other_limit(state: pb.LimitState) -> OtherLimit:
+    refill_after = (state.refill_after_ms or state.reset_after_ms) / 1000
+    return OtherLimit(state.name, state.count, state.period_ms, state.remaining, refill_after)

@@ -1,38 +1,68 @@
-"""The calls that follow a check: renewals, releases and settlements. All are safe to repeat."""
+"""The calls that follow a check: renewals, releases, settlements and reports.
+
+All of them are safe to repeat.
+"""
 
 import logging
-import os
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Final
+from typing import Final, NamedTuple, TypeAlias
 
-from ratekeeper._codec import parse
+from ratekeeper._codec import cost_fields, parse
+from ratekeeper._costs import Price
 from ratekeeper._failures import Unavailable
 from ratekeeper._transport import Transport
+from ratekeeper._types import Decision
 from ratekeeper.v1 import limiter_pb2 as pb
 
 log = logging.getLogger("ratekeeper")
 
+Done: TypeAlias = Callable[[bool | Exception], object]
+
 RETRY_PAUSE: Final = 0.5
 SETTLE_PATIENCE: Final = 600.0
 MAX_RETRIED: Final = 10_000
+_IDLE_TURN: Final = 20.0  # The thread ends at most this long after its last standby has.
+
+
+class Errand(NamedTuple):
+    """A call that is repeated for `patience` seconds while the service is away."""
+
+    method: str
+    request: bytes
+    patience: float = 0
+    on_success: Callable[[], object] | None = None
+
+
+def release(lease: str, length: float) -> Errand:
+    return Errand("Release", pb.LeaseRequest(lease=lease).SerializeToString(), length)
+
+
+def settlement(decision: Decision, price: Price) -> Errand:
+    request = pb.SettleRequest(receipt=decision._receipt or b"", **cost_fields(price))
+    return Errand("Settle", request.SerializeToString(), SETTLE_PATIENCE, decision._forget_refusal)
+
+
+def report(decision: Decision, status: int, costs: Mapping[str, float]) -> Errand:
+    request = pb.ReportRequest(ticket=decision._ticket, status=status, costs=costs)
+    return Errand("Report", request.SerializeToString(), SETTLE_PATIENCE, decision._forget_refusal)
 
 
 def _is_found(reply: bytes) -> bool:
-    return parse(pb.LeaseResponse, reply).held  # a SettleResponse is the same on the wire
+    return parse(pb.LeaseResponse, reply).held  # The other replies are the same on the wire.
 
 
 @dataclass(slots=True, eq=False)
-class _Errand:
-    method: str
-    request: bytes
+class _Turn:
+    """An errand's place in the schedule. One with `every` recurs, and may have nothing to send."""
+
+    errand: Errand | None
     due: float
-    every: float = 0  # for a renewal
-    give_up_at: float = 0  # for the others
+    every: float = 0
+    give_up_at: float = 0
 
 
 class Errands:
@@ -40,83 +70,77 @@ class Errands:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._pending: dict[object, _Errand] = {}
+        self._pending: set[_Turn] = set()
         self._changed = threading.Condition()
         self._wakes_at: float | None = None  # None while there is no thread
 
-    def keep(self, lease: str, length: float) -> "Lease":
-        request = pb.LeaseRequest(lease=lease).SerializeToString()
-        renewal = _Errand("Renew", request, monotonic() + length / 3, length / 3)
-        self._schedule(lease, renewal)
-        return Lease(self, lease, length, renewal)
+    def start(self, errand: Errand, done: Done) -> None:
+        """Make a call now. `done` hears of the first attempt, as false if the service was away."""
+        turn = _Turn(errand, 0, give_up_at=monotonic() + errand.patience)
 
-    def release_later(self, renewal: _Errand, length: float) -> None:
-        """Safe within the garbage collector: it neither calls gRPC nor resizes anything."""
+        def finish(result: bool | Exception) -> None:
+            self._finish(turn, errand, result)
+            done(False if isinstance(result, Unavailable) else result)
+
+        self._transport.start(errand.method, errand.request, _is_found, finish)
+
+    def renew(self, lease: str, length: float) -> "Standby":
+        """Renew a lease until the standby ends."""
+        request = pb.LeaseRequest(lease=lease).SerializeToString()
+        return self.stand_by(Errand("Renew", request), length / 3)
+
+    def stand_by(self, meanwhile: Errand | None = None, every: float = _IDLE_TURN) -> "Standby":
+        turn = _Turn(meanwhile, monotonic() + every, every)
+        self._schedule(turn)
+        return Standby(self, turn)
+
+    def _cancel(self, turn: _Turn) -> None:
         with self._changed:
-            renewal.method, renewal.every, renewal.due = "Release", 0, 0
-            renewal.give_up_at = monotonic() + length
+            self._pending.discard(turn)
+
+    def _make_last(self, turn: _Turn, errand: Errand | None) -> None:
+        with self._changed:
+            turn.errand, turn.every, turn.due = errand, 0, 0
+            turn.give_up_at = monotonic() + (errand.patience if errand else 0)
             if self._wakes_at is not None:
                 self._wakes_at = 0
                 self._changed.notify()
 
-    def release(
-        self, lease: str, length: float, done: Callable[[bool | Exception], object]
-    ) -> None:
-        with self._changed:
-            self._pending.pop(lease, None)
-        request = pb.LeaseRequest(lease=lease).SerializeToString()
-        self._begin("Release", request, length, done)
-
-    def settle(self, receipt: bytes, cost: int, done: Callable[[bool | Exception], object]) -> None:
-        request = pb.SettleRequest(receipt=receipt, cost=cost).SerializeToString()
-        self._begin("Settle", request, SETTLE_PATIENCE, done)
-
-    def _begin(
-        self,
-        method: str,
-        request: bytes,
-        patience: float,
-        done: Callable[[bool | Exception], object],
-    ) -> None:
-        errand = _Errand(method, request, 0, give_up_at=monotonic() + patience)
-
-        def finish(result: bool | Exception) -> None:
-            self._finish(errand, errand, result)
-            done(False if isinstance(result, Unavailable) else result)
-
-        self._transport.start(method, request, _is_found, finish)
-
-    def _finish(self, key: object, errand: _Errand, result: bool | Exception) -> None:
+    def _finish(self, turn: _Turn, errand: Errand, result: bool | Exception) -> None:
+        if errand.on_success and not isinstance(result, Exception):
+            errand.on_success()
         is_away, retry_at = isinstance(result, Unavailable), monotonic() + RETRY_PAUSE
         with self._changed:
-            if not errand.every:
-                if is_away and retry_at < errand.give_up_at and len(self._pending) < MAX_RETRIED:
-                    errand.due = retry_at
-                    self._schedule(key, errand)
-            elif key in self._pending and is_away:
-                errand.due = min(errand.due, retry_at)
-                self._schedule(key, errand)
-            elif key in self._pending and result is not True:
-                del self._pending[key]
+            if errand is not turn.errand:  # A release has replaced this renewal.
+                return
+            if not turn.every:
+                if is_away and retry_at < turn.give_up_at and len(self._pending) < MAX_RETRIED:
+                    turn.due = retry_at
+                    self._schedule(turn)
+            elif turn in self._pending and is_away:
+                turn.due = min(turn.due, retry_at)
+                self._schedule(turn)
+            elif turn in self._pending and result is not True:
+                self._pending.remove(turn)
                 log.warning("a lease ran out while its work went on; the slot may be taken twice")
 
-    def _schedule(self, key: object, errand: _Errand) -> None:
+    def _schedule(self, turn: _Turn) -> None:
         with self._changed:
-            self._pending[key] = errand
+            self._pending.add(turn)
             if self._wakes_at is None:
-                self._wakes_at = errand.due
+                self._wakes_at = turn.due
                 threading.Thread(target=self._run, name="ratekeeper-errands", daemon=True).start()
-            elif errand.due < self._wakes_at:
-                self._wakes_at = errand.due
+            elif turn.due < self._wakes_at:
+                self._wakes_at = turn.due
                 self._changed.notify()
 
     def _run(self) -> None:
         while (due := self._wait()) is not None:
-            for key, errand in due:
-                finish = partial(self._finish, key, errand)
+            for turn, errand in due:
+                finish = partial(self._finish, turn, errand)
                 self._transport.start(errand.method, errand.request, _is_found, finish)
 
-    def _wait(self) -> list[tuple[object, _Errand]] | None:
+    def _wait(self) -> list[tuple[_Turn, Errand]] | None:
         with self._changed:
             while self._wakes_at is not None and (pause := self._wakes_at - monotonic()) > 0:
                 self._changed.wait(pause)
@@ -124,14 +148,14 @@ class Errands:
                 self._wakes_at = None
                 return None
             now = monotonic()
-            due = [(key, errand) for key, errand in self._pending.items() if errand.due <= now]
-            for key, errand in due:
-                if errand.every:
-                    errand.due = now + errand.every
+            due = [turn for turn in self._pending if turn.due <= now]
+            for turn in due:
+                if turn.every:
+                    turn.due = now + turn.every
                 else:
-                    del self._pending[key]
-            self._wakes_at = min((errand.due for errand in self._pending.values()), default=now)
-            return due
+                    self._pending.remove(turn)
+            self._wakes_at = min((turn.due for turn in self._pending), default=now)
+            return [(turn, turn.errand) for turn in due if turn.errand]
 
     def close(self) -> None:
         """Close the transport. If errands still need it, it closes when it is freed."""
@@ -141,23 +165,23 @@ class Errands:
             self._transport.close()
 
 
-class Lease:
-    """Slots that are renewed until one of these two is called, by the process that took them."""
+class Standby:
+    """A place in the schedule that is kept for a hold's last errand, if it has one."""
 
-    def __init__(self, errands: Errands, lease: str, length: float, renewal: _Errand) -> None:
-        self._errands, self._lease, self._length, self._renewal = errands, lease, length, renewal
-        self._pid = os.getpid()
+    def __init__(self, errands: Errands, turn: _Turn) -> None:
+        self._errands, self._turn = errands, turn
 
-    def _is_ours(self) -> bool:
-        return os.getpid() == self._pid and not sys.is_finalizing()  # no thread can start then
-
-    def release(self, done: Callable[[bool | Exception], object]) -> None:
-        if self._is_ours():
-            self._errands.release(self._lease, self._length, done)
+    def finish(self, errand: Errand | None, done: Done) -> None:
+        """Give the place up, and make the call now."""
+        self._errands._cancel(self._turn)
+        if errand:
+            self._errands.start(errand, done)
         else:
             done(False)
 
-    def abandon(self) -> None:
-        """For a generator or a task that is being collected, and must not wait for anything."""
-        if self._is_ours():
-            self._errands.release_later(self._renewal, self._length)
+    def leave(self, errand: Errand | None) -> None:
+        """Leave the call to the thread.
+
+        This is safe within the garbage collector: it neither calls gRPC nor resizes the schedule.
+        """
+        self._errands._make_last(self._turn, errand)

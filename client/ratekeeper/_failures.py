@@ -28,7 +28,7 @@ _ANSWERED: Final = "ratekeeper-answered"
 
 
 class Unavailable(Exception):
-    """There is no verdict. Unless a subclass says otherwise, the service may have got the call."""
+    """There is no answer. Unless a subclass says otherwise, the service may have got the call."""
 
 
 class Unsent(Unavailable):

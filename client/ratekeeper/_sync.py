@@ -1,16 +1,18 @@
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from math import inf
 from queue import Empty, SimpleQueue
 from typing import ParamSpec, Self, TypeVar
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
 from ratekeeper._codec import parse_one
+from ratekeeper._costs import Amount, Cost
 from ratekeeper._failures import Unavailable
+from ratekeeper._hold import Hold
 from ratekeeper._lag import MAX_ALLOWANCE
-from ratekeeper._types import Attributes, Decision, Limit, Policy, RateLimited
+from ratekeeper._types import Attributes, Decision, Limit, Policy, Usage
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +24,7 @@ class Client(BaseClient):
     def check(
         self,
         attributes: Attributes,
-        cost: int = 1,
+        cost: Cost = 1,
         *,
         limit: Limit | None = None,
         estimate: bool = False,
@@ -31,7 +33,7 @@ class Client(BaseClient):
     ) -> Decision:
         """Decide one request, and charge it if it passes. Concurrency limits are only looked at.
 
-        cost: 0 looks without spending.
+        cost: a number, or numbers by name for the limits that have `counts`. 0 only looks.
         limit: used instead of the domain's rules.
         estimate: the cost is to be replaced later, by `settle`.
         max_delay: refuse rather than sleep longer than this for a leaky bucket.
@@ -47,41 +49,40 @@ class Client(BaseClient):
     def hold(
         self,
         attributes: Attributes,
-        cost: int = 1,
+        cost: Cost = 1,
         *,
         limit: Limit | None = None,
         estimate: bool = False,
         max_delay: float | None = None,
         on_failure: Policy | None = None,
     ) -> Iterator[Decision]:
-        """As `check`, and keep slots of concurrency limits for the block. Raises RateLimited."""
-        decision = _decide(
-            self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay)
-        )
-        if not decision.allowed:
-            raise RateLimited(decision)
-        lease = self._connected().errands.keep(*decision._lease) if decision._lease else None
+        """As `check`, and keep slots of concurrency limits for the block. Raises RateLimited.
+
+        estimate: however the block ends, settle with what `Decision.used_so_far` was last told.
+        """
+        check = self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay)
+        decision = _decide(check)
+        hold = Hold(check, decision)
         try:
             if decision.delay:
                 time.sleep(decision.delay)
-            yield decision
+            yield hold.begin()
         except GeneratorExit:
-            if lease:
-                lease.abandon()
-                lease = None
+            hold.abandon()
             raise
         finally:
-            if lease:
-                # Waited for, so that the caller's next request finds the slot free.
-                released: SimpleQueue[object] = SimpleQueue()
-                lease.release(released.put)
-                with suppress(Empty):
-                    released.get(timeout=self._target.timeout + MAX_ALLOWANCE + 1)
+            # The calls are waited for, so that the caller's next request finds what they freed.
+            calls, results = hold.end(), SimpleQueue[object]()
+            for start in calls:
+                start(results.put)
+            with suppress(Empty):
+                for _ in calls:
+                    results.get(timeout=self._target.timeout + MAX_ALLOWANCE + 1)
 
     def wait(
         self,
         attributes: Attributes,
-        cost: int = 1,
+        cost: Cost = 1,
         *,
         timeout: float | None = None,
         limit: Limit | None = None,
@@ -103,18 +104,31 @@ class Client(BaseClient):
                 return decision
             time.sleep(pause_before_retry(decision, give_up_at))
 
-    def settle(self, decision: Decision, cost: int) -> bool:
+    def settle(self, decision: Decision, cost: Cost) -> bool:
         """Replace an estimate by the true cost. Returns whether this call did so."""
-        results: SimpleQueue[bool | Exception] = SimpleQueue()
-        self._settle(decision, cost, results.put)
-        if isinstance(result := results.get(), Exception):
-            raise result
-        return result
+        return bool(_result_of(partial(self._settle, decision, cost)))
+
+    def report(
+        self,
+        decision: Decision,
+        status: int | None = None,
+        costs: Mapping[str, Amount] | None = None,
+    ) -> bool:
+        """Say how a request's response turned out. Returns whether the service took this report.
+
+        status: for the limits that have `count_on`, `refund_on` or `reset_on`.
+        costs: those that the check did not name. An estimate is replaced by `settle` instead.
+        """
+        return bool(_result_of(partial(self._report, decision, status, costs)))
+
+    def usage(self, attributes: Attributes, *, limit: Limit | None = None) -> list[Usage]:
+        """Show what a caller has used of each limit, and spend nothing. Raises Unavailable."""
+        return _result_of(partial(self._usage, attributes, limit))
 
     def limit(
         self,
         attributes: Attributes | Callable[..., Attributes],
-        cost: int = 1,
+        cost: Cost = 1,
         *,
         limit: Limit | None = None,
         on_failure: Policy | None = None,
@@ -143,6 +157,15 @@ class Client(BaseClient):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _result_of(start: Callable[[Callable[[R | Exception], object]], object]) -> R:
+    """Start a call, and wait for what it passes to its callback."""
+    results: SimpleQueue[R | Exception] = SimpleQueue()
+    start(results.put)
+    if isinstance(result := results.get(), Exception):
+        raise result
+    return result
 
 
 def _decide(check: Decision | Check) -> Decision:

@@ -1,33 +1,67 @@
 """Clients for your own tests. They need no service, and answer as they are told to."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeVar
 
 from ratekeeper._async import AsyncClient
 from ratekeeper._base import BaseClient
+from ratekeeper._costs import PLAIN, plain_number
 from ratekeeper._failures import Unavailable
 from ratekeeper._sync import Client
 from ratekeeper._transport import Transport
-from ratekeeper._types import Policy
+from ratekeeper._types import Policy, Usage
 from ratekeeper.v1 import limiter_pb2 as pb
 
-__all__ = ["Call", "FakeAsyncClient", "FakeClient"]
+__all__ = ["Call", "FakeAsyncClient", "FakeClient", "Report"]
 
 T = TypeVar("T")
 
 
 @dataclass
 class Call:
+    """A check that the double was asked for. A cost is a number, or a dict if it had names."""
+
     attributes: dict[str, str]  # of a repeated one, the last value
-    cost: int = 1
-    settled_cost: int | None = None
+    cost: float | dict[str, float] = 1
+    settled_cost: float | dict[str, float] | None = None
+
+
+@dataclass
+class Report:
+    """What the double was told of the response to a check with these attributes."""
+
+    attributes: dict[str, str]
+    status: int | None = None
+    costs: dict[str, float] = field(default_factory=dict)
+
+
+def _named(costs: Mapping[str, float]) -> dict[str, float]:
+    return {name: plain_number(amount) for name, amount in costs.items()}
+
+
+def _cost_in(request: pb.CheckRequest | pb.SettleRequest) -> float | dict[str, float]:
+    named = _named(request.costs)
+    if not named:
+        return request.cost if request.HasField("cost") else 1
+    return named[PLAIN] if list(named) == [PLAIN] else named
+
+
+def _encoded(usage: Usage) -> pb.LimitUsage:
+    fields = asdict(usage)
+    for name in "reset_after", "period", "banned_for":
+        fields[f"{name}_ms"] = round(fields.pop(name) * 1000)
+    return pb.LimitUsage(**fields)
 
 
 class _Fake(BaseClient):
+    _knows_rules = False
+
     def __init__(self, *, domain: str = "test", on_failure: Policy = "open") -> None:
         super().__init__(domain=domain, on_failure=on_failure)
         self.calls: list[Call] = []  # every check, whatever its answer
+        self.reports: list[Report] = []
+        self.usages: list[Usage] = []  # `usage` gives these, whoever it is asked about.
         self._leases: set[str] = set()
         self._answer: pb.Decision | None = None
         self.allow()
@@ -69,13 +103,15 @@ class _Fake(BaseClient):
 
     def _decide(self, request: pb.CheckRequest) -> pb.Decision:
         sent = {each.name: each.raw_value.decode(errors="replace") for each in request.attributes}
-        self.calls.append(Call(sent, request.cost))
+        self.calls.append(Call(sent, _cost_in(request)))
         decision = pb.Decision()
         if self._answer is None:
             decision.error.code = 14  # UNAVAILABLE
             return decision
         decision.CopyFrom(self._answer)
         if decision.allowed:
+            decision.ticket = str(len(self.calls))
+        if decision.allowed and request.estimate:
             decision.receipt = b"%d" % len(self.calls)
         if decision.allowed and request.hold:
             decision.lease, decision.lease_ms = str(len(self.calls)), 60_000
@@ -93,8 +129,17 @@ class _Fake(BaseClient):
             call = self.calls[int(settled.receipt) - 1]
             is_first = call.settled_cost is None
             if is_first:
-                call.settled_cost = settled.cost
+                call.settled_cost = _cost_in(settled)
             return pb.SettleResponse(settled=is_first)
+        if method == "Report":
+            told = pb.ReportRequest.FromString(request)
+            attributes = self.calls[int(told.ticket) - 1].attributes
+            self.reports.append(Report(attributes, told.status or None, _named(told.costs)))
+            return pb.ReportResponse(reported=True)
+        if method == "Usage":
+            if self._answer is None:
+                raise Unavailable("the double was told to fail")
+            return pb.UsageResponse(limits=map(_encoded, self.usages))
         if method == "Release":
             self._leases.discard(pb.LeaseRequest.FromString(request).lease)
         return pb.LeaseResponse(held=True)

@@ -3,7 +3,7 @@ import pytest
 from tests.docs import code_blocks
 
 RULES = "domain: shop\nlimits: [{name: tokens, per: user, rate: 10000/d}]"
-PAGES = "README.md", "docs/client.md", "docs/frameworks.md"
+PAGES = "README.md", "docs/client.md", "docs/frameworks.md", "docs/budgets.md"
 BLOCKS = [block for page in PAGES for block in code_blocks(page, "python")]
 
 

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from ratekeeper import RateLimited
-from ratekeeper.testing import Call, FakeAsyncClient, FakeClient
+from ratekeeper import RateLimited, Unavailable, Usage
+from ratekeeper.testing import Call, FakeAsyncClient, FakeClient, Report
 
 
 def test_the_double_allows_refuses_fails_and_records():
@@ -36,3 +36,21 @@ def test_the_async_double():
         assert len(limiter.calls) == 3
 
     asyncio.run(use())
+
+
+def test_the_double_records_named_costs_and_reports_and_shows_usage():
+    limiter = FakeClient()
+    with limiter.hold({"user": 42}, {"output": 7800, "usd": 0.1}, estimate=True) as decision:
+        decision.used_so_far({"output": 360})
+    assert limiter.report(limiter.check({}, 0.5), 401, {"input": 3})
+    assert limiter.calls == [
+        Call({"user": "42"}, {"output": 7800, "usd": 0.1}, {"output": 360}),
+        Call({}, 0.5),
+    ]
+    assert limiter.reports == [Report({}, 401, {"input": 3})]
+
+    limiter.usages = [Usage("monthly", used=3, remaining=7, limit=10, reset_after=60)]
+    assert limiter.usage({}) == limiter.usages
+    limiter.fail()
+    with pytest.raises(Unavailable):
+        limiter.usage({})

@@ -118,7 +118,7 @@ def get_usage(
         return None
     limit = decision._rate[0]
     return {
-        "count": limit - (decision.remaining or 0) + (increment and not decision.allowed),
+        "count": limit - int(decision.remaining or 0) + (increment and not decision.allowed),
         "limit": limit,
         "should_limit": not decision.allowed,
         "time_left": -1 if decision.limit is None else ceil(decision.reset_after),

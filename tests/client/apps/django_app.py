@@ -12,8 +12,11 @@ from django.utils.functional import SimpleLazyObject
 from django.views import View
 from django.views.decorators.csrf import csrf_exempt
 
+from ratekeeper import AsyncClient, Client
+from ratekeeper.asgi import RateLimitMiddleware as ASGIMiddleware
 from ratekeeper.django import get_usage, ratelimit
-from tests.client.apps.common import ADDRESS
+from ratekeeper.wsgi import RateLimitMiddleware as WSGIMiddleware
+from tests.client.apps.common import ADDRESS, answer_to
 
 settings.configure(
     ALLOWED_HOSTS=["*"],
@@ -82,7 +85,13 @@ def usage(request):
     )
 
 
+def reply(request):
+    status, headers = answer_to(request.GET)
+    return HttpResponse(status=status, headers=headers)
+
+
 views = {
+    "reply": reply,
     "function": ratelimit(key="user_or_ip", rate="2/d")(hello),
     "async": ratelimit(key="user", rate="2/24h")(hello_async),
     "class": Page.as_view(),
@@ -98,3 +107,5 @@ views = {
 }
 urlpatterns = [path(name, view) for name, view in views.items()]
 wsgi, asgi = get_wsgi_application(), get_asgi_application()
+wsgi_with_rules = WSGIMiddleware(wsgi, Client(ADDRESS, domain="test", timeout=10))
+asgi_with_rules = ASGIMiddleware(asgi, AsyncClient(ADDRESS, domain="test", timeout=10))

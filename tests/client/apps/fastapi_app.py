@@ -1,13 +1,13 @@
 import asyncio
 from typing import Annotated
 
-from fastapi import Depends, FastAPI, WebSocket
+from fastapi import Depends, FastAPI, HTTPException, Request, Response, WebSocket
 from fastapi.responses import StreamingResponse
 
 from ratekeeper import AsyncClient, Decision, Limit
-from ratekeeper.asgi import RateLimitMiddleware
+from ratekeeper.asgi import RateLimitMiddleware, ReportMiddleware
 from ratekeeper.fastapi import rate_limit
-from tests.client.apps.common import ADDRESS, may_finish
+from tests.client.apps.common import ADDRESS, answer_to, may_finish
 
 limiter = AsyncClient(ADDRESS, domain="test", timeout=10)
 
@@ -23,6 +23,15 @@ def build(*dependencies):
                 await asyncio.sleep(0.02)
 
         return StreamingResponse(chunks())
+
+    @app.get("/reply")
+    async def reply(request: Request):
+        status, headers = answer_to(request.query_params)
+        if "raised" in request.query_params:
+            raise HTTPException(status)
+        if echoed := request.headers.get("ratekeeper-cost"):
+            headers["Ratekeeper-Cost"] = echoed
+        return Response(status_code=status, headers=headers)
 
     @app.get("/inline")
     async def inline(
@@ -40,6 +49,8 @@ def build(*dependencies):
 
 
 with_dependency = build(Depends(rate_limit(limiter, lambda request: {"app": "mine"})))
+with_reports = build(Depends(rate_limit(limiter)))
+with_reports.add_middleware(ReportMiddleware)
 with_middleware = build()
 with_middleware.add_middleware(
     RateLimitMiddleware, client=limiter, attributes=lambda scope: {"app": "mine"}

@@ -1,10 +1,10 @@
 import time
 
-from flask import Flask
+from flask import Flask, request
 
 from ratekeeper import Client
 from ratekeeper.wsgi import RateLimitMiddleware
-from tests.client.apps.common import ADDRESS, may_finish
+from tests.client.apps.common import ADDRESS, answer_to, may_finish
 
 limiter = Client(ADDRESS, domain="test", timeout=10)
 limiter.check({})  # before gunicorn forks
@@ -21,6 +21,14 @@ def stream():
     while not may_finish():
         yield b"more\n"
         time.sleep(0.02)
+
+
+@app.get("/reply")
+def reply():
+    status, headers = answer_to(request.args)
+    if echoed := request.headers.get("ratekeeper-cost"):
+        headers["Ratekeeper-Cost"] = echoed
+    return "", status, headers
 
 
 @app.get("/<path:path>")

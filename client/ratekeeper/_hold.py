@@ -1,0 +1,75 @@
+"""What a `hold` owes the service when its block ends."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+from ratekeeper._base import Check
+from ratekeeper._costs import Price, nothing_of, price_of
+from ratekeeper._errands import Done, Errand, Standby, release, settlement
+from ratekeeper._types import Decision, RateLimited
+
+log = logging.getLogger("ratekeeper")
+
+Start: TypeAlias = Callable[[Done], object]
+
+
+class Hold:
+    """Renews an allowed request's slots, and finally releases them and settles its estimate."""
+
+    def __init__(self, check: Check | Decision, decision: Decision) -> None:
+        """Raises RateLimited if the decision is a refusal."""
+        if not decision.allowed:
+            raise RateLimited(decision)
+        self._decision, self._pid = decision, os.getpid()
+        self._renewal: Standby | None = None
+        self._estimate: Standby | None = None
+        self._unbegun: Price | None = None  # Until the block begins, this settles the estimate.
+        if decision._receipt is not None:
+            decision._used = {}
+        if isinstance(check, Check):
+            if decision._lease:
+                self._renewal = check.session.errands.renew(*decision._lease)
+            if decision._receipt:
+                self._estimate = check.session.errands.stand_by()
+                self._unbegun = nothing_of(check.cost)
+
+    def begin(self) -> Decision:
+        """Note that the work starts. From now on the estimate stands, unless it is replaced."""
+        self._unbegun = None
+        return self._decision
+
+    def end(self) -> list[Start]:
+        """Return a function to start each last call. Start them all before waiting for any."""
+        return [partial(_start, standby, errand) for standby, errand in self._last_errands()]
+
+    def abandon(self) -> None:
+        """End without a call or a wait, for a generator or a task that may be being collected."""
+        for standby, errand in self._last_errands():
+            standby.leave(errand)
+
+    def _last_errands(self) -> list[tuple[Standby, Errand | None]]:
+        decision, renewal, estimate = self._decision, self._renewal, self._estimate
+        used, decision._used, self._renewal, self._estimate = decision._used, None, None, None
+        # The slots are not a forked child's, and no thread can start while Python stops.
+        if os.getpid() != self._pid or sys.is_finalizing():
+            return []
+        errands: list[tuple[Standby, Errand | None]] = []
+        if estimate:
+            price = price_of(used) if used else self._unbegun
+            errands.append((estimate, None if price is None else settlement(decision, price)))
+        if renewal and decision._lease:
+            errands.append((renewal, release(*decision._lease)))
+        return errands
+
+
+def _start(standby: Standby, errand: Errand | None, done: Done) -> None:
+    def finish(result: bool | Exception) -> None:
+        if isinstance(result, Exception):  # To raise it would hide the block's own outcome.
+            log.warning("the end of a hold was not recorded: %s", result)
+        done(result)
+
+    standby.finish(errand, finish)
