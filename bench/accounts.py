@@ -114,8 +114,9 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
             runs = []
             for visits in (Visits.zipf(calls) for _ in range(rounds + 1)):
                 runs.append([_measure(rig, visits, each) for each in (plain, loaded)])
+                # The writer shares the cores, and so slows even a server that has no accounts.
                 with _changing(writer.service):
-                    runs[-1].append(_measure(rig, visits, loaded))
+                    runs[-1] += [_measure(rig, visits, each) for each in (plain, loaded)]
             grown = resident_mb(loaded) - resident_mb(plain)
             rows.append(["the same after the load, against one without", f"{grown:.0f} MB"])
             rig.redis.unlink(*_counters(rig))
@@ -137,9 +138,15 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
     print_table(f"{POPULATION:,} accounts", ["what", "measured"], rows)
 
     figures = [median_of(list(each)) for each in zip(*runs[1:], strict=True)]  # One warms up.
-    names = "none", "at rest", f"{CHANGES_A_SECOND} changes a second"
+    names = "at rest", f"{CHANGES_A_SECOND} changes a second"
     rows = [
-        [name, each.cost_cell, f"{figures[0].per_cpu_second / each.per_cpu_second - 1:+.0%}"]
-        for name, each in zip(names, figures, strict=True)
+        [
+            name,
+            none.cost_cell,
+            own.cost_cell,
+            f"{none.per_cpu_second / own.per_cpu_second - 1:+.0%}",
+        ]
+        for name, none, own in zip(names, figures[::2], figures[1::2], strict=True)
     ]
-    print_table("Server + Redis CPU for each decision", ["accounts", "µs", "more"], rows)
+    header = ["accounts", "without", "with accounts and cases", "more"]
+    print_table("Server + Redis CPU for each decision, in µs", header, rows)
