@@ -1,6 +1,7 @@
 """Each worker's copy of the accounts, so that a decision needs no round trip for them."""
 
 import marshal
+from typing import Final
 
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.limiter.account_record import AccountIds, pairs_in
@@ -10,11 +11,15 @@ from ratekeeper_server.rules.values.attributes import Pair
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.records import ACCOUNTS, RecordStore
 
+_PLAIN_FORMAT: Final = 2  # In this version of marshal, equal values always give equal bytes.
+
 
 class AccountIndex:
     """Finds the attributes of callers, in memory."""
 
-    def __init__(self, ids: AccountIds) -> None:
+    def __init__(self, ids: AccountIds, older: "AccountIndex | None" = None) -> None:
+        """Until `forget_older`, this saves memory by sharing with the index that it replaces."""
+        self._older = older._packed if older else {}
         self._digest = ids.digest
         # As tuples, an account's attributes would take several times the memory.
         self._packed: dict[bytes, bytes] = {}
@@ -27,7 +32,11 @@ class AccountIndex:
         return marshal.loads(packed) if packed else None
 
     def add(self, account_id: str, pairs: tuple[Pair, ...]) -> None:
-        self._packed[bytes.fromhex(account_id)] = marshal.dumps(pairs)
+        digest, packed = bytes.fromhex(account_id), marshal.dumps(pairs, _PLAIN_FORMAT)
+        self._packed[digest] = self._older[digest] if self._older.get(digest) == packed else packed
+
+    def forget_older(self) -> None:
+        self._older = {}
 
     def put(self, record_id: bytes, record: bytes | None) -> None:
         try:
@@ -43,10 +52,15 @@ class AccountTable(Follower[AccountIndex]):
 
     def __init__(self, store: Store, engine: Engine) -> None:
         self._ids = AccountIds(store.script.keys.secret)
+        self._current = AccountIndex(self._ids)
         super().__init__(RecordStore(store, ACCOUNTS), engine)
 
     def _empty(self) -> AccountIndex:
-        return AccountIndex(self._ids)
+        return AccountIndex(self._ids, self._current)
+
+    def _publish(self) -> None:
+        self._current = self._table
+        self._current.forget_older()
 
     def find(self, scope: bytes, caller: bytes) -> tuple[Pair, ...] | None:
-        return self._table.find(scope, caller)
+        return self._current.find(scope, caller)
