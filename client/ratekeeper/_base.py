@@ -58,19 +58,20 @@ class Check:
     sent_at: float
 
     def conclude(self, answer: pb.Decision | Exception) -> Decision:
-        if isinstance(answer, Undecided):
-            self.entry.forget_denial()
-        if isinstance(answer, Unavailable):
-            return self.by_policy(monotonic())
         if isinstance(answer, Exception):
-            raise answer
+            if not isinstance(answer, Unavailable):
+                raise answer
+            if isinstance(answer, Undecided):
+                self.entry.forget_denial()
+            return self.by_policy(monotonic())
         decision = _codec.decision_of(answer)
         if decision.reason is _UNAVAILABLE:  # the limits' own policy
             self.entry.forget_denial()
             decision = self.entry.standing_refusal(self.cost, monotonic()) or decision
             decision.degraded = True
         else:
-            self.entry.learn(decision, self.cost, self.sent_at, monotonic(), answer.counts_refusals)
+            is_counted = not decision.allowed and answer.counts_refusals  # Each read takes time.
+            self.entry.learn(decision, self.cost, self.sent_at, monotonic(), is_counted)
         if self.estimate:
             decision._receipt, decision._forget_refusal = answer.receipt, self.entry.forget_refusal
         if ticket := answer.ticket:
