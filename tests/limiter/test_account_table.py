@@ -71,7 +71,7 @@ def test_a_worker_that_the_feed_has_left_behind_reads_everything(service, serve,
 
 def test_no_verdict_is_given_before_the_accounts_are_known(serve, db):
     db.set("rk1{18}:accounts", "not a hash")
-    service = serve(PER_KEY, ready=False)
+    service = serve(RULES, ready=False)
 
     assert error_of(spend, service, "k1")
     assert "the accounts cannot be read" in service.log and "ready:" not in service.log

@@ -47,6 +47,7 @@ from ratekeeper_server.rules.matching.matcher import (
 from ratekeeper_server.rules.values.attributes import Pair
 from ratekeeper_server.text import printable, quoted, text_of
 
+_NOT_READ: Final = "Redis has not been read yet"
 _CHECK: Final = Kind.CHECK  # Reading an enum's member is slow.
 
 
@@ -97,9 +98,7 @@ class Limiter:
             if not request.abilities.can_report and request.abilities.name:
                 _warn_of_no_reports(request, plan.limits[plan.reporting[0]])
         elif not plan.limits:
-            self.tally.unmatched += 1
-            request.replier.reply(no_limit(request.rules))
-            return
+            return self._pass_unmatched(request)
         if self._overrides.are_in_use:
             charges = self._overrides.apply(charges)
         if plan.has_slots or request.options:
@@ -111,7 +110,16 @@ class Limiter:
             self.tally.requests += 1
             self._backend.submit(job)
         else:  # A verdict might be wrong.
-            job.fail("Redis has not been read yet")
+            job.fail(_NOT_READ)
+
+    def _pass_unmatched(self, request: Request) -> None:
+        domain = self._rules.current.domains.get(request.domain)
+        if not self._overrides.are_known and isinstance(domain, LimitList) and domain.accounts:
+            # The request's account might have brought it any limit, so all of them set the policy.
+            charges = plan_of(tuple(domain.limits)), (), ()
+            return Job(charges, self._checks, request).fail(_NOT_READ)
+        self.tally.unmatched += 1
+        request.replier.reply(no_limit(request.rules))
 
     def refuse_too_large(self, replier: Replier, what: object) -> None:
         """Answer a request that is past a size limit. An error would let it through a gateway."""

@@ -104,6 +104,7 @@ class LimitList:
         names |= {CLIENT_IP} if spec.access else set()
         if any(rule.per and CLIENT_IP not in rule.per for rule in self.rules):
             names |= {b"method", CLIENT_IP}  # OPTIONS requests may be counted by their address.
+        self._names = names
         self._reader = AttributeReader(
             names,
             networks(spec.trusted_proxies),
@@ -202,7 +203,14 @@ class LimitList:
             return False
         facts.append(_STORED)
         for pair in stored:
-            if reading := self._readings.get(pair):
+            name, value = pair
+            if name not in self._names:
+                continue
+            # There are as many organisations as callers, and their readings would crowd the memo.
+            if value and not self._tests[name]:
+                facts.append(name)
+                buckets.append(LENGTHS[len(value)] + value)
+            elif reading := self._readings.get(pair):
                 facts += reading[0]
                 buckets += reading[1]
             else:
