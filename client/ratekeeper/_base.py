@@ -14,8 +14,8 @@ from ratekeeper import _codec
 from ratekeeper._cache import Cache, Entry
 from ratekeeper._channels import TLS, Target
 from ratekeeper._costs import Amount, Cost, Price, amounts_of, price_of
-from ratekeeper._errands import Done, Errands, report, settlement
 from ratekeeper._failures import Unavailable, Undecided
+from ratekeeper._follow_ups import Done, FollowUps, report, settlement
 from ratekeeper._transport import Transport
 from ratekeeper._types import (
     Attributes,
@@ -41,7 +41,7 @@ class Session:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.cache = Cache()
-        self.errands = Errands(transport)
+        self.follow_ups = FollowUps(transport)
 
 
 class Check:
@@ -91,6 +91,8 @@ class Check:
 
 
 class BaseClient:
+    """The options and the state that both clients have."""
+
     _knows_rules = True  # A test double does not, so its tickets say nothing about them.
 
     def __init__(
@@ -141,7 +143,7 @@ class BaseClient:
         with self._lock:
             session, self._session = self._session, None
         if session:
-            session.errands.close()
+            session.follow_ups.close()
 
     def _prepare(
         self,
@@ -184,7 +186,7 @@ class BaseClient:
             return
         if decision._used:  # The end of its hold must not overtake this settlement.
             decision._used.clear()
-        self._connected().errands.start(settlement(decision, price), done)
+        self._connected().follow_ups.start(settlement(decision, price), done)
 
     def _report(
         self, decision: Decision, status: int | None, costs: Mapping[str, Amount] | None, done: Done
@@ -197,8 +199,8 @@ class BaseClient:
         if not decision._ticket:
             done(False)
             return
-        errand, decision._ticket = report(decision, status or 0, amounts), ""
-        self._connected().errands.start(errand, done)
+        follow_up, decision._ticket = report(decision, status or 0, amounts), ""
+        self._connected().follow_ups.start(follow_up, done)
 
     def _usage(
         self,

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from ratekeeper._base import MAX_REQUEST_BYTES, Check, Session
 from ratekeeper._codec import encode_many, parse_many
 from ratekeeper._costs import nothing_of
-from ratekeeper._errands import release, settlement
+from ratekeeper._follow_ups import release, settlement
 from ratekeeper.v1 import limiter_pb2 as pb
 
 MAX_CHECKS: Final = 32  # so that the service decides one call while we read the answers to another
@@ -108,11 +108,11 @@ def abandon(check: Check, answer: Answer) -> None:
     """Give back the slots and the estimate of a caller that left before its work could begin."""
     if isinstance(answer, Exception):
         return
-    errands = check.session.errands
+    follow_ups = check.session.follow_ups
     if answer.lease:
-        errands.start(release(answer.lease, answer.lease_ms / 1000), lambda _: None)
+        follow_ups.start(release(answer.lease, answer.lease_ms / 1000), lambda _: None)
     if answer.receipt:
-        errands.start(settlement(check.conclude(answer), nothing_of(check.cost)), lambda _: None)
+        follow_ups.start(settlement(check.conclude(answer), nothing_of(check.cost)), lambda _: None)
 
 
 def from_thread(future: asyncio.Future[T], result: T) -> None:

@@ -25,6 +25,8 @@ class _Answer(NamedTuple):
 
 
 class Entry:
+    """What the client remembers of one caller."""
+
     # Threads share an entry, so `answer` is read once and replaced whole.
     __slots__ = ("answer", "encoded")
 
@@ -136,6 +138,8 @@ def _aged_other(other: OtherLimit, age: float) -> OtherLimit:
 
 
 class Cache:
+    """Remembers recent callers, within a bound in bytes."""
+
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Entry] = OrderedDict()
         self._bytes = 0

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from ratekeeper._base import Check
 from ratekeeper._costs import Price, nothing_of, price_of
-from ratekeeper._errands import Done, Errand, Standby, release, settlement
+from ratekeeper._follow_ups import Done, FollowUp, Standby, release, settlement
 from ratekeeper._types import Decision, RateLimited
 
 log = logging.getLogger("ratekeeper")
@@ -32,9 +32,9 @@ class Hold:
             decision._used = {}
         if isinstance(check, Check):
             if decision._lease:
-                self._renewal = check.session.errands.renew(*decision._lease)
+                self._renewal = check.session.follow_ups.renew(*decision._lease)
             if decision._receipt:
-                self._estimate = check.session.errands.stand_by()
+                self._estimate = check.session.follow_ups.stand_by()
                 self._unbegun = nothing_of(check.cost)
 
     def begin(self) -> Decision:
@@ -44,32 +44,34 @@ class Hold:
 
     def end(self) -> list[Start]:
         """Return a function to start each last call. Start them all before waiting for any."""
-        return [partial(_start, standby, errand) for standby, errand in self._last_errands()]
+        return [
+            partial(_start, standby, follow_up) for standby, follow_up in self._last_follow_ups()
+        ]
 
     def abandon(self) -> None:
         """End without a call or a wait, for a generator or a task that may be being collected."""
-        for standby, errand in self._last_errands():
-            standby.leave(errand)
+        for standby, follow_up in self._last_follow_ups():
+            standby.leave(follow_up)
 
-    def _last_errands(self) -> list[tuple[Standby, Errand | None]]:
+    def _last_follow_ups(self) -> list[tuple[Standby, FollowUp | None]]:
         decision, renewal, estimate = self._decision, self._renewal, self._estimate
         used, decision._used, self._renewal, self._estimate = decision._used, None, None, None
         # The slots are not a forked child's, and no thread can start while Python stops.
         if os.getpid() != self._pid or sys.is_finalizing():
             return []
-        errands: list[tuple[Standby, Errand | None]] = []
+        follow_ups: list[tuple[Standby, FollowUp | None]] = []
         if estimate:
             price = price_of(used) if used else self._unbegun
-            errands.append((estimate, None if price is None else settlement(decision, price)))
+            follow_ups.append((estimate, None if price is None else settlement(decision, price)))
         if renewal and decision._lease:
-            errands.append((renewal, release(*decision._lease)))
-        return errands
+            follow_ups.append((renewal, release(*decision._lease)))
+        return follow_ups
 
 
-def _start(standby: Standby, errand: Errand | None, done: Done) -> None:
+def _start(standby: Standby, follow_up: FollowUp | None, done: Done) -> None:
     def finish(result: bool | Exception) -> None:
         if isinstance(result, Exception):  # To raise it would hide the block's own outcome.
             log.warning("the end of a hold was not recorded: %s", result)
         done(result)
 
-    standby.finish(errand, finish)
+    standby.finish(follow_up, finish)

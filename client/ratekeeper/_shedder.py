@@ -22,6 +22,8 @@ class Priority(IntEnum):
 
 
 class Shedder:
+    """Drops the least important requests while the process is overloaded."""
+
     def __init__(
         self,
         capacity: int | None = None,

@@ -16,6 +16,8 @@ Policy: TypeAlias = Literal["open", "closed"]
 
 
 class Reason(StrEnum):
+    """Why a request got its decision."""
+
     WITHIN_LIMITS = "within_limits"
     NO_LIMIT = "no_limit"
     RATE = "rate"
@@ -140,6 +142,8 @@ class Decision:
 
 
 class RateLimited(Exception):
+    """A request was refused. `decision` says why, and for how long."""
+
     def __init__(self, decision: Decision) -> None:
         super().__init__(decision)
         self.decision = decision

@@ -1,5 +1,6 @@
 """Middleware for Starlette, FastAPI and any other ASGI application."""
 
+from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Collection, Iterable, MutableMapping
 from contextlib import AsyncExitStack
 from typing import Any, Final, TypeAlias
@@ -17,6 +18,7 @@ _Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 _App: TypeAlias = Callable[[Scope, _Receive, _Send], Awaitable[None]]
 
 _COST_HEADER: Final = COST_HEADER.encode()
+_ABANDONED: Final = 499  # As in nginx, the client left before there was a response.
 _HANDSHAKE_STATUSES: Final = {"websocket.accept": 101, "websocket.close": 403}
 
 
@@ -70,6 +72,11 @@ class ReportMiddleware:
         except Exception:
             await report(500, [])
             raise
+        except CancelledError:
+            await report(_ABANDONED, [])
+            raise
+        else:  # Django returns without a response when its client has left.
+            await report(_ABANDONED, [])
         finally:
             scope.pop(UNREPORTED, None)  # An outer layer may run the same scope again.
 

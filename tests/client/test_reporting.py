@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from wsgiref.util import setup_testing_defaults
 
 import httpx
@@ -101,6 +102,24 @@ def test_nested_limiters_share_the_header_and_it_settles_an_estimate():
     for each in outer, inner:
         assert [(told.status, told.costs) for told in each.reports] == [(201, {"output": 3})]
     assert inner.calls[0].settled_cost == {"output": 3}
+
+
+@pytest.mark.parametrize("ending", ["is cancelled", "returns"])
+def test_an_asgi_request_that_ends_without_a_response_is_a_499(ending):
+    async def app(scope, receive, send):
+        if ending == "is cancelled":
+            await asyncio.Event().wait()
+
+    async def main():
+        scope = {"type": "http", "path": "/", "headers": []}
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asgi.RateLimitMiddleware(app, limiter)(scope, None, None), 0.05)
+
+    limiter = FakeAsyncClient()
+    asyncio.run(main())
+
+    assert limiter.reports == [Report(limiter.calls[0].attributes, 499)]
+    assert limiter.held == 0
 
 
 @pytest.mark.parametrize("ending", ["changes its status", "raises"])

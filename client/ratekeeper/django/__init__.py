@@ -29,6 +29,8 @@ View = TypeVar("View", bound=Callable[..., Any])
 
 
 class Ratelimited(PermissionDenied):
+    """A view's limit has refused the request."""
+
     decision: Decision | None = None
 
 

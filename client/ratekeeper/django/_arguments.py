@@ -29,6 +29,8 @@ def imported(thing: Any) -> Any:
 
 
 class Rule:
+    """The arguments of one `ratelimit` decorator, checked."""
+
     def __init__(
         self,
         group: str | None,

@@ -28,7 +28,7 @@ MAX_RETRIED: Final = 10_000
 _IDLE_TURN: Final = 20.0  # The thread ends at most this long after its last standby has.
 
 
-class Errand(NamedTuple):
+class FollowUp(NamedTuple):
     """A call that is repeated for `patience` seconds while the service is away."""
 
     method: str
@@ -37,18 +37,22 @@ class Errand(NamedTuple):
     on_success: Callable[[], object] | None = None
 
 
-def release(lease: str, length: float) -> Errand:
-    return Errand("Release", pb.LeaseRequest(lease=lease).SerializeToString(), length)
+def release(lease: str, length: float) -> FollowUp:
+    return FollowUp("Release", pb.LeaseRequest(lease=lease).SerializeToString(), length)
 
 
-def settlement(decision: Decision, price: Price) -> Errand:
+def settlement(decision: Decision, price: Price) -> FollowUp:
     request = pb.SettleRequest(receipt=decision._receipt or b"", **cost_fields(price))
-    return Errand("Settle", request.SerializeToString(), SETTLE_PATIENCE, decision._forget_refusal)
+    return FollowUp(
+        "Settle", request.SerializeToString(), SETTLE_PATIENCE, decision._forget_refusal
+    )
 
 
-def report(decision: Decision, status: int, costs: Mapping[str, float]) -> Errand:
+def report(decision: Decision, status: int, costs: Mapping[str, float]) -> FollowUp:
     request = pb.ReportRequest(ticket=decision._ticket, status=status, costs=costs)
-    return Errand("Report", request.SerializeToString(), SETTLE_PATIENCE, decision._forget_refusal)
+    return FollowUp(
+        "Report", request.SerializeToString(), SETTLE_PATIENCE, decision._forget_refusal
+    )
 
 
 def _is_found(reply: bytes) -> bool:
@@ -57,15 +61,15 @@ def _is_found(reply: bytes) -> bool:
 
 @dataclass(slots=True, eq=False)
 class _Turn:
-    """An errand's place in the schedule. One with `every` recurs, and may have nothing to send."""
+    """A follow-up's place in the schedule. One with `every` recurs, and may send nothing."""
 
-    errand: Errand | None
+    follow_up: FollowUp | None
     due: float
     every: float = 0
     give_up_at: float = 0
 
 
-class Errands:
+class FollowUps:
     """One thread renews every lease, and tries again what found the service away."""
 
     def __init__(self, transport: Transport) -> None:
@@ -74,22 +78,22 @@ class Errands:
         self._changed = threading.Condition()
         self._wakes_at: float | None = None  # None while there is no thread
 
-    def start(self, errand: Errand, done: Done) -> None:
+    def start(self, follow_up: FollowUp, done: Done) -> None:
         """Make a call now. `done` hears of the first attempt, as false if the service was away."""
-        turn = _Turn(errand, 0, give_up_at=monotonic() + errand.patience)
+        turn = _Turn(follow_up, 0, give_up_at=monotonic() + follow_up.patience)
 
         def finish(result: bool | Exception) -> None:
-            self._finish(turn, errand, result)
+            self._finish(turn, follow_up, result)
             done(False if isinstance(result, Unavailable) else result)
 
-        self._transport.start(errand.method, errand.request, _is_found, finish)
+        self._transport.start(follow_up.method, follow_up.request, _is_found, finish)
 
     def renew(self, lease: str, length: float) -> "Standby":
         """Renew a lease until the standby ends."""
         request = pb.LeaseRequest(lease=lease).SerializeToString()
-        return self.stand_by(Errand("Renew", request), length / 3)
+        return self.stand_by(FollowUp("Renew", request), length / 3)
 
-    def stand_by(self, meanwhile: Errand | None = None, every: float = _IDLE_TURN) -> "Standby":
+    def stand_by(self, meanwhile: FollowUp | None = None, every: float = _IDLE_TURN) -> "Standby":
         turn = _Turn(meanwhile, monotonic() + every, every)
         self._schedule(turn)
         return Standby(self, turn)
@@ -98,20 +102,20 @@ class Errands:
         with self._changed:
             self._pending.discard(turn)
 
-    def _make_last(self, turn: _Turn, errand: Errand | None) -> None:
+    def _make_last(self, turn: _Turn, follow_up: FollowUp | None) -> None:
         with self._changed:
-            turn.errand, turn.every, turn.due = errand, 0, 0
-            turn.give_up_at = monotonic() + (errand.patience if errand else 0)
+            turn.follow_up, turn.every, turn.due = follow_up, 0, 0
+            turn.give_up_at = monotonic() + (follow_up.patience if follow_up else 0)
             if self._wakes_at is not None:
                 self._wakes_at = 0
                 self._changed.notify()
 
-    def _finish(self, turn: _Turn, errand: Errand, result: bool | Exception) -> None:
-        if errand.on_success and not isinstance(result, Exception):
-            errand.on_success()
+    def _finish(self, turn: _Turn, follow_up: FollowUp, result: bool | Exception) -> None:
+        if follow_up.on_success and not isinstance(result, Exception):
+            follow_up.on_success()
         is_away, retry_at = isinstance(result, Unavailable), monotonic() + RETRY_PAUSE
         with self._changed:
-            if errand is not turn.errand:  # A release has replaced this renewal.
+            if follow_up is not turn.follow_up:  # A release has replaced this renewal.
                 return
             if not turn.every:
                 if is_away and retry_at < turn.give_up_at and len(self._pending) < MAX_RETRIED:
@@ -129,18 +133,20 @@ class Errands:
             self._pending.add(turn)
             if self._wakes_at is None:
                 self._wakes_at = turn.due
-                threading.Thread(target=self._run, name="ratekeeper-errands", daemon=True).start()
+                threading.Thread(
+                    target=self._run, name="ratekeeper-follow-ups", daemon=True
+                ).start()
             elif turn.due < self._wakes_at:
                 self._wakes_at = turn.due
                 self._changed.notify()
 
     def _run(self) -> None:
         while (due := self._wait()) is not None:
-            for turn, errand in due:
-                finish = partial(self._finish, turn, errand)
-                self._transport.start(errand.method, errand.request, _is_found, finish)
+            for turn, follow_up in due:
+                finish = partial(self._finish, turn, follow_up)
+                self._transport.start(follow_up.method, follow_up.request, _is_found, finish)
 
-    def _wait(self) -> list[tuple[_Turn, Errand]] | None:
+    def _wait(self) -> list[tuple[_Turn, FollowUp]] | None:
         with self._changed:
             while self._wakes_at is not None and (pause := self._wakes_at - monotonic()) > 0:
                 self._changed.wait(pause)
@@ -155,10 +161,10 @@ class Errands:
                 else:
                     self._pending.remove(turn)
             self._wakes_at = min((turn.due for turn in self._pending), default=now)
-            return [(turn, turn.errand) for turn in due if turn.errand]
+            return [(turn, turn.follow_up) for turn in due if turn.follow_up]
 
     def close(self) -> None:
-        """Close the transport. If errands still need it, it closes when it is freed."""
+        """Close the transport. If follow-ups still need it, it closes when it is freed."""
         with self._changed:
             is_needed = bool(self._pending)
         if not is_needed:
@@ -166,22 +172,22 @@ class Errands:
 
 
 class Standby:
-    """A place in the schedule that is kept for a hold's last errand, if it has one."""
+    """A place in the schedule that is kept for a hold's last follow-up, if it has one."""
 
-    def __init__(self, errands: Errands, turn: _Turn) -> None:
-        self._errands, self._turn = errands, turn
+    def __init__(self, follow_ups: FollowUps, turn: _Turn) -> None:
+        self._follow_ups, self._turn = follow_ups, turn
 
-    def finish(self, errand: Errand | None, done: Done) -> None:
+    def finish(self, follow_up: FollowUp | None, done: Done) -> None:
         """Give the place up, and make the call now."""
-        self._errands._cancel(self._turn)
-        if errand:
-            self._errands.start(errand, done)
+        self._follow_ups._cancel(self._turn)
+        if follow_up:
+            self._follow_ups.start(follow_up, done)
         else:
             done(False)
 
-    def leave(self, errand: Errand | None) -> None:
+    def leave(self, follow_up: FollowUp | None) -> None:
         """Leave the call to the thread.
 
         This is safe within the garbage collector: it neither calls gRPC nor resizes the schedule.
         """
-        self._errands._make_last(self._turn, errand)
+        self._follow_ups._make_last(self._turn, follow_up)
