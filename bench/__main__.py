@@ -77,7 +77,7 @@ def main(
             "behind-envoy": lambda: behind_envoy.run(rig, peer, calls, rounds),
             "middleware": lambda: middleware.run(rig, calls),
             "commands": lambda: commands.run(rig, calls, rounds),
-            "accounts": lambda: accounts.run(rig, calls, rounds),
+            "accounts": lambda: accounts.run(rig, peer, calls, rounds),
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),
             "replay": lambda: replay.run(rig),

@@ -4,7 +4,8 @@ import statistics
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from random import Random
 
 import grpc
@@ -12,9 +13,9 @@ from redis import Redis
 
 from bench import realistic
 from bench.commands import seconds_of
-from bench.realistic import POPULATION, Visits, api_key
+from bench.realistic import PEER_RULES, POPULATION, Visits, api_key
 from bench.rig import Figures, Rig, Server, median_of, print_table, resident_mb
-from bench.versus import MANY
+from bench.versus import MANY, TUNINGS
 from harness.servers import Service
 from ratekeeper.v1 import limiter_pb2
 from ratekeeper_server.commands.remote import Remote
@@ -91,7 +92,25 @@ def _measure(rig: Rig, visits: Visits, server: Server) -> Figures:
     return visits.measure(rig, server, MANY)
 
 
-def run(rig: Rig, calls: int, rounds: int) -> None:
+def _beside_the_peer(rig: Rig, ours: Server, peer: Path, calls: int, rounds: int) -> list[str]:
+    """The peer has no accounts, so it does only the headline job, at its best tuning."""
+    with ExitStack() as stack:
+        tuned = [stack.enter_context(rig.peer(peer, PEER_RULES, each)) for each in TUNINGS]
+        trial = Visits.zipf(calls // 5)
+        best = max(tuned, key=lambda each: _measure(rig, trial, each).per_cpu_second)
+        runs = [
+            [_measure(rig, visits, each) for each in (ours, best)]
+            for visits in (Visits.zipf(calls) for _ in range(rounds))
+        ]
+    own, theirs = (median_of(list(each)) for each in zip(*runs, strict=True))
+    ratio = own.per_cpu_second / theirs.per_cpu_second
+    return [
+        f"µs a decision, and {best.name}'s",
+        f"{own.cost_cell}; {theirs.cost_cell} ({ratio:.2f}x)",
+    ]
+
+
+def run(rig: Rig, peer: Path | None, calls: int, rounds: int) -> None:
     sheet = rig.folder / "accounts.csv"
     lines = (f"{api_key(n).decode()},org-{n},free,{n % 31 + 1}\n" for n in range(POPULATION))
     sheet.write_text(f"{KEY},org,plan,billing_day\n" + "".join(lines))
@@ -119,6 +138,8 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
                     runs[-1] += [_measure(rig, visits, each) for each in (plain, loaded)]
             grown = resident_mb(loaded) - resident_mb(plain)
             rows.append(["the same after the load, against one without", f"{grown:.0f} MB"])
+            if peer:
+                rows.append(_beside_the_peer(rig, loaded, peer, calls, rounds))
             rig.redis.unlink(*_counters(rig))
             with _changing(writer.service):
                 waits = [_arrival_seconds(writer.service, loaded.service, n) for n in range(20)]
