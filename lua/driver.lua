@@ -64,7 +64,8 @@ local function read_limit(packed)
   }
   if flags >= 16 or role > 0 then
     limit.provisional, limit.inherits, limit.bans_grow = flags % 32 >= 16, flags % 64 >= 32, flags >= 64
-    limit.follows, limit.read_only, limit.has_cases = role % 2 >= 1, role % 4 >= 2, role >= 4
+    limit.follows, limit.read_only = role % 2 >= 1, role % 4 >= 2
+    limit.has_cases, limit.has_start_day = role % 8 >= 4, role >= 8
   end
   if algorithm.prepare then
     algorithm.prepare(limit, now_us)

@@ -36,9 +36,10 @@ local function load(state, limit, stored, now_us)
   if limit.read_only then
     state.end_us = end_us -- Whoever looks may not know on which day this caller's month starts.
   elseif end_us ~= limit.end_us then
-    -- The clock stepped back or the period changed. The count stands, but at most through
-    -- the next window.
-    if end_us > limit.end_us then
+    -- The clock stepped back, or the period or the start day changed. The count stands, but at most
+    -- through the next window. A later start day does not put the end off, since callers that
+    -- disagree about the day would then do so for ever.
+    if end_us > limit.end_us or limit.has_start_day then
       state.end_us = math.min(end_us, limit.next_end_us)
     end
     state.dirty = end_us ~= state.end_us

@@ -98,6 +98,7 @@ class Limit:
     refund_on: frozenset[int] = frozenset()
     reset_on: frozenset[int] = frozenset()
     has_cases: bool = False  # Other sizes and rates share its counter.
+    has_start_day: bool = False  # Months that start on other days may share its counter.
     headers: str = "tightest"  # The RateLimit header lists `all` limits, the `tightest`, or `none`.
     reference: bytes = b""  # With this, any instance can find it again in the rules.
     domain: str = ""

@@ -93,6 +93,15 @@ def test_a_month_starts_on_the_callers_day_whoever_looks_at_it(service):
         )
 
 
+def test_a_new_billing_day_keeps_the_count_and_the_end_of_the_month_under_way(service):
+    sooner, later = ((datetime.now(UTC) + timedelta(days)).day for days in (3, 12))
+    first = check(service, f"org=acme billing_day={sooner}").limit
+    second = check(service, f"org=acme billing_day={later}").limit
+
+    assert second.remaining == 8
+    assert second.reset_after_ms == pytest.approx(first.reset_after_ms, abs=60_000)
+
+
 def test_an_override_keeps_the_billing_day_and_the_routes_cost(service):
     caller = f"org=acme billing_day={(datetime.now(UTC) + timedelta(3)).day} path=/export"
     check(service, caller)

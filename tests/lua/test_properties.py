@@ -95,6 +95,16 @@ def test_billing_months_equal_the_reference_over_month_ends_and_clock_changes(db
         now += random.choice([0, reset_us // 2, reset_us - 1, reset_us])
 
 
+@pytest.mark.parametrize("days", [(1, 17), (17, 1), (31, 30), (5, 12, 28)])
+def test_callers_that_disagree_about_the_start_day_still_get_a_new_month(db, days):
+    calendars = [Calendar("UTC", months=1, day=day) for day in days]
+    limits = [limit("fixed_window", "100/mo", calendar=c, has_start_day=True) for c in calendars]
+    lua, requests = Lua(db), [Request([(each, b"", 1, TAKE)]) for each in limits]
+    for day in range(400):  # No month has more than 93 requests, so none is refused.
+        replies = lua.batch(requests, START_US + day * 86_400 * 10**6)
+        assert [reply[0][0] for reply in replies] == [0] * len(days), day
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_batch_equals_its_requests_one_by_one(db, seed):
     random = Random(seed)

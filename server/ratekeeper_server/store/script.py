@@ -281,7 +281,7 @@ def _pack(plan: Plan, hour: int) -> bytes:
 def _pack_limit(limit: Limit, hour: int) -> bytes:
     flags = limit.count_denied | limit.shadow << 1 | limit.quota << 2 | limit.peer << 3
     flags |= limit.provisional << 4 | bool(limit.layer) << 5 | bool(limit.growing_bans_us) << 6
-    role = limit.follows | limit.read_only << 1 | limit.has_cases << 2
+    role = limit.follows | limit.read_only << 1 | limit.has_cases << 2 | limit.has_start_day << 3
     letter = limit.algorithm.value
     packed = _LIMIT.pack(
         limit.size, limit.block_us, flags, letter, role, limit.count, limit.period_us

@@ -222,6 +222,7 @@ class LimitSpec(LimitSettings):
             refund_on=self.refund_on,
             reset_on=self.reset_on,
             has_cases=bool(self.cases),
+            has_start_day="starts" in self.model_fields_set,
             **fields,
         )
 
