@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import httpx
 from fastapi import Depends, FastAPI, HTTPException, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import BaseModel, Field
@@ -131,6 +132,13 @@ async def usage(who: Caller) -> list[Usage]:
         return await limiter.usage(who)
     except Unavailable:
         raise HTTPException(503, "Usage cannot be read at the moment.") from None
+
+
+@app.exception_handler(RequestValidationError)
+async def reject(request: Request, invalid: RequestValidationError) -> JSONResponse:
+    """Name the faults without the input, since FastAPI's own handler cannot echo a NaN."""
+    faults = [{"loc": each["loc"], "msg": each["msg"]} for each in invalid.errors()]
+    return JSONResponse({"detail": faults}, 422)
 
 
 @app.exception_handler(RateLimited)

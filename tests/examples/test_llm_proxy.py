@@ -103,6 +103,16 @@ def test_a_whole_answer_costs_what_the_vendor_counted(http):
     assert settled(http) == (12, 360, 0.005436)
 
 
+def test_a_size_that_is_not_a_number_is_rejected_and_costs_nothing(http):
+    body = '{"messages": [{"role": "user", "content": "hello"}], "max_tokens": NaN}'
+    reply = http.post(
+        "/chat/completions", content=body, headers={"Content-Type": "application/json"}
+    )
+
+    assert reply.status_code == 422 and "max_tokens" in reply.text
+    assert used(http) == (0, 0, 0)
+
+
 def test_a_client_that_leaves_pays_for_what_was_streamed(http):
     reply = ask(http, "leave")
     lines = filter(None, reply.iter_lines())

@@ -153,6 +153,13 @@ def test_an_attribute_that_nothing_gives_gets_a_warning(write, per, warning):
     assert found.line == 3 and warning in found.message
 
 
+def test_a_start_day_that_an_end_user_chooses_gets_a_warning(write):
+    limit = "{name: a, rate: 1/month, algorithm: fixed_window, starts: 'header:X-Day'}"
+    [found] = load([write(f"domain: d\nlimits:\n  - {limit}")]).warnings
+
+    assert "an end user can send `header:x-day`" in found.message
+
+
 @pytest.mark.parametrize(
     ("lines", "expected"),
     [
@@ -182,7 +189,7 @@ def test_an_attribute_that_nothing_gives_gets_a_warning(write, per, warning):
         ("rate: 0.25/m\ndecimals: 1", "4: `rate` must be within the limit's `decimals`"),
         ("rate: 1000000/m\ndecimals: 9", "4: `rate` is too large"),
         ("rate: 5/m\nblock_for: [1m, 15]", "5: `block_for`: `15` is not a duration"),
-        ("rate: 5/m\nwhen: {path: '/*/{id}'}", "5: `path`: in `/*/{id}`, write {name}"),
+        ("rate: 5/m\nwhen: {path: '/*/{id}'}", "5: `path`: in `/*/{id}`, each {name}"),
     ],
 )
 def test_nonsense_gets_its_line_and_cause(write, lines, expected):

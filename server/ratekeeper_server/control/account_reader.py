@@ -172,7 +172,10 @@ class AccountReaders:
         if domain.encode(errors="replace") not in self._rules.domains:
             raise NotFound(self._rules.why_no_domain(domain))
         example = '`accounts: {by: "header:X-Api-Key"}`'
-        raise NotFound(f"{quoted(domain)} has no accounts; add {example} to a file with `limits`")
+        raise NotFound(
+            f"{quoted(domain)} has no accounts; add {example} to a file with `limits`. "
+            "Without accounts, `inspect` shows what a caller has used"
+        )
 
     def read(self, record: dict[str, Any]) -> tuple[AccountReader, Entry] | Account:
         """Check a record of an import. An exported one has no value, and so stays an Account."""

@@ -86,7 +86,12 @@ def _from_json(kind: type[Message], body: bytes) -> bytes:
     def read_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         nonlocal items
         fields = _encodable(pairs)
-        for value in fields.values():
+        for name, value in fields.items():
+            if name == "attributes" and isinstance(value, dict):
+                raise ValueError('write attributes as a list, [{"name": "user", "value": "kim"}]')
+            # Protobuf would take true for the number 1.
+            if name == "costs" and isinstance(value, dict) and bool in map(type, value.values()):
+                raise ValueError("a cost must be a number, not true or false")
             if isinstance(value, list):
                 del value[MAX_ENTRIES + 1 :]  # The handlers need no more to refuse the list.
                 items += len(value)

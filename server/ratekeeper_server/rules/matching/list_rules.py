@@ -13,7 +13,11 @@ from ratekeeper_server.rules.files.limit_spec import LimitFile, LimitSpec
 from ratekeeper_server.rules.files.spec import line_of
 from ratekeeper_server.rules.matching.matcher import TooLarge
 from ratekeeper_server.rules.problems import Problem, RulesError
-from ratekeeper_server.rules.values.attributes import CLIENT_IP, has_unknown_kind
+from ratekeeper_server.rules.values.attributes import (
+    CLIENT_IP,
+    comes_from_end_user,
+    has_unknown_kind,
+)
 from ratekeeper_server.rules.values.spelling import trimmed_and_folded
 from ratekeeper_server.rules.values.templates import PARAM, Template
 from ratekeeper_server.text import quoted, text_of
@@ -142,7 +146,9 @@ def compile_rules(
 
 
 def _doubts(rule: ListRule) -> Iterator[str]:
-    """Name the attributes that look as if Ratekeeper derived them, although it does not."""
+    """Name the attributes that will not come from where the rule's author seems to expect."""
+    if comes_from_end_user(rule.starts):
+        yield f"an end user can send {quoted(text_of(rule.starts))}, and so end its own month early"
     for name in sorted(rule.names):
         shown = quoted(text_of(name))
         if name.startswith(PARAM):

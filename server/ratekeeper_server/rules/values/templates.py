@@ -52,7 +52,7 @@ def template(path: bytes) -> Template | None:
         return None
     count = next((at for at, each in enumerate(segments) if b"*" in each), len(segments))
     if max(found) > count:
-        raise ValueError(f"in {quoted(text_of(path))}, write {{name}} in place of the * before one")
+        raise ValueError(f"in {quoted(text_of(path))}, each {{name}} must come before any *")
     if len(set(found.values())) < len(found):
         raise ValueError(f"{quoted(text_of(path))} has two parameters with the same name")
     return Template(
