@@ -5,7 +5,7 @@ import subprocess
 import time
 
 from bench.rig import Rig, median_of, print_table, resident_mb
-from bench.traffic import Traffic, callers
+from bench.traffic import Traffic
 from bench.versus import MANY
 from harness.servers import RATEKEEPER
 
@@ -54,7 +54,8 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
         print_table("Commands, from start to end", ["command", "seconds"], rows)
 
         rig.keep_data = True
-        batches = [[n + calls * turn for n in callers(calls, calls)] for turn in range(rounds)]
+        # The callers of the first round have overrides, and those of later rounds are new.
+        batches = [list(range(calls * turn, calls * (turn + 1))) for turn in range(rounds)]
         runs = [
             [Traffic(each, 1, 100).measure(rig, s, MANY) for s in (plain, loaded)]
             for each in batches

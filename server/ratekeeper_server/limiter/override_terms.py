@@ -102,10 +102,10 @@ def with_terms(limit: Limit, terms: Terms) -> Limit:
         settings["algorithm"] = limit.algorithm.name
     given = {key: str(value) for key, value in settings.items() if value is not None}
     given["decimals"] = str(limit.decimals)
-    own = _compiled(given)
+    own = _compiled(**given)
     if limit.calendar:
         with suppress(ValueError):  # the new period may be one that no calendar has
-            own = _compiled(given | {"timezone": limit.calendar.zone})
+            own = _compiled(**given, timezone=limit.calendar.zone)
     if own.calendar and own.calendar.months and limit.calendar:
         own = replace(own, calendar=own.calendar._replace(day=limit.calendar.day))
     if limit.has_burst and terms.burst is None and own.size:
@@ -124,7 +124,8 @@ def with_terms(limit: Limit, terms: Terms) -> Limit:
     )
 
 
-def _compiled(settings: dict[str, str]) -> Limit:
+@lru_cache(maxsize=256)  # An import or a listing has the same few terms for thousands of callers.
+def _compiled(**settings: str) -> Limit:
     spec = check_fields(LimitSettings, settings)
     spec.check_settings()
     return spec.compile(b"", "")[0]
