@@ -15,7 +15,7 @@ from bench import realistic
 from bench.commands import seconds_of
 from bench.realistic import PEER_RULES, POPULATION, Visits, api_key
 from bench.rig import Figures, Rig, Server, median_of, print_table, resident_mb
-from bench.versus import MANY, TUNINGS
+from bench.versus import MANY, tuned_peers
 from harness.servers import Service
 from ratekeeper.v1 import limiter_pb2
 from ratekeeper_server.commands.remote import Remote
@@ -95,7 +95,7 @@ def _measure(rig: Rig, visits: Visits, server: Server) -> Figures:
 def _beside_the_peer(rig: Rig, ours: Server, peer: Path, calls: int, rounds: int) -> list[str]:
     """The peer has no accounts, so it does only the headline job, at its best tuning."""
     with ExitStack() as stack:
-        tuned = [stack.enter_context(rig.peer(peer, PEER_RULES, each)) for each in TUNINGS]
+        tuned = tuned_peers(rig, stack, peer, PEER_RULES)
         trial = Visits.zipf(calls // 5)
         best = max(tuned, key=lambda each: _measure(rig, trial, each).per_cpu_second)
         runs = [

@@ -11,7 +11,7 @@ from random import Random
 from bench.load import Shape, drive
 from bench.rig import Figures, Rig, Server, median_of, print_table, resident_mb
 from bench.traffic import PATH
-from bench.versus import LONE, MANY, TUNINGS, WIDE
+from bench.versus import LONE, MANY, WIDE, tuned_peers
 from ratekeeper.shared.wire import field
 from ratekeeper.v1.envoy_pb2 import RateLimitResponse
 
@@ -130,7 +130,7 @@ def run(rig: Rig, peer: Path | None, earlier: str | None, calls: int, rounds: in
             for each in ("", earlier)
             if each is not None
         ]
-        tuned = [stack.enter_context(rig.peer(peer, PEER_RULES, each)) for each in TUNINGS if peer]
+        tuned = tuned_peers(rig, stack, peer, PEER_RULES)
         for name, shape, make in cases:
             trial = make()
             for server in ours:  # This warms them up.

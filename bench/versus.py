@@ -47,6 +47,11 @@ TUNINGS = [
 ]
 
 
+def tuned_peers(rig: Rig, stack: ExitStack, peer: Path | None, rules: str) -> list[Server]:
+    """Start envoyproxy/ratelimit once with each tuning, if its binary is given."""
+    return [stack.enter_context(rig.peer(peer, rules, each)) for each in TUNINGS if peer]
+
+
 def _traffic(calls: int, distinct: int, descriptors: int, limit: int) -> Traffic:
     return Traffic(callers(calls, distinct), descriptors, limit)
 
@@ -89,7 +94,7 @@ def run(
 ) -> None:
     with ExitStack() as stack:
         ours = stack.enter_context(rig.ours(RULES))
-        tuned = [stack.enter_context(rig.peer(peer, RULES, each)) for each in TUNINGS if peer]
+        tuned = tuned_peers(rig, stack, peer, RULES)
         others = (
             [stack.enter_context(rig.limitador(limitador, LIMITADOR_RULES))] if limitador else []
         )
