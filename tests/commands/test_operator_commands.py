@@ -155,3 +155,16 @@ def test_the_doctor_hears_of_mistakes_that_only_traffic_shows(serve):
     shown = run(service, "doctor").stdout
     for words in "the domain `tset`", "test/api refused requests that lack user", "secrets differ":
         assert words in shown
+
+
+@pytest.mark.parametrize("kind", ["account", "override"])
+def test_an_empty_listing_says_so(service, kind):
+    assert run(service, f"{kind} list").stdout == f"There are no {kind}s.\n"
+    assert result(service, f"{kind} list") == {f"{kind}s": []}
+
+
+def test_a_listing_is_a_table(service):
+    run(service, "override set test user=kim --limit api --rate 7/d", check=True)
+    header, _, row = run(service, "override list").stdout.splitlines()
+
+    assert header.split()[:2] == ["domain", "limit"] and row.split()[:2] == ["test", "api"]

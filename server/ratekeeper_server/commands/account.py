@@ -7,7 +7,13 @@ from typing import Any, BinaryIO, Final
 import click
 
 from ratekeeper_server.commands.arguments import pairs_argument
-from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
+from ratekeeper_server.commands.output import (
+    print_json,
+    print_line,
+    print_records,
+    print_table,
+    print_warning,
+)
 from ratekeeper_server.commands.record_files import send
 from ratekeeper_server.commands.remote import (
     EXIT_CODES,
@@ -58,12 +64,7 @@ def set_account(
 def list_accounts(remote: Remote, as_json: bool, domain: str | None) -> None:
     """List the accounts, with any reason why one has no effect."""
     found = _all(remote, domain)
-    if as_json:
-        print_json({"accounts": found})
-    elif found:
-        _print(found)
-    else:
-        print_line("There are no accounts.")
+    print_records("accounts", found, as_json, _print)
 
 
 @account.command(epilog=f"Exits with 0, 1 if there was none, {EXIT_CODES}.")

@@ -3,8 +3,9 @@
 import csv
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
+from typing import Any
 
 import click
 
@@ -58,3 +59,18 @@ def _csv_cell(value: object) -> object:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))  # all in ASCII, with control characters escaped
+
+
+def print_records(
+    kind: str,
+    records: list[dict[str, Any]],
+    as_json: bool,
+    print_as_table: Callable[[list[dict[str, Any]]], None],
+) -> None:
+    """Print a listing. An empty one gets a sentence, since a bare header looks like a fault."""
+    if as_json:
+        print_json({kind: records})
+    elif records:
+        print_as_table(records)
+    else:
+        print_line(f"There are no {kind}.")

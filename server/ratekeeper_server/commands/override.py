@@ -7,7 +7,13 @@ from typing import Any, BinaryIO
 import click
 
 from ratekeeper_server.commands.arguments import pairs_argument
-from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
+from ratekeeper_server.commands.output import (
+    print_json,
+    print_line,
+    print_records,
+    print_table,
+    print_warning,
+)
 from ratekeeper_server.commands.record_files import json_lines, read_text, send
 from ratekeeper_server.commands.remote import (
     EXIT_CODES,
@@ -61,12 +67,7 @@ def set_override(remote: Remote, as_json: bool, pairs: tuple[str, ...], **fields
 def list_overrides(remote: Remote, as_json: bool, domain: str | None) -> None:
     """List the overrides, with any reason why one has no effect."""
     found = [each for each in _all(remote) if domain in (None, each["domain"])]
-    if as_json:
-        print_json({"overrides": found})
-    elif found:
-        _print(found)
-    else:
-        print_line("There are no overrides.")
+    print_records("overrides", found, as_json, _print)
 
 
 @override.command(epilog=f"Exits with 0, 1 if there was none, {EXIT_CODES}.")
