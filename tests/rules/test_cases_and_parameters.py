@@ -153,6 +153,30 @@ def test_an_attribute_that_nothing_gives_gets_a_warning(write, per, warning):
     assert found.line == 3 and warning in found.message
 
 
+def per_parameter(write, paths):
+    limit = f"name: a\n    rate: 1/s\n    when: {{path: {paths}}}\n    per: [host, 'param:nam']"
+    return load([write(f"domain: d\nlimits:\n  - {limit}")])
+
+
+def test_a_misspelt_parameter_in_per_is_an_error(write):
+    with pytest.raises(RulesError) as raised:
+        per_parameter(write, ["/users/{name}/login", "/teams/{team-id}", "/login"])
+
+    [found] = raised.value.problems
+    assert found.line == 6
+    assert found.message == (
+        "no path of this limit's `when` has {nam}, so all its callers would share one bucket; "
+        "write `param:name` or `param:team-id`"
+    )
+
+
+@pytest.mark.parametrize("paths", [["/users/*"], ["/users/{user-id}"], ["/a/{nam}", "/b/{name}"]])
+def test_a_parameter_only_gets_a_warning_if_a_release_took_it_or_some_path_has_it(write, paths):
+    [found] = per_parameter(write, paths).warnings
+
+    assert "needs {nam} in each path" in found.message
+
+
 def test_a_start_day_that_an_end_user_chooses_gets_a_warning(write):
     limit = "{name: a, rate: 1/month, algorithm: fixed_window, starts: 'header:X-Day'}"
     [found] = load([write(f"domain: d\nlimits:\n  - {limit}")]).warnings

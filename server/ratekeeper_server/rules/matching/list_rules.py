@@ -20,7 +20,7 @@ from ratekeeper_server.rules.values.attributes import (
 )
 from ratekeeper_server.rules.values.spelling import trimmed_and_folded
 from ratekeeper_server.rules.values.templates import PARAM, Template
-from ratekeeper_server.text import quoted, text_of
+from ratekeeper_server.text import listing, quoted, text_of
 
 MAX_BUCKETS: Final = 16  # One request can charge this many in one limit, by repeating attributes.
 ID_SIZE: Final = 6
@@ -139,10 +139,28 @@ def compile_rules(
             message = f"the name {quoted(name)} is also on line {lines[name]}; rename one"
             problems.append(Problem(file, line, message))
         lines[name] = line
+        per_line = line_of(document, ("limits", position, "per"))
+        problems += [Problem(file, per_line, each) for each in _misspelt_parameters(rule)]
         warnings += [Problem(file, line, each) for each in _doubts(rule)]
     if problems:
         raise RulesError(*problems)
     return rules
+
+
+def _misspelt_parameters(rule: ListRule) -> Iterator[str]:
+    """Name each parameter in `per` that the rule's paths lack, although they have others."""
+    known = sorted({name for path in rule.templates for _, name in path.parameters})
+    # Release 0.1.0 refused `{id}` but took `{user-id}` for plain text, and its files must load.
+    if all(b"-" in name for name in known):
+        return
+    for name in rule.per:
+        if name.startswith(PARAM) and name not in known:
+            parameter = text_of(name.removeprefix(PARAM))
+            choices = listing([quoted(text_of(each)) for each in known], " or ")
+            yield (
+                f"no path of this limit's `when` has {{{parameter}}}, so all its callers would "
+                f"share one bucket; write {choices}"
+            )
 
 
 def _doubts(rule: ListRule) -> Iterator[str]:
