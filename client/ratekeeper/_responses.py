@@ -7,6 +7,7 @@ from typing import Final
 
 from ratekeeper._costs import amounts_of
 from ratekeeper._types import ConfigurationError, Decision
+from ratekeeper.shared.cost_header import costs_in_header
 
 log = logging.getLogger("ratekeeper")
 
@@ -14,19 +15,13 @@ COST_HEADER: Final = "ratekeeper-cost"
 # The outermost middleware keeps a list under this key of the scope or environ. Every limiter
 # within it adds its client and decision, since only one of them can read and strip the header.
 UNREPORTED: Final = "ratekeeper.unreported"
-_MAX_NAMES: Final = 32  # The service would refuse a report with more, and so lose its status.
 
 
 def costs_in(values: Iterable[str]) -> dict[str, float]:
     """Read the values of Ratekeeper-Cost. A bad one is logged, so that the status still counts."""
     text = ",".join(values)
     try:
-        named = [each.split("=") for each in text.split(",") if each.strip()]
-        if not all(len(each) == 2 and len(each[0].split()) == 1 for each in named):
-            raise ValueError("write it as in `output=312, usd=0.007`")
-        if len(named) > _MAX_NAMES:
-            raise ValueError(f"it may name {_MAX_NAMES} costs at most")
-        return amounts_of({name.strip(): float(amount) for name, amount in named})
+        return amounts_of(costs_in_header(text))
     except ValueError as error:
         log.warning("the header Ratekeeper-Cost: %.200r is not counted: %s", text, error)
         return {}

@@ -155,7 +155,7 @@ def without_retries(text):
 
 def test_costs_in_the_header_are_charged_and_hidden(http):
     replies = [http.get("/chat", headers=COSTS) for _ in range(2)]
-    replies.append(http.get("/chat", headers={"x-answer-ratekeeper-cost": "usd=8.986"}))
+    replies.append(http.get("/chat", headers={"x-answer-ratekeeper-cost": "usd=+8.986"}))
 
     assert [listed(each) for each in replies] == [
         {"output": 1000, "spend": 9},

@@ -9,6 +9,7 @@ from ratekeeper.v1 import envoy_pb2, undecoded_pb2
 from ratekeeper_server.frontends import envoy_reply
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.frontends.envoy_request import LEASE, NoUnit, decode, take_ending
+from ratekeeper_server.frontends.reported_costs import reported_costs
 from ratekeeper_server.limiter import Abilities, Limiter, Request, Verdict
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
@@ -110,14 +111,15 @@ class EnvoyService:
 
     def _only_finishes(self, caller: Caller, descriptors: list[bytes]) -> bool:
         """Finish the request whose token has come back. If that is all to do, answer too."""
-        ending, count = take_ending(descriptors)
+        (tokens, status, cost_header), count = take_ending(descriptors)
+        costs = reported_costs(cost_header)
         if count < len(descriptors):
             # This goes apart, so that it is finished whatever becomes of the rest.
-            self._limiter.follow_ups.finish(*ending)
+            self._limiter.follow_ups.finish(tokens, status, costs)
             return False
         replier = _EndingReplier()
         replier.caller, replier.statuses = caller, len(descriptors)
-        if not self._limiter.follow_ups.finish(*ending, replier, caller.timeout):
+        if not self._limiter.follow_ups.finish(tokens, status, costs, replier, caller.timeout):
             replier.reply(Verdict())
         return True
 

@@ -9,6 +9,7 @@ from urllib.parse import unquote_to_bytes
 from ratekeeper.shared.pages import page
 from ratekeeper_server.frontends.forwarded import AttributeNames, read_headers
 from ratekeeper_server.frontends.headers import headers_for
+from ratekeeper_server.frontends.reported_costs import reported_costs
 from ratekeeper_server.limiter import Abilities, Limiter, Request, UnknownDomain, Verdict
 from ratekeeper_server.model import Response
 from ratekeeper_server.notices import notice
@@ -130,7 +131,9 @@ class ForwardAuth:
         fields = {name.lower(): value for name, value in headers}
         status, cost = fields.get(b"ratekeeper-status", b""), fields.get(b"ratekeeper-cost", b"")
         replier = _ReportReplier(request) if request and b"." in token else None
-        is_under_way = self._limiter.follow_ups.finish([token], status, cost, replier)
+        is_under_way = self._limiter.follow_ups.finish(
+            [token], status, reported_costs(cost), replier
+        )
         if request and not (replier and is_under_way):
             request.respond(204)
 

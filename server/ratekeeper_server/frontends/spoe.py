@@ -9,6 +9,7 @@ from ratekeeper.shared.pages import page
 from ratekeeper_server import notices
 from ratekeeper_server.frontends.forwarded import AttributeNames, read_headers
 from ratekeeper_server.frontends.headers import headers_for
+from ratekeeper_server.frontends.reported_costs import reported_costs
 from ratekeeper_server.limiter import (
     ABANDONED,
     Abilities,
@@ -131,7 +132,7 @@ def _report(limiter: Limiter, notice: Notice) -> None:
     lease, dot, ticket = arguments.get(b"lease", b"").partition(b".")
     status, cost = arguments.get(b"status", b""), arguments.get(b"cost", b"")
     replier = _ReportReplier(notice, lease)
-    if not limiter.follow_ups.finish([dot + ticket], status, cost, replier):
+    if not limiter.follow_ups.finish([dot + ticket], status, reported_costs(cost), replier):
         replier.reply(Verdict())
 
 
@@ -154,7 +155,7 @@ def _finish_logged(limiter: Limiter, line: LogLine) -> None:
             token = complete_part(token.partition(b".")[0])
         if ended_by in (b"C", b"c"):  # HAProxy makes up a status for a client that left or stalled.
             status = b"%d" % ABANDONED
-        limiter.follow_ups.finish([token], status, cost)
+        limiter.follow_ups.finish([token], status, reported_costs(cost))
 
 
 class LogReader(asyncio.DatagramProtocol):

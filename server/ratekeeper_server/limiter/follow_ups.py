@@ -18,7 +18,6 @@ from ratekeeper_server.charges import (
 )
 from ratekeeper_server.engine import Backend, Job
 from ratekeeper_server.limiter import tickets
-from ratekeeper_server.limiter.costs import costs_in_header
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.limiter.receipts import Receipt
 from ratekeeper_server.limiter.request import Replier, Request
@@ -61,14 +60,14 @@ class FollowUps:
         self,
         tokens: Sequence[bytes],
         status: bytes = b"",
-        cost_header: bytes = b"",
+        costs: Costs = NO_COSTS,
         replier: Replier | None = None,
         timeout: float = inf,
     ) -> bool:
         """End a gateway's request, given the `Verdict.token` that it got. Raises TooLarge.
 
-        The status and the Ratekeeper-Cost header are the response's, as text. The replier hears
-        of the report if there is one, so that a gateway can wait until that counts.
+        The status, which is text, and the costs are the response's. The replier hears of the
+        report if there is one, so that a gateway can wait until that counts.
         """
         parts = [token.partition(b".") for token in tokens]
         leases = [lease for lease, _, _ in parts]
@@ -76,7 +75,7 @@ class FollowUps:
         if not reported:
             return self.release(leases, replier, timeout)
         self.release(leases)
-        code, costs = _status(status), _costs(cost_header)
+        code = _status(status)
         for ticket in reported[1:]:
             self.report(ticket, code, costs)
         return self.report(reported[0], code, costs, replier, timeout)
@@ -180,11 +179,3 @@ def _status(text: bytes) -> int:
             "and `counts` do nothing; copy its example's configuration again"
         )
     return int(text) if text.isdigit() and len(text) == 3 else 0
-
-
-def _costs(header: bytes) -> Costs:
-    try:
-        return costs_in_header(header.decode("latin-1"))
-    except ValueError as error:
-        notice(f"a response's Ratekeeper-Cost header is not counted: {error}")
-        return NO_COSTS

@@ -5,8 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Final, TypeAlias
 
+from ratekeeper.shared.cost_header import costs_in_header
 from ratekeeper_server.charges import Charges
-from ratekeeper_server.limiter.costs import costs_in_header
+from ratekeeper_server.limiter.costs import exact_costs
 from ratekeeper_server.model import Costs
 from ratekeeper_server.replay import ReplayError
 from ratekeeper_server.replay.text_lines import STATUS, Fields
@@ -79,7 +80,8 @@ class ListMatcher:
         status, costs = fields.get(self._status_field, b""), {}
         for name, field in self._cost_fields.items():
             with suppress(KeyError, ValueError):
-                costs[name] = costs_in_header(f"cost={text_of(fields[field])}")["cost"]
+                stated = costs_in_header(f"cost={text_of(fields[field])}")
+                costs[name] = exact_costs(stated.items())["cost"]
         return int(status) if status.isdigit() and len(status) == 3 else 0, costs
 
     def lacks(self, seen: Collection[bytes]) -> dict[str, list[str]]:
