@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from ratekeeper_server.rules.loader import load
+from ratekeeper_server.rules.matching.matcher import pack_account
 from ratekeeper_server.rules.problems import RulesError
 from tests.rules.asking import matches, names
 
@@ -54,9 +55,12 @@ def test_no_repetition_gets_more_than_any_of_its_values_alone(domain):
             assert count <= alone[0] and (cost or 1) >= (alone[2] or 1)
 
 
-class Stored(dict):
-    def find(self, scope, caller):
-        return self.get(caller)
+class Stored:
+    def __init__(self, by_caller):
+        self.packed = {caller: pack_account(pairs) for caller, pairs in by_caller.items()}
+
+    def id_of(self, scope, caller):
+        return caller
 
 
 def test_stored_attributes_join_the_request_and_win(domain):

@@ -5,7 +5,7 @@ the hashed subject, under a stamp of all else that went into it. If the rules ch
 is reset for everyone, the stamp no longer fits, and the bucket is unknown rather than wrong.
 """
 
-from typing import Final, NamedTuple
+from typing import Final
 from zlib import crc32
 
 from ratekeeper_server.charges import by_hash
@@ -13,19 +13,11 @@ from ratekeeper_server.control.account_reader import AccountReader, Entry
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.model import Limit
 from ratekeeper_server.rules.matching.list_rules import ListRule
+from ratekeeper_server.rules.matching.matcher import SameAccount
 from ratekeeper_server.rules.values.attributes import Pair
 
 _STAND_IN: Final = b"Anyone"  # Its capital letter lets a stamp notice `ignore_case`.
 _HASHED_SIZE: Final = 32
-
-
-class _Only(NamedTuple):
-    """Accounts in which every caller has the same attributes."""
-
-    pairs: tuple[Pair, ...]
-
-    def find(self, scope: bytes, caller: bytes) -> tuple[Pair, ...]:
-        return self.pairs
 
 
 class KeyBuckets:
@@ -71,7 +63,7 @@ class KeyBuckets:
                 continue
             subjects[stamp] = ""
             if conditions:
-                asked = [(self._by, entry.value)], rule.limit.name, _Only(entry.pairs)
+                asked = [(self._by, entry.value)], rule.limit.name, SameAccount(entry.pairs)
                 for limit, own in self._domain.owned_by(*asked):
                     subjects[stamp] = (self._hashed(limit, own) + limit.reference).hex()
             elif subject := self._subject(rule, entry.caller, dict(entry.pairs)):
@@ -82,7 +74,7 @@ class KeyBuckets:
         self, pairs: tuple[Pair, ...], subjects: dict[str, str], name: str | None
     ) -> list[tuple[Limit, bytes | None]]:
         """Return an account's buckets, in all limits or one. An unknown one has no subject."""
-        owned = self._domain.owned_by([(self._by, _STAND_IN)], name, _Only(pairs))
+        owned = self._domain.owned_by([(self._by, _STAND_IN)], name, SameAccount(pairs))
         found: dict[str, tuple[Limit, bytes | None]] = {each[0].name: each for each in owned}
         for rule, conditions in self._keyed.items():
             own = rule.limit.name

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, Final, TypeAlias
 
 from ratekeeper_server.charges import TAKE, Charge, Charges, by_column
-from ratekeeper_server.memo import CALLERS, NAMES, PLANS, Memo
+from ratekeeper_server.memo import ACCOUNTS, CALLERS, NAMES, PLANS, Memo
 from ratekeeper_server.model import LENGTHS, join
 from ratekeeper_server.rules.files.limit_spec import LimitFile
 from ratekeeper_server.rules.matching.account_rules import AccountRules
@@ -24,7 +24,9 @@ from ratekeeper_server.rules.matching.matcher import (
     Denied,
     Match,
     Terms,
+    find_account,
     size_of,
+    unpack_account,
 )
 from ratekeeper_server.rules.matching.selection import (
     FIRST_BUCKETS,
@@ -48,6 +50,9 @@ from ratekeeper_server.rules.values.templates import Template, shared_name
 
 _Reading: TypeAlias = tuple[Shape, tuple[bytes, ...]]
 """A part's reading is what it adds to a request's shape, and to its buckets."""
+
+_AccountReading: TypeAlias = tuple[bytes, bytes, Shape, tuple[bytes, ...]]
+"""An account's reading follows its id, and the packed attributes from which it was made."""
 
 _Stated: TypeAlias = tuple[set[bytes], tuple[int, int]]
 """A descriptor states an action and a cost for the attributes that it carries."""
@@ -120,6 +125,7 @@ class LimitList:
             self.accounts = AccountRules(by, join(spec.domain.encode(), by), days, self._reader)
         self._tests = defaultdict(list, self._selector.tests)
         self._readings = Memo[Hashable, _Reading](CALLERS)
+        self._account_readings = Memo[bytes, _AccountReading](ACCOUNTS)
         self._is_read = _ReadNames(self._reader)
         self._selections = Memo[Shape, Selection](PLANS)
 
@@ -194,13 +200,32 @@ class LimitList:
     ) -> bool:
         """Add the attributes that are stored for these callers, and return whether any are."""
         assert self.accounts
-        if len(callers) == 1:
-            stored = accounts.find(self.accounts.scope, buckets[callers[0]].partition(b":")[2])
-        else:
+        scope = self.accounts.scope
+        if len(callers) > 1:
             names = {buckets[position].partition(b":")[2] for position in callers}
-            stored = _joined([accounts.find(self.accounts.scope, each) for each in sorted(names)])
-        if not stored:
+            stored = _joined([find_account(accounts, scope, each) for each in sorted(names)])
+            self._read_stored(stored, facts, buckets)
+            return bool(stored)
+        caller = buckets[callers[0]]
+        if known := self._account_readings.get(caller):
+            account_id, packed, own_facts, own_buckets = known
+            if accounts.packed.get(account_id) is packed:  # The account has not changed since.
+                facts += own_facts
+                buckets += own_buckets
+                return True
+        account_id = accounts.id_of(scope, caller.partition(b":")[2])
+        if not (found := accounts.packed.get(account_id)):
             return False
+        first_fact, first_bucket = len(facts), len(buckets)
+        self._read_stored(unpack_account(found), facts, buckets)
+        if not ACCOUNTS.is_spent():
+            reading = account_id, found, tuple(facts[first_fact:]), tuple(buckets[first_bucket:])
+            self._account_readings.keep(caller, reading, 400 + len(caller) + 2 * len(found))
+        return True
+
+    def _read_stored(
+        self, stored: tuple[Pair, ...], facts: list[bytes | Fact], buckets: list[bytes]
+    ) -> None:
         facts.append(_STORED)
         for pair in stored:
             name, value = pair
@@ -215,7 +240,6 @@ class LimitList:
                 buckets += reading[1]
             else:
                 self._read(pair, None, facts, buckets)
-        return True
 
     def _terms_of(self, part: Any, decode: Decoder | None, usual_cost: int) -> _Stated:
         facts: list[bytes | Fact] = []
@@ -276,7 +300,7 @@ class LimitList:
         if not self.accounts:
             return sent
         callers = sorted({bucket for _, _, bucket in sent.get(self.accounts.by, ())})
-        stored = _joined([accounts.find(self.accounts.scope, each) for each in callers])
+        stored = _joined([find_account(accounts, self.accounts.scope, each) for each in callers])
         return sent | self._reader.read(stored)
 
     def access_items(self, attributes: Attributes) -> list[tuple[int, str] | None]:

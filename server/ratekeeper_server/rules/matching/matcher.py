@@ -1,6 +1,7 @@
 """What both rule forms have in common: a request goes in, and its charges come out."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import marshal
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
 
@@ -67,16 +68,38 @@ class TooLarge(Exception):
 class Accounts(Protocol):
     """The attributes that are stored for callers."""
 
-    def find(self, scope: bytes, caller: bytes) -> tuple[Pair, ...] | None:
+    @property
+    def packed(self) -> Mapping[bytes, bytes]:
+        """Each account's attributes by its id, as `pack_account` gives them."""
+
+    def id_of(self, scope: bytes, caller: bytes) -> bytes:
         """`AccountRules` says what the scope and the caller are."""
 
 
-class _NoAccounts:
-    def find(self, scope: bytes, caller: bytes) -> None:
-        return None
+def pack_account(pairs: tuple[Pair, ...]) -> bytes:
+    """Return an account's attributes as bytes, which take a fraction of the tuples' memory."""
+    return marshal.dumps(pairs, 2)  # In this version, equal values always give equal bytes.
 
 
-NO_ACCOUNTS: Final[Accounts] = _NoAccounts()
+unpack_account: Final[Callable[[bytes], tuple[Pair, ...]]] = marshal.loads
+
+
+def find_account(accounts: Accounts, scope: bytes, caller: bytes) -> tuple[Pair, ...] | None:
+    packed = accounts.packed.get(accounts.id_of(scope, caller))
+    return unpack_account(packed) if packed else None
+
+
+class SameAccount:
+    """Accounts in which every caller has these attributes or, without any, has no account."""
+
+    def __init__(self, pairs: tuple[Pair, ...] | None) -> None:
+        self.packed = {} if pairs is None else {b"": pack_account(pairs)}
+
+    def id_of(self, scope: bytes, caller: bytes) -> bytes:
+        return b""
+
+
+NO_ACCOUNTS: Final[Accounts] = SameAccount(None)
 
 
 class Matcher(Protocol):
