@@ -53,8 +53,22 @@ paths:
         content:
           application/json:
             schema:
-              $ref: "#/components/schemas/Import"
-              description: Each record is a GivenAccount, or a ListedAccount without its `state`.
+              type: object
+              additionalProperties: false
+              required: [records]
+              properties:
+                records:
+                  type: array
+                  maxItems: 500
+                  items: {type: object}
+                  description: Each is a GivenAccount, or a ListedAccount without its `state`.
+                dry_run: {type: boolean, default: false}
+                billing_days:
+                  enum: [warn, list, ignore]
+                  default: warn
+                  description: >-
+                    `warn` adds a warning if records of this call share a counter and differ in their day.
+                    `list` gives the days instead, for comparing across calls.
             example:
               records: [{domain: saas, attributes: {"header:x-api-key": k2, org: acme, plan: pro}}]
       responses:
@@ -70,6 +84,12 @@ paths:
                   without_effect: {type: integer, description: Exported records that do not fit these rules or this secret.}
                   warnings: {$ref: "#/components/schemas/Warnings"}
                   ids: {$ref: "#/components/schemas/Ids", description: Each record's id in turn.}
+                  billing_days:
+                    type: object
+                    description: With `list`, the days by limit and owner, as in `{"saas/monthly":{"org=acme":[3,17]}}`.
+                    additionalProperties:
+                      type: object
+                      additionalProperties: {type: array, items: {type: integer}}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
 
@@ -402,7 +422,7 @@ paths:
   /api/doctor:
     post:
       operationId: doctor
-      summary: Examine Redis and the instances
+      summary: Examine Redis, the instances and the accounts' billing days
       requestBody:
         required: true
         content:
@@ -477,7 +497,7 @@ components:
     Ids: {type: array, maxItems: 500, items: {type: string, pattern: "^[0-9a-f]{32}$"}}
     MaskedName: {type: string, examples: ["header:x-api-key=#9f2c41d0"]}
     State: {type: string, description: "It is `active`, or else says why the record has no effect."}
-    Warnings: {type: array, items: {type: string}, description: Names and values that may be misspelt. They are stored all the same.}
+    Warnings: {type: array, items: {type: string}, description: Names and values that may be misspelt or disagree. They are stored all the same.}
     OverrideKind: {enum: [rate, exempt, block, null]}
     Import:
       type: object

@@ -10,7 +10,12 @@ import yaml
 from jsonschema import Draft202012Validator
 
 from harness.processes import ROOT
-from ratekeeper_server.control.accounts import AccountChange, AccountPage, AccountRemoval
+from ratekeeper_server.control.accounts import (
+    AccountChange,
+    AccountImport,
+    AccountPage,
+    AccountRemoval,
+)
 from ratekeeper_server.control.callers import Caller
 from ratekeeper_server.control.counters import Reset
 from ratekeeper_server.control.overrides import NewOverride, Removal
@@ -80,7 +85,7 @@ def test_every_operation_is_described(service):
     ("name", "model"),
     {
         "account_set": AccountChange,
-        "account_import": Import,
+        "account_import": AccountImport,
         "account_list": AccountPage,
         "account_remove": AccountRemoval,
         "usage": UsagePage,

@@ -136,7 +136,7 @@ class _Service:
         overrides = Overrides(self.rules, self.store, self.overrides, self.accounts)
         accounts = Accounts(self.rules, self.keys.secret, self.accounts, self.overrides)
         usages = Usages(self.rules, self.keys.secret, self.limiter, self.accounts, self.overrides)
-        examine = partial(doctor.examine, self.store, self.fleet)
+        examine = partial(doctor.examine, self.store, self.fleet, accounts.stored_days)
         site = admin.Admin(
             self.rules, examine, self.fleet, counters, overrides, accounts, usages, bool(token)
         )

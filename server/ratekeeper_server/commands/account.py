@@ -2,6 +2,7 @@
 
 import gc
 import json
+from functools import partial
 from typing import Any, BinaryIO, Final
 
 import click
@@ -126,6 +127,8 @@ def import_accounts(
     \b
       {"domain": "saas", "attributes": {"header:x-api-key": "k1", "org": "acme", "plan": "pro"}}
     """
+    from concurrent.futures import ThreadPoolExecutor
+
     from ratekeeper_server.commands.account_files import read_accounts, refuse_repeats
 
     if len(domain) > 1:
@@ -139,13 +142,18 @@ def import_accounts(
         if record["domain"] != named:
             other = quoted(record["domain"])
             raise Mistake(printable(f"line {number}: its `domain` is {other}, not {quoted(named)}"))
-    answers = send(remote, "account_import", lines, dry_run=True, at_once=_CALLS_AT_ONCE)
+    send_lines = partial(send, remote, "account_import", lines, at_once=_CALLS_AT_ONCE)
+    answers = send_lines(dry_run=True, billing_days="list")
     ids = [each for answer in answers for each in answer["ids"]]
     refuse_repeats(lines, ids)
-    if not dry_run:
-        answers = send(remote, "account_import", lines, dry_run=False, at_once=_CALLS_AT_ONCE)
+    with ThreadPoolExecutor(1) as pool:  # The days are compared while we wait for the server.
+        differing = pool.submit(_differing_days, answers)
+        if not dry_run:
+            answers = send_lines(dry_run=False, billing_days="ignore")
     count, idle = len(set(ids)), sum(answer["without_effect"] for answer in answers)
-    warnings = sorted({each for answer in answers for each in answer["warnings"]})
+    warnings = (
+        sorted({each for answer in answers for each in answer["warnings"]}) + differing.result()
+    )
     if as_json:
         print_json({"imported": count, "without_effect": idle, "warnings": warnings})
     else:
@@ -154,6 +162,16 @@ def import_accounts(
             print_warning(each)
     if idle:
         print_warning(f"{idle:,} have no effect here; `account list` says why")
+
+
+def _differing_days(answers: list[dict[str, Any]]) -> list[str]:
+    """Return the warnings about billing days, which only all of a file's calls together show."""
+    from ratekeeper_server.control.billing_days import BillingDays
+
+    days = BillingDays()
+    for answer in answers:
+        days.merge(answer["billing_days"])
+    return days.warnings()
 
 
 def _all(remote: Remote, domain: str | None) -> list[dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO, Final, TypeAlias
@@ -45,7 +45,12 @@ def json_lines(text: str) -> Iterator[Line]:
 
 
 def send(
-    remote: Remote, operation: str, lines: Sequence[Line], dry_run: bool, at_once: int = 1
+    remote: Remote,
+    operation: str,
+    lines: Sequence[Line],
+    dry_run: bool,
+    at_once: int = 1,
+    **fields: Any,
 ) -> list[Any]:
     """Import the lines, or only have them checked, and return the answer to each call.
 
@@ -54,9 +59,10 @@ def send(
     from concurrent.futures import ThreadPoolExecutor
 
     chunks = [lines[at : at + _CHUNK] for at in range(0, len(lines), _CHUNK)]
+    call = partial(remote.call, operation, dry_run=dry_run, **fields)
     try:
         with ThreadPoolExecutor(at_once) as pool:
-            answers = pool.map(partial(_send_chunk, remote, operation, dry_run), chunks)
+            answers = pool.map(partial(_send_chunk, call), chunks)
             return list(chain.from_iterable(answers))
     except (Mistake, NoAnswer) as error:
         if dry_run:
@@ -65,9 +71,9 @@ def send(
         raise type(error)(f"{error.message} ({advice})") from None
 
 
-def _send_chunk(remote: Remote, operation: str, dry_run: bool, chunk: Sequence[Line]) -> list[Any]:
+def _send_chunk(call: Callable[..., Any], chunk: Sequence[Line]) -> list[Any]:
     try:
-        return [remote.call(operation, records=[each for _, each in chunk], dry_run=dry_run)]
+        return [call(records=[each for _, each in chunk])]
     except TooMuch as error:
         if not (half := len(chunk) // 2):
             raise Mistake(f"line {chunk[0][0]}: {error.message}") from None
@@ -75,5 +81,4 @@ def _send_chunk(remote: Remote, operation: str, dry_run: bool, chunk: Sequence[L
         if error.position is None:
             raise
         raise Mistake(f"line {chunk[error.position][0]}: {error.message}") from None
-    again = partial(_send_chunk, remote, operation, dry_run)
-    return again(chunk[:half]) + again(chunk[half:])
+    return _send_chunk(call, chunk[:half]) + _send_chunk(call, chunk[half:])

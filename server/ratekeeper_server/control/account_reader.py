@@ -9,6 +9,7 @@ from unicodedata import normalize
 from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.control.callers import Attributes, NotFound, raw_pair
+from ratekeeper_server.control.shared_months import SharedMonths
 from ratekeeper_server.limiter.account_record import Account, AccountIds
 from ratekeeper_server.model import Algorithm, Limit, join
 from ratekeeper_server.rules.loader import Rules
@@ -56,6 +57,7 @@ class AccountReader:
         self.name, self.domain, self.rules = name, domain, rules
         self._secret, self._ids = secret, AccountIds(secret)
         self.scope = self._ids.scope_mark(rules.scope)
+        self.shared_months = SharedMonths(name, domain.rules, rules.by)
         self._by = rules.by.decode()
         self._read_names = {each.decode() for rule in domain.rules for each in rule.names}
         self._spellings = {folded(each): each for each in sorted(self._read_names)}
@@ -164,6 +166,10 @@ class AccountReaders:
             for name, domain in rules.domains.items()
             if isinstance(domain, LimitList) and domain.accounts
         }
+
+    @property
+    def have_shared_months(self) -> bool:
+        return any(each.shared_months for each in self._readers.values())
 
     def of(self, domain: str) -> AccountReader:
         """Raises NotFound."""

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache, partial
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -14,6 +15,7 @@ from ratekeeper_server.control.account_reader import (
     Entry,
     GivenAccount,
 )
+from ratekeeper_server.control.billing_days import BillingDays
 from ratekeeper_server.control.key_buckets import KeyBuckets
 from ratekeeper_server.control.records import UNREADABLE, BadRecord, Import, Page
 from ratekeeper_server.limiter.account_record import Account, AccountId, read_account
@@ -33,6 +35,13 @@ class AccountChange(GivenAccount):
     """New values for some of an account's attributes. An empty value removes one."""
 
     replace: bool = False  # If so, the attributes that are not given are removed too.
+
+
+class AccountImport(Import):
+    """Whole accounts to write, and what to say of their billing days."""
+
+    # A caller that splits a file asks for the `list`, so that it can compare across its calls.
+    billing_days: Literal["warn", "list", "ignore"] = "warn"
 
 
 class AccountPage(Page):
@@ -84,7 +93,7 @@ class Accounts:
         warnings = sorted(reader.warnings(entry.pairs))
         return {"account": _shown(account, readers), "warnings": warnings}
 
-    async def load(self, asked: Import, by: str) -> dict[str, Any]:
+    async def load(self, asked: AccountImport, by: str) -> dict[str, Any]:
         """Write whole accounts. Each record is an exported one, or else has the caller's value."""
         readers, found = self._readers(), []
         for position, record in enumerate(asked.records):
@@ -99,16 +108,37 @@ class Accounts:
             domains = {each.domain if isinstance(each, Account) else each[0].name for each in found}
             audit.record(by, f"imported {len(found)} accounts for {listing(sorted(domains))}")
             await self._table.refresh()
+        ids = [each.id if isinstance(each, Account) else each[1].id for each in found]
         exported = [each for each in found if isinstance(each, Account)]
         given: dict[AccountReader, list[Pair]] = defaultdict(list)
         for reader, entry in (each for each in found if not isinstance(each, Account)):
             given[reader] += entry.pairs
+        warnings = sorted(text for each in given for text in each.warnings(given[each]))
+        days = BillingDays()
+        if asked.billing_days != "ignore":
+            _add_days(dict(zip(ids, found, strict=True)).values(), readers, days)
+        is_listed = asked.billing_days == "list"
         return {
             "imported": len(found),
             "without_effect": sum(readers.state(each) != "active" for each in exported),
-            "warnings": sorted(text for each in given for text in each.warnings(given[each])),
-            "ids": [each.id if isinstance(each, Account) else each[1].id for each in found],
+            "warnings": warnings if is_listed else warnings + days.warnings(),
+            "ids": ids,
+            **({"billing_days": days.by_limit} if is_listed else {}),
         }
+
+    async def stored_days(self) -> BillingDays:
+        """Gather the billing days of all accounts, a page at a time. Raises StoreError."""
+        readers, days, cursor = self._readers(), BillingDays(), 0
+        while readers.have_shared_months:
+            cursor, records = await self._table.stored.page(cursor)
+            page = list(records.values())
+            for at in range(0, len(page), _RECORDS_IN_A_TURN):
+                await asyncio.sleep(0)
+                some = map(read_account, page[at : at + _RECORDS_IN_A_TURN])
+                _add_days(filter(None, some), readers, days)
+            if not cursor:
+                break
+        return days
 
     async def _write(self, found: list[tuple[AccountReader, Entry] | Account]) -> None:
         await self._overrides.refresh()
@@ -151,6 +181,20 @@ class Accounts:
             audit.record(by, f"removed {_words(each) if each else 'an unreadable account'}")
         await self._table.refresh()
         return {"removed": removed}
+
+
+def _add_days(
+    accounts: Iterable[tuple[AccountReader, Entry] | Account],
+    readers: AccountReaders,
+    days: BillingDays,
+) -> None:
+    """Add the days of those accounts that have an effect."""
+    for each in accounts:
+        if not isinstance(each, Account):
+            reader, entry = each
+            reader.shared_months.add_days(entry.pairs, days)
+        elif readers.state(each) == "active":
+            readers.of(each.domain).shared_months.add_days(each.pairs, days)
 
 
 def _shown(account: Account, readers: AccountReaders) -> dict[str, Any]:

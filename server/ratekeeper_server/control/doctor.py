@@ -1,15 +1,17 @@
-"""Examines Redis and the instances. Each finding comes with its fix."""
+"""Examines Redis, the instances and the accounts. Each finding comes with its fix."""
 
 import re
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Final, NamedTuple
 
 from redis import exceptions
 from redis.asyncio import Redis
 
+from ratekeeper_server.control.billing_days import BillingDays
 from ratekeeper_server.control.fleet import SILENT_AFTER, Fleet
 from ratekeeper_server.store import records, script
 from ratekeeper_server.store.connection import Store, StoreUnfit
@@ -31,11 +33,25 @@ class Finding(NamedTuple):
     fix: str = ""
 
 
-async def examine(store: Store, fleet: Fleet) -> list[dict[str, str]]:
+async def examine(
+    store: Store, fleet: Fleet, read_days: Callable[[], Awaitable[BillingDays]] | None = None
+) -> list[dict[str, str]]:
+    """Return all findings. Only a server has the rules that `read_days` needs."""
     findings = await _examine_redis(store, fleet)
     if findings[0].check != "connection":
         findings += _examine_instances(await fleet.instances())
+        if read_days:
+            findings += await _examine_days(read_days)
     return [each._asdict() for each in findings]
+
+
+async def _examine_days(read_days: Callable[[], Awaitable[BillingDays]]) -> list[Finding]:
+    try:
+        days = await read_days()
+    except StoreError as error:
+        return [_unreachable("accounts", error)]
+    fix = "give all the keys that share a counter one day; `account list` shows each key's"
+    return [Finding("billing days", "warning", text, fix) for text in days.warnings()]
 
 
 async def _examine_redis(store: Store, fleet: Fleet) -> list[Finding]:

@@ -11,7 +11,13 @@ from pydantic import BaseModel
 
 from ratekeeper_server.control import Unavailable
 from ratekeeper_server.control.account_reader import key_names
-from ratekeeper_server.control.accounts import AccountChange, AccountPage, AccountRemoval, Accounts
+from ratekeeper_server.control.accounts import (
+    AccountChange,
+    AccountImport,
+    AccountPage,
+    AccountRemoval,
+    Accounts,
+)
 from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.counters import Check, Counters, Reset
 from ratekeeper_server.control.fleet import Fleet
@@ -83,7 +89,7 @@ class Admin:
             b"override_remove": _changing(Removal, overrides.remove),
             b"account_list": _reading(AccountPage, accounts.page),
             b"account_set": _changing(AccountChange, accounts.set),
-            b"account_import": _changing(Import, accounts.load),
+            b"account_import": _changing(AccountImport, accounts.load),
             b"account_remove": _changing(AccountRemoval, accounts.remove),
             b"usage": _reading(UsagePage, usages.page),
         }
