@@ -123,6 +123,20 @@ def test_a_report_refunds_nothing_that_a_settlement_may(service):
     assert used(service, "org=a") == [0, 5, 0]
 
 
+@pytest.mark.parametrize("cost", [1, 3])
+@pytest.mark.parametrize("costs", [{}, {"output": 5}])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_report_and_a_settlement_give_a_plain_cost_back_once(service, cost, costs, order):
+    check(service, "org=a", cost=10)
+    decision = check(service, "org=a", cost=cost, costs=costs, estimate=True)
+    for step in [lambda: report(service, decision, 500), lambda: settle(service, decision)][
+        ::order
+    ]:
+        step()
+
+    assert used(service, "org=a")[0] == 10
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_parallel_guesses_cannot_pass_and_a_success_clears_the_count(service, algorithm):
     caller = f"limit={algorithm} user=kim org=a"

@@ -19,7 +19,7 @@ from ratekeeper_server.charges import (
 from ratekeeper_server.engine import Backend, Job
 from ratekeeper_server.limiter import tickets
 from ratekeeper_server.limiter.override_table import OverrideTable
-from ratekeeper_server.limiter.receipts import Receipt
+from ratekeeper_server.limiter.receipts import Receipt, is_settled
 from ratekeeper_server.limiter.request import Replier, Request
 from ratekeeper_server.limiter.tally import Tally
 from ratekeeper_server.limiter.verdict import Verdict
@@ -125,7 +125,7 @@ class FollowUps:
         after = {name: each for name, each in before.items() if name or cost is None} | dict(costs)
         changes: list[Charge] = []
         for limit, subject, _, _ in one_by_one(estimated):
-            if limit.follows_cost and not limit.count_on:
+            if is_settled(limit, request.cost, before):
                 change = limit.price(request.cost if cost is None else cost, after)
                 change -= limit.price(request.cost, before)
                 changes.append((limit, subject, abs(change), FORCE if change > 0 else REFUND))

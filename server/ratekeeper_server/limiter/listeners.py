@@ -60,8 +60,7 @@ class Checks:
                 continue
             cost = limit.price(request.cost, options.costs) if limit.count_on else taken[at]
             is_open = bool(limit.counts) and limit.counts not in options.costs
-            is_estimated = bool(limit.counts or not options.costs or "" in options.costs)
-            if options.stub and is_estimated and limit.follows_cost and not limit.count_on:
+            if options.stub and receipts.is_settled(limit, request.cost, options.costs):
                 cost, is_open = 0, False  # Only the settlement may change this cost.
             if not (is_open or limit.count_on or limit.refund_on or limit.reset_on):
                 continue  # No report could change this count, so none is asked for.

@@ -11,7 +11,7 @@ from typing import Final, NamedTuple
 from zlib import crc32
 
 from ratekeeper_server.charges import OVER, REDEEM, TAKE, Charge, Charges, Outcome
-from ratekeeper_server.model import DAY_US, Algorithm, Limit
+from ratekeeper_server.model import DAY_US, Algorithm, Costs, Limit
 
 _RECEIPT: Final = Limit(counter=b"", algorithm=Algorithm.receipt, size=1, period_us=DAY_US)
 _HEAD: Final = struct.Struct("<16sI")  # It has the random number, and the request's length.
@@ -33,6 +33,16 @@ class Receipt(NamedTuple):
 
     def redeeming(self) -> Charge:
         return _RECEIPT, self.stub, 0, REDEEM
+
+
+def is_settled(limit: Limit, cost: int, costs: Costs) -> bool:
+    """Return whether only the settlement may change what an estimate took from this limit.
+
+    Otherwise only a report may, so that no cost is given back twice. Beside named costs, the
+    plain cost of 1 is no estimate, and `refund_on` gives it back.
+    """
+    is_plain_one = bool(costs) and cost == 1 and not limit.counts and "" not in costs
+    return limit.follows_cost and not limit.count_on and not (is_plain_one and limit.refund_on)
 
 
 def new_stub(restated: bytes) -> bytes:
