@@ -1,4 +1,5 @@
--- A ban, which is placed on a key that goes over a limit with `block_for`.
+-- A ban, which is placed on a key that goes over a limit with `block_for`, and a pause, which
+-- a caller asks for. The key is refused until both have ended.
 --
 -- On a cluster, a cross-slot request takes its cost before its verdict is known, and may give it
 -- back. Such a cost is pending, and must not get anyone banned. So a request that finds the limit
@@ -10,14 +11,16 @@
 --
 -- Stored: a string of the ban's end. If there is more to keep, it follows: the pending cost, its
 -- end, the cost under suspicion, the end of the grace time, the number of bans, and when that ends.
+-- The end of a pause comes last, if there is one.
 -- Expires: at the last of those ends. `used` is 1 until then.
 
 local shared = ...
-local BAN, BAN_SIZE, FULL = '<I7', 7, '<I7I6I7I6I7BI7'
+local BAN, BAN_SIZE, FULL, FULL_SIZE = '<I7', 7, '<I7I6I7I6I7BI7', 41
 local PENDING_US = 10e6 -- An instance that has said no more by then has died.
 
 local function last_end_us(state)
-  return math.max(state.end_us, state.pending > 0 and state.pending_end_us or 0, state.grace_end_us, state.history_end_us)
+  local pending_end_us = state.pending > 0 and state.pending_end_us or 0
+  return math.max(state.end_us, pending_end_us, state.grace_end_us, state.history_end_us, state.pause_end_us)
 end
 
 local function changed(state, now_us)
@@ -26,7 +29,7 @@ end
 
 local function load(state, limit, stored, now_us)
   state.end_us, state.pending, state.pending_end_us, state.suspected, state.grace_end_us = 0, 0, 0, 0, 0
-  state.earlier, state.history_end_us = 0, 0
+  state.earlier, state.history_end_us, state.pause_end_us = 0, 0, 0
   if not stored then
     return
   end
@@ -46,6 +49,9 @@ local function load(state, limit, stored, now_us)
       state.pending, state.pending_end_us, state.suspected = pending, pending_end_us, suspected
     end
   end
+  if #stored > FULL_SIZE then
+    state.pause_end_us = struct.unpack(BAN, stored, FULL_SIZE + 1)
+  end
 end
 
 local function place(state, now_us)
@@ -63,10 +69,19 @@ end
 
 -- A request has asked for `asked`, which is `excess` more than the limit had left.
 local function strike(state, asked, excess, now_us)
-  if excess > state.pending then
+  if state.limit.period_us == 0 then
+    return -- The limit has this key only for its pauses.
+  elseif excess > state.pending then
     place(state, now_us)
   elseif state.suspected == 0 or asked < state.suspected then
     state.suspected = asked
+    changed(state, now_us)
+  end
+end
+
+local function pause(state, length_us, now_us)
+  if now_us + length_us > state.pause_end_us then
+    state.pause_end_us = now_us + length_us
     changed(state, now_us)
   end
 end
@@ -101,7 +116,7 @@ end
 
 local function save(state, now_us)
   local stored, end_us = struct.pack(BAN, state.end_us), last_end_us(state)
-  if end_us > state.end_us then
+  if end_us > state.end_us or state.pause_end_us > now_us then
     stored = struct.pack(
       FULL,
       state.end_us,
@@ -112,8 +127,19 @@ local function save(state, now_us)
       state.earlier,
       state.history_end_us
     )
+    if state.pause_end_us > now_us then
+      stored = stored .. struct.pack(BAN, state.pause_end_us)
+    end
   end
   redis.call('SET', state.key, stored, 'PXAT', shared.expiry(end_us - now_us))
 end
 
-return { load = load, save = save, strike = strike, add_pending = add_pending, confirm = confirm, abandon = abandon }
+return {
+  load = load,
+  save = save,
+  strike = strike,
+  pause = pause,
+  add_pending = add_pending,
+  confirm = confirm,
+  abandon = abandon,
+}

@@ -65,7 +65,8 @@ local function read_limit(packed)
   if flags >= 16 or role > 0 then
     limit.provisional, limit.inherits, limit.bans_grow = flags % 32 >= 16, flags % 64 >= 32, flags >= 64
     limit.follows, limit.read_only = role % 2 >= 1, role % 4 >= 2
-    limit.has_cases, limit.has_start_day = role % 8 >= 4, role >= 8
+    limit.has_cases, limit.has_start_day = role % 8 >= 4, role % 16 >= 8
+    limit.pausable = role >= 16
   end
   if algorithm.prepare then
     algorithm.prepare(limit, now_us)
@@ -82,7 +83,7 @@ local function read_plan(place)
     action, packed, depth, at = unpack_fields('<BBc0B', text, at)
     local limit = limits[packed] or read_limit(packed)
     plan[#plan + 1] = limit
-    if action ~= TAKE or depth > 0 or limit.block_us > 0 or limit.algorithm.has_note then
+    if action ~= TAKE or depth > 0 or limit.block_us > 0 or limit.pausable or limit.algorithm.has_note then
       local beneath = {}
       for i = 1, depth do
         packed, at = unpack_fields('Bc0', text, at)

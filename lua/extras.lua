@@ -1,17 +1,18 @@
--- Handles the charges that are more than a plain take: bans, delays, leases, refunds, receipts and
+-- Handles the charges that are more than a plain take: bans, pauses, delays, leases, refunds, receipts and
 -- layers. It is loaded only for a batch that has such a charge, so that the others cost less.
 --
 -- After the request's own keys and costs, each such charge adds, in this order:
--- keys    its ban's, if its limit bans and the action is TAKE, FORCE, CONFIRM or ABANDON; then one
---         for each limit beneath its own
+-- keys    its ban's, if its limit bans or can be paused, and the action is TAKE, FORCE, CONFIRM,
+--         ABANDON or PAUSE; then one for each limit beneath its own
 -- notes   with a ban's key, the lengths if bans grow; then one if its algorithm has notes; then,
 --         for UNDO, the time at which the cost was taken
 
 local _, module = ...
 
 local TAKE, REFUND, FORCE, REDEEM, UNDO, CONFIRM, ABANDON = 0, 1, 2, 3, 4, 5, 6
-local CLEAR, ONCE, RELEASE = 7, 8, 9 -- RENEW is the last.
+local CLEAR, ONCE, PAUSE, RELEASE = 7, 8, 9, 10 -- RENEW is the last.
 local BANNED = 8
+local HAS_BAN_KEY = { [TAKE] = true, [FORCE] = true, [CONFIRM] = true, [ABANDON] = true, [PAUSE] = true }
 
 return function(numbers, state_of_key, counters, now_us)
   local receipt -- This is the state of the receipt that the current request redeems, if any.
@@ -37,7 +38,7 @@ return function(numbers, state_of_key, counters, now_us)
       extra.delay_us, late_us = limit.algorithm.delay(state, extra.ahead, extra.note)
       over = over or late_us > 0
     end
-    return over or (extra.ban and extra.ban.end_us > now_us)
+    return over or (extra.ban and math.max(extra.ban.end_us, extra.ban.pause_end_us) > now_us)
   end
 
   local function refund(state, limit, cost, taken_us)
@@ -95,6 +96,8 @@ return function(numbers, state_of_key, counters, now_us)
       module('b').confirm(extra.ban, cost, limit.size - state.used, now_us)
     elseif action == ABANDON then
       module('b').abandon(extra.ban, cost, limit.algorithm.wait(state, 0, now_us), now_us)
+    elseif action == PAUSE then
+      module('b').pause(extra.ban, cost * 1000, now_us)
     elseif action >= RELEASE then
       return not limit.algorithm[action == RELEASE and 'release' or 'renew'](state, extra.note)
     end
@@ -117,7 +120,7 @@ return function(numbers, state_of_key, counters, now_us)
     elseif ban and limit.provisional and extra.cost > 0 and not denied then
       module('b').add_pending(ban, extra.cost, now_us)
     end
-    local banned_us = ban and ban.end_us - now_us or 0
+    local banned_us = ban and math.max(ban.end_us, ban.pause_end_us) - now_us or 0
     if banned_us > 0 then
       left = limit.read_only and left or 0
       return flags + BANNED, left, math.max(denied and wait_us or 0, banned_us), math.max(reset_us, banned_us), delay_us
@@ -153,7 +156,7 @@ return function(numbers, state_of_key, counters, now_us)
           ban = false,
           note = false,
         }
-        if limit.block_us > 0 and (action == TAKE or action == FORCE or action == CONFIRM or action == ABANDON) then
+        if (limit.block_us > 0 or limit.pausable) and HAS_BAN_KEY[action] then
           next_key = next_key + 1
           extra.ban = open_ban(state_of_key[next_key], limit)
           extra.ban.lengths = false

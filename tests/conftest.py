@@ -4,6 +4,7 @@ import time
 from contextlib import ExitStack, closing
 
 import docker
+import httpx
 import pytest
 import redis
 from testcontainers.core.container import DockerContainer
@@ -11,6 +12,7 @@ from testcontainers.core.container import DockerContainer
 from harness.processes import find_program, wait_until
 from harness.proxy import FaultyProxy
 from harness.servers import local_redis, ratekeeper
+from harness.topologies import local_cluster
 
 
 def docker_answers():
@@ -111,3 +113,24 @@ def shared_instance(request, redis_url, tmp_path_factory):
 def service(shared_instance, db):
     """One instance for the whole module, serving its RULES from an empty Redis."""
     return shared_instance
+
+
+@pytest.fixture(scope="module", params=["single", "cluster"])
+def instance_and_nodes(request, redis_url, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    (folder / "rules.yaml").write_text(request.module.RULES)
+    with ExitStack() as stack:
+        is_cluster = request.param == "cluster"
+        urls = stack.enter_context(local_cluster(folder)) if is_cluster else [redis_url]
+        service = stack.enter_context(ratekeeper(folder, "rules.yaml", "--redis", urls[0]))
+        yield service, [stack.enter_context(redis.Redis.from_url(url)) for url in urls]
+
+
+@pytest.fixture
+def on_any_topology(instance_and_nodes, db):
+    """An instance that serves the module's RULES from an empty Redis, and then from a cluster."""
+    service, nodes = instance_and_nodes
+    for node in nodes:
+        node.flushall()
+    httpx.post(f"http://{service.admin}/api/override_list", json={})  # It reads them afresh.
+    return service

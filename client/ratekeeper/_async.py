@@ -1,6 +1,6 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cached_property, partial, wraps
 from math import inf
 from time import monotonic
@@ -8,9 +8,10 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
 from ratekeeper._batcher import Batcher, abandon, from_thread
-from ratekeeper._costs import Amount, Cost
+from ratekeeper._costs import Amount, Cost, no_cost
 from ratekeeper._hold import Hold
-from ratekeeper._types import Attributes, Decision, Limit, Policy, Usage
+from ratekeeper._reads import Filtered
+from ratekeeper._types import Attributes, Decision, Limits, Policy, Reason, Usage
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,7 +29,7 @@ class AsyncClient(BaseClient):
         attributes: Attributes,
         cost: Cost = 1,
         *,
-        limit: Limit | None = None,
+        limit: Limits | None = None,
         estimate: bool = False,
         max_delay: float | None = None,
         on_failure: Policy | None = None,
@@ -43,29 +44,42 @@ class AsyncClient(BaseClient):
         return decision
 
     async def _acquire(self, check: Decision | Check) -> Decision:
-        if isinstance(check, Decision):
-            return check
-        answer = self._batcher.add(check)
-        try:
-            return check.conclude(await answer)
-        except asyncio.CancelledError:
-            if not answer.cancelled():  # it came in the same turn
-                abandon(check, answer.result())
-            raise
+        while isinstance(check, Check):
+            sent, answer = check, self._batcher.add(check)
+            try:
+                check = sent.next_step(await answer)
+            except asyncio.CancelledError:
+                if not answer.cancelled():  # It came in the same turn.
+                    abandon(sent, answer.result())
+                raise
+        return check
 
-    @asynccontextmanager
-    async def hold(
+    def hold(
         self,
         attributes: Attributes,
         cost: Cost = 1,
         *,
-        limit: Limit | None = None,
+        limit: Limits | None = None,
         estimate: bool = False,
         max_delay: float | None = None,
         on_failure: Policy | None = None,
-    ) -> AsyncIterator[Decision]:
+    ) -> AbstractAsyncContextManager[Decision]:
         """See Client.hold."""
-        check = self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay)
+        return self._hold(attributes, cost, limit, on_failure, estimate, max_delay)
+
+    @asynccontextmanager
+    async def _hold(
+        self,
+        attributes: Attributes | Filtered,
+        cost: Cost,
+        limit: Limits | None,
+        on_failure: Policy | None,
+        estimate: bool,
+        max_delay: float | None,
+        more: bytes = b"",
+    ) -> AsyncIterator[Decision]:
+        """As `hold`, with what the framework adapters add. `_prepare` describes that."""
+        check = self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay, more)
         decision = await self._acquire(check)
         hold = Hold(check, decision)
         try:
@@ -86,7 +100,7 @@ class AsyncClient(BaseClient):
         cost: Cost = 1,
         *,
         timeout: float | None = None,
-        limit: Limit | None = None,
+        limit: Limits | None = None,
         estimate: bool = False,
         on_failure: Policy | None = None,
     ) -> Decision:
@@ -94,14 +108,21 @@ class AsyncClient(BaseClient):
         give_up_at = inf if timeout is None else monotonic() + timeout
         while True:
             left = give_up_at - monotonic()
-            if decision := await self.check(
+            decision = await self.check(
                 attributes,
                 cost,
                 limit=limit,
                 estimate=estimate,
                 max_delay=left,
                 on_failure=on_failure,
-            ):
+            )
+            if decision.delay:
+                look = await self.check(attributes, 0, limit=limit)
+                if look.reason is Reason.BANNED:
+                    if estimate:
+                        await self.settle(decision, no_cost(cost))
+                    decision = look
+            if decision:
                 return decision
             await asyncio.sleep(pause_before_retry(decision, give_up_at))
 
@@ -118,16 +139,22 @@ class AsyncClient(BaseClient):
         """See Client.report."""
         return await _result_of(partial(self._report, decision, status, costs))
 
-    async def usage(self, attributes: Attributes, *, limit: Limit | None = None) -> list[Usage]:
+    async def usage(self, attributes: Attributes, *, limit: Limits | None = None) -> list[Usage]:
         """See Client.usage."""
         return await _result_of(partial(self._usage, attributes, limit))
+
+    async def pause(
+        self, attributes: Attributes, seconds: float, *, limit: Limits | None = None
+    ) -> bool:
+        """See Client.pause."""
+        return await _result_of(partial(self._pause, attributes, seconds, limit))
 
     def limit(
         self,
         attributes: Attributes | Callable[..., Attributes],
         cost: Cost = 1,
         *,
-        limit: Limit | None = None,
+        limit: Limits | None = None,
         on_failure: Policy | None = None,
     ) -> Callable[[Callable[P, Awaitable[R]]], Callable[P, Coroutine[Any, Any, R]]]:
         """See Client.limit."""

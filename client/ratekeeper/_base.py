@@ -6,7 +6,8 @@ import random
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from math import inf
+from functools import partial
+from math import ceil, inf
 from time import monotonic
 from typing import Any, Final
 
@@ -16,11 +17,12 @@ from ratekeeper._channels import TLS, Target
 from ratekeeper._costs import Amount, Cost, Price, amounts_of, price_of
 from ratekeeper._failures import Unavailable, Undecided
 from ratekeeper._follow_ups import Done, FollowUps, report, settlement
+from ratekeeper._reads import EVERYTHING, NOT_HEARD, Filtered, Reads
 from ratekeeper._transport import Transport
 from ratekeeper._types import (
     Attributes,
     Decision,
-    Limit,
+    Limits,
     Policy,
     RateLimited,
     Reason,
@@ -30,7 +32,11 @@ from ratekeeper._types import (
 from ratekeeper.v1 import limiter_pb2 as pb
 
 MAX_REQUEST_BYTES: Final = (1 << 20) - 4096  # the service's limit, less room for a receipt
+MAX_PAUSE: Final = 30 * 86_400
 _UNAVAILABLE: Final = Reason.UNAVAILABLE
+_WITHIN_LIMITS: Final = Reason.WITHIN_LIMITS
+_INCOMPLETE: Final = pb.Decision.INCOMPLETE
+_MAX_TRIES: Final = 4  # Each further try means an instance with yet other rules.
 _NO_SERVICE: Final = Response(503)
 _POLL_SECONDS: Final = 0.1
 
@@ -38,7 +44,8 @@ _POLL_SECONDS: Final = 0.1
 class Session:
     """What belongs to one process. None of it survives a fork."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, reads: Reads) -> None:
+        self.reads = reads
         self.transport = transport
         self.cache = Cache()
         self.follow_ups = FollowUps(transport)
@@ -47,7 +54,10 @@ class Session:
 class Check:
     """A check that only the service can answer."""
 
-    __slots__ = ("cost", "entry", "estimate", "is_open", "request", "sent_at", "session")
+    __slots__ = (
+        *("again", "cost", "entry", "estimate", "is_open", "reads", "request", "sent_at"),
+        "session",
+    )
 
     session: Session
     entry: Entry
@@ -56,6 +66,26 @@ class Check:
     estimate: bool
     is_open: bool
     sent_at: float
+    # For `Filtered` attributes, these say what was sent, and prepare the check for other names.
+    reads: Reads | None
+    again: "Callable[[Reads], Decision | Check] | None"
+
+    def next_step(self, answer: pb.Decision | Exception) -> "Decision | Check":
+        """Return the decision or, if the rules read attributes that were left out, a new check."""
+        if not (self.again and self.reads) or isinstance(answer, Exception):
+            return self.conclude(answer)
+        if answer.reason == _INCOMPLETE:
+            heard = Reads((answer.reads.version,), frozenset(answer.reads.names))
+            self.session.reads = heard
+            if len(self.reads.versions) > _MAX_TRIES:
+                return self.by_policy(monotonic())
+            return self.again(self.reads.union(heard))
+        if self.reads is NOT_HEARD:  # Only an older service answers so, and it may read anything.
+            self.session.reads = EVERYTHING
+        decision = self.conclude(answer)
+        if decision.reason is _WITHIN_LIMITS:
+            decision._request = self.request
+        return decision
 
     def conclude(self, answer: pb.Decision | Exception) -> Decision:
         if isinstance(answer, Exception):
@@ -136,7 +166,9 @@ class BaseClient:
 
     def _connected(self) -> Session:
         with self._lock:
-            self._session = self._session or Session(self._new_transport())
+            self._session = self._session or Session(
+                self._new_transport(), NOT_HEARD if self._knows_rules else EVERYTHING
+            )
             return self._session
 
     def _close(self) -> None:
@@ -147,18 +179,29 @@ class BaseClient:
 
     def _prepare(
         self,
-        attributes: Attributes,
+        attributes: Attributes | Filtered,
         stated: Cost,
-        limit: Limit | None,
+        limits: Limits | None,
         on_failure: Policy | None,
         hold: bool,
         estimate: bool,
         max_delay: float | None,
+        more: bytes = b"",
+        reads: Reads | None = None,
     ) -> Decision | Check:
-        """The decision, if it can be made without a call."""
+        """Return the decision if it can be made without a call, and otherwise the check to send.
+
+        `more` has further encoded fields of the check. `reads` is given only for a second try.
+        """
         cost = stated if type(stated) is int and stated >= 0 else price_of(stated)
         session = self._session or self._connected()
-        entry = session.cache.entry(_codec.pairs_of(attributes), limit)
+        again = None
+        if isinstance(attributes, Filtered):
+            terms = stated, limits, on_failure, hold, estimate, max_delay, more
+            again, reads = partial(self._prepare, attributes, *terms), reads or session.reads
+            attributes, more = attributes.make(reads.names), more + reads.encoded
+        limit, others = _codec.first_and_others(attributes, limits)
+        entry = session.cache.entry(_codec.pairs_of(attributes), limit, more + others)
         now = monotonic()
         is_open = self._is_open if on_failure is None else _is_open(on_failure)
         decision = entry.recent(cost, now)
@@ -173,8 +216,9 @@ class BaseClient:
         if session.transport.is_away:
             return check.by_policy(now)
         max_delay_ms = None if max_delay is None else int(min(max(max_delay, 0), 1e9) * 1000)
-        terms = _codec.encode_terms(self.domain, limit, cost, hold, estimate, max_delay_ms)
-        check.session, check.request, check.sent_at = session, terms + entry.encoded, now
+        head = _codec.encode_terms(self.domain, limit, cost, hold, estimate, max_delay_ms)
+        check.session, check.request, check.sent_at = session, head + entry.encoded, now
+        check.again, check.reads = again, reads
         return check
 
     def _settle(self, decision: Decision, cost: Cost, done: Done) -> None:
@@ -205,13 +249,33 @@ class BaseClient:
     def _usage(
         self,
         attributes: Attributes,
-        limit: Limit | None,
+        limits: Limits | None,
         done: Callable[[list[Usage] | Exception], object],
     ) -> None:
-        request = _codec.encode_usage(self.domain, attributes, limit)
-        if len(request) > MAX_REQUEST_BYTES:
-            raise ValueError("the attributes are over 1 MiB")
+        request = _caller(pb.UsageRequest(domain=self.domain), attributes, limits)
         self._connected().transport.start("Usage", request, _codec.parse_usage, done)
+
+    def _pause(
+        self, attributes: Attributes, seconds: float, limits: Limits | None, done: Done
+    ) -> None:
+        if not 0 <= seconds <= MAX_PAUSE:
+            raise ValueError(f"a pause lasts from 0 to {MAX_PAUSE:,} seconds, not {seconds!r}")
+        asked = pb.PauseRequest(domain=self.domain, duration_ms=ceil(seconds * 1000))
+
+        def finish(result: bool | Exception) -> None:
+            done(False if isinstance(result, Unavailable) else result)
+
+        request = _caller(asked, attributes, limits)
+        self._connected().transport.start("Pause", request, lambda _: True, finish)
+
+
+def _caller(
+    asked: pb.UsageRequest | pb.PauseRequest, attributes: Attributes, limits: Limits | None
+) -> bytes:
+    request = _codec.encode_caller(asked, attributes, limits)
+    if len(request) > MAX_REQUEST_BYTES:
+        raise ValueError("the attributes are over 1 MiB")
+    return request
 
 
 def pause_before_retry(refusal: Decision, give_up_at: float) -> float:

@@ -145,11 +145,12 @@ class Cache:
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def entry(self, pairs: Pairs, limit: Hashable) -> Entry:
-        key = pairs, limit
+    def entry(self, pairs: Pairs, limit: Hashable, more: bytes = b"") -> Entry:
+        """Find a caller. `more` has the check's other encoded fields that decide its answer."""
+        key = pairs, limit, more
         entry = self._entries.get(key)
         if entry is None:
-            entry = Entry(encode_attributes(pairs))
+            entry = Entry(encode_attributes(pairs) + more)
             with self._lock:
                 if self._entries.setdefault(key, entry) is entry:
                     self._bytes += _size(entry)

@@ -15,7 +15,7 @@ import grpc
 
 from ratekeeper._collector import collector_paused
 
-_METHODS: Final = "Check", "CheckMany", "Renew", "Release", "Settle", "Report", "Usage"
+_METHODS: Final = "Check", "CheckMany", "Renew", "Release", "Settle", "Report", "Usage", "Pause"
 _OPTIONS: Final = [
     ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
     ("grpc.service_config_disable_resolution", 1),  # DNS must not turn retries on

@@ -1,6 +1,6 @@
 """Between our types and protobuf's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, Final, TypeAlias, TypeVar
 from uuid import UUID
@@ -9,14 +9,23 @@ from google.protobuf.message import DecodeError, Message
 
 from ratekeeper._costs import MAX_AMOUNT, Price, plain_number
 from ratekeeper._failures import Unavailable, Undecided, answered_error
-from ratekeeper._types import Attributes, Decision, Limit, OtherLimit, Reason, Response, Usage
+from ratekeeper._types import (
+    Attributes,
+    Decision,
+    Limit,
+    Limits,
+    OtherLimit,
+    Reason,
+    Response,
+    Usage,
+)
 from ratekeeper.shared.wire import field
 from ratekeeper.v1 import limiter_pb2 as pb
 
 M = TypeVar("M", bound=Message)
 Pairs: TypeAlias = tuple[tuple[str, str | bytes], ...]
 
-_REASONS: Final = {number: Reason[name] for name, number in pb.Decision.Reason.items()}
+_REASONS: Final = {pb.Decision.Reason.Value(each.name): each for each in Reason}
 _ALLOWING: Final = {pb.Decision.WITHIN_LIMITS, pb.Decision.NO_LIMIT}
 _NONSENSE: Final = "the reply made no sense"
 
@@ -93,9 +102,45 @@ def cost_fields(price: Price) -> dict[str, Any]:
     return {"cost": min(price, MAX_AMOUNT)} if isinstance(price, int) else {"costs": dict(price)}
 
 
-def encode_usage(domain: str, attributes: Attributes, limit: Limit | None) -> bytes:
-    terms = pb.UsageRequest(domain=domain, limit=_inline(limit)).SerializeToString()
-    return terms + encode_attributes(pairs_of(attributes))  # A check has them in the same field.
+def encode_together(parts: Iterable[tuple[Attributes, Limit]], number: int = 9) -> bytes:
+    """Encode more inline limits, each with its attributes, as a check's field or another."""
+    return b"".join(
+        [field(number, encode_attributes(pairs_of(own)) + _part(limit)) for own, limit in parts]
+    )
+
+
+@lru_cache(maxsize=256)
+def _part(limit: Limit) -> bytes:
+    return pb.Part(limit=_inline(limit)).SerializeToString()
+
+
+def encode_earlier(decisions: Iterable[Decision]) -> bytes:
+    """Encode the checks that a web request has passed, so that none is counted twice."""
+    return b"".join([field(10, each._request) for each in decisions if each._request])
+
+
+def first_and_others(
+    attributes: Attributes, limits: Limits | None, number: int = 9
+) -> tuple[Limit | None, bytes]:
+    """Return a request's own limit, and its others as `encode_together` gives them."""
+    if limits is None or isinstance(limits, Limit):
+        return limits, b""
+    if isinstance(limits, str) or not all(isinstance(each, Limit) for each in limits):
+        raise TypeError(f'a limit is a Limit("5/m") or a list of them, not {limits!r}')
+    if not limits:
+        raise ValueError("the list of limits is empty; for the domain's rules, give None")
+    return limits[0], encode_together([(attributes, each) for each in limits[1:]], number)
+
+
+def encode_caller(
+    request: pb.UsageRequest | pb.PauseRequest, attributes: Attributes, limits: Limits | None
+) -> bytes:
+    """Complete a request that names limits as a check does."""
+    first, others = first_and_others(attributes, limits, 4)
+    if own := _inline(first):
+        request.limit.CopyFrom(own)
+    # A check has its attributes in the same field.
+    return request.SerializeToString() + encode_attributes(pairs_of(attributes)) + others
 
 
 def encode_many(checks: Sequence[bytes]) -> bytes:

@@ -53,6 +53,11 @@ def nothing_of(price: Price) -> Price:
     return 0 if isinstance(price, int) else tuple((name, 0) for name, _ in price)
 
 
+def no_cost(cost: Cost) -> Cost:
+    """Return the cost with which `settle` gives back all of an estimate."""
+    return dict.fromkeys(amounts_of(cost), 0)
+
+
 def is_at_least(price: Price, other: Price) -> bool:
     """Return whether no limit would take less for `price` than for `other`."""
     if isinstance(price, int) and isinstance(other, int):

@@ -1,6 +1,6 @@
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial, wraps
 from math import inf
 from queue import Empty, SimpleQueue
@@ -8,11 +8,12 @@ from typing import ParamSpec, Self, TypeVar
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
 from ratekeeper._codec import parse_one
-from ratekeeper._costs import Amount, Cost
+from ratekeeper._costs import Amount, Cost, no_cost
 from ratekeeper._failures import Unavailable
 from ratekeeper._hold import Hold
 from ratekeeper._lag import MAX_ALLOWANCE
-from ratekeeper._types import Attributes, Decision, Limit, Policy, Usage
+from ratekeeper._reads import Filtered
+from ratekeeper._types import Attributes, Decision, Limits, Policy, Reason, Usage
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,7 +27,7 @@ class Client(BaseClient):
         attributes: Attributes,
         cost: Cost = 1,
         *,
-        limit: Limit | None = None,
+        limit: Limits | None = None,
         estimate: bool = False,
         max_delay: float | None = None,
         on_failure: Policy | None = None,
@@ -34,7 +35,7 @@ class Client(BaseClient):
         """Decide one request, and charge it if it passes. Concurrency limits are only looked at.
 
         cost: a number, or numbers by name for the limits that have `counts`. 0 only looks.
-        limit: used instead of the domain's rules.
+        limit: used instead of the domain's rules. All of a list are charged, or none.
         estimate: the cost is to be replaced later, by `settle`.
         max_delay: refuse rather than sleep longer than this for a leaky bucket.
         """
@@ -45,22 +46,35 @@ class Client(BaseClient):
             time.sleep(decision.delay)
         return decision
 
-    @contextmanager
     def hold(
         self,
         attributes: Attributes,
         cost: Cost = 1,
         *,
-        limit: Limit | None = None,
+        limit: Limits | None = None,
         estimate: bool = False,
         max_delay: float | None = None,
         on_failure: Policy | None = None,
-    ) -> Iterator[Decision]:
+    ) -> AbstractContextManager[Decision]:
         """As `check`, and keep slots of concurrency limits for the block. Raises RateLimited.
 
         estimate: however the block ends, settle with what `Decision.used_so_far` was last told.
         """
-        check = self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay)
+        return self._hold(attributes, cost, limit, on_failure, estimate, max_delay)
+
+    @contextmanager
+    def _hold(
+        self,
+        attributes: Attributes | Filtered,
+        cost: Cost,
+        limit: Limits | None,
+        on_failure: Policy | None,
+        estimate: bool,
+        max_delay: float | None,
+        more: bytes = b"",
+    ) -> Iterator[Decision]:
+        """As `hold`, with what the framework adapters add. `_prepare` describes that."""
+        check = self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay, more)
         decision = _decide(check)
         hold = Hold(check, decision)
         try:
@@ -85,22 +99,32 @@ class Client(BaseClient):
         cost: Cost = 1,
         *,
         timeout: float | None = None,
-        limit: Limit | None = None,
+        limit: Limits | None = None,
         estimate: bool = False,
         on_failure: Policy | None = None,
     ) -> Decision:
-        """Block until allowed. Raises RateLimited as soon as that cannot be within the timeout."""
+        """Block until allowed. Raises RateLimited as soon as that cannot be within the timeout.
+
+        A turn in a leaky bucket is given up if a pause has begun by the time that it comes.
+        """
         give_up_at = inf if timeout is None else time.monotonic() + timeout
         while True:
             left = give_up_at - time.monotonic()
-            if decision := self.check(
+            decision = self.check(
                 attributes,
                 cost,
                 limit=limit,
                 estimate=estimate,
                 max_delay=left,
                 on_failure=on_failure,
-            ):
+            )
+            if decision.delay:
+                look = self.check(attributes, 0, limit=limit)
+                if look.reason is Reason.BANNED:
+                    if estimate:
+                        self.settle(decision, no_cost(cost))
+                    decision = look
+            if decision:
                 return decision
             time.sleep(pause_before_retry(decision, give_up_at))
 
@@ -121,16 +145,24 @@ class Client(BaseClient):
         """
         return bool(_result_of(partial(self._report, decision, status, costs)))
 
-    def usage(self, attributes: Attributes, *, limit: Limit | None = None) -> list[Usage]:
+    def usage(self, attributes: Attributes, *, limit: Limits | None = None) -> list[Usage]:
         """Show what a caller has used of each limit, and spend nothing. Raises Unavailable."""
         return _result_of(partial(self._usage, attributes, limit))
+
+    def pause(self, attributes: Attributes, seconds: float, *, limit: Limits | None = None) -> bool:
+        """Refuse these attributes in every process for a while, as when a vendor answers 429.
+
+        A pause only ever gets longer, so several of 3 s at once last 3 s. Without `limit`, it
+        pauses the domain's `pausable` limits. Returns false if the service gave no answer.
+        """
+        return bool(_result_of(partial(self._pause, attributes, seconds, limit)))
 
     def limit(
         self,
         attributes: Attributes | Callable[..., Attributes],
         cost: Cost = 1,
         *,
-        limit: Limit | None = None,
+        limit: Limits | None = None,
         on_failure: Policy | None = None,
     ) -> Callable[[Callable[P, R]], Callable[P, R]]:
         """Run a function under `hold`. A callable makes the attributes from its arguments."""
@@ -169,9 +201,10 @@ def _result_of(start: Callable[[Callable[[R | Exception], object]], object]) -> 
 
 
 def _decide(check: Decision | Check) -> Decision:
-    if isinstance(check, Decision):
-        return check
-    try:
-        return check.conclude(check.session.transport.call("Check", check.request, parse_one))
-    except Unavailable as error:
-        return check.conclude(error)
+    while isinstance(check, Check):
+        try:
+            answer = check.session.transport.call("Check", check.request, parse_one)
+        except Unavailable as error:
+            return check.conclude(error)
+        check = check.next_step(answer)
+    return check

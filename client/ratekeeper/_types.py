@@ -22,7 +22,7 @@ class Reason(StrEnum):
     NO_LIMIT = "no_limit"
     RATE = "rate"
     CONCURRENCY = "concurrency"
-    BANNED = "banned"
+    BANNED = "banned"  # or paused, or blocked by an operator
     NEVER_FITS = "never_fits"  # the cost is above the limit's size
     DENIED = "denied"  # by the access list
     TOO_LARGE = "too_large"
@@ -45,6 +45,10 @@ class Limit:
     count_denied: bool = False
     block_for: str = ""
     shadow: bool = False
+
+
+Limits: TypeAlias = Limit | Sequence[Limit]
+"""Several limits are one check: all of them are charged, or none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,6 +108,8 @@ class Decision:
     _receipt: bytes | None = field(default=None, repr=False)  # None unless the cost was an estimate
     _refill_after: float = field(default=0.0, repr=False)  # 0 if the service did not say
     _ticket: str = field(default="", repr=False)  # It is empty once the response is reported.
+    # A later check of the same web request names this one by these bytes, if it was counted.
+    _request: bytes = field(default=b"", repr=False, compare=False)
     # This has the amounts used so far. It is None except within a hold that has an estimate.
     _used: dict[str, float] | None = field(default=None, repr=False)
     # A settlement or a report calls this, since it may end a refusal that the cache repeats.

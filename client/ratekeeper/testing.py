@@ -13,7 +13,7 @@ from ratekeeper._transport import Transport
 from ratekeeper._types import Policy, Usage
 from ratekeeper.v1 import limiter_pb2 as pb
 
-__all__ = ["Call", "FakeAsyncClient", "FakeClient", "Report"]
+__all__ = ["Call", "FakeAsyncClient", "FakeClient", "Pause", "Report"]
 
 T = TypeVar("T")
 
@@ -34,6 +34,18 @@ class Report:
     attributes: dict[str, str]
     status: int | None = None
     costs: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class Pause:
+    """A pause that the double was asked for. It changes no answer."""
+
+    attributes: dict[str, str]
+    seconds: float
+
+
+def _attributes_in(request: pb.CheckRequest | pb.PauseRequest) -> dict[str, str]:
+    return {each.name: each.raw_value.decode(errors="replace") for each in request.attributes}
 
 
 def _named(costs: Mapping[str, float]) -> dict[str, float]:
@@ -61,6 +73,7 @@ class _Fake(BaseClient):
         super().__init__(domain=domain, on_failure=on_failure)
         self.calls: list[Call] = []  # every check, whatever its answer
         self.reports: list[Report] = []
+        self.pauses: list[Pause] = []
         self.usages: list[Usage] = []  # `usage` gives these, whoever it is asked about.
         self._leases: set[str] = set()
         self._answer: pb.Decision | None = None
@@ -102,8 +115,7 @@ class _Fake(BaseClient):
         return _FakeTransport(self)
 
     def _decide(self, request: pb.CheckRequest) -> pb.Decision:
-        sent = {each.name: each.raw_value.decode(errors="replace") for each in request.attributes}
-        self.calls.append(Call(sent, _cost_in(request)))
+        self.calls.append(Call(_attributes_in(request), _cost_in(request)))
         decision = pb.Decision()
         if self._answer is None:
             decision.error.code = 14  # UNAVAILABLE
@@ -136,9 +148,13 @@ class _Fake(BaseClient):
             attributes = self.calls[int(told.ticket) - 1].attributes
             self.reports.append(Report(attributes, told.status or None, _named(told.costs)))
             return pb.ReportResponse(reported=True)
+        if method in ("Usage", "Pause") and self._answer is None:
+            raise Unavailable("the double was told to fail")
+        if method == "Pause":
+            asked = pb.PauseRequest.FromString(request)
+            self.pauses.append(Pause(_attributes_in(asked), asked.duration_ms / 1000))
+            return pb.PauseResponse()
         if method == "Usage":
-            if self._answer is None:
-                raise Unavailable("the double was told to fail")
             return pb.UsageResponse(limits=map(_encoded, self.usages))
         if method == "Release":
             self._leases.discard(pb.LeaseRequest.FromString(request).lease)

@@ -19,8 +19,9 @@ CONFIRM: Final = 5  # A pending cost's request has had its verdict (see lua/ban.
 ABANDON: Final = 6  # A pending cost's request will get no verdict.
 CLEAR: Final = 7  # Forget all that the bucket has counted.
 ONCE: Final = 8  # Note that a report is made. If it has been before, the other charges are void.
-RELEASE: Final = 9  # Give a claim's slots back. The subject is the claim.
-RENEW: Final = 10  # Make a claim last its full length from now.
+PAUSE: Final = 9  # Refuse all for at least as many milliseconds as the cost.
+RELEASE: Final = 10  # Give a claim's slots back. The subject is the claim.
+RENEW: Final = 11  # Make a claim last its full length from now.
 
 # An outcome has these flags.
 OVER: Final = 1  # This limit has no room, or the lease or receipt was gone.

@@ -90,6 +90,7 @@ class Limit:
     lease_us: int = 0  # 0 leaves it to the kind of caller
     block_us: int = 0  # No ban lasts longer than this.
     growing_bans_us: tuple[int, ...] = ()  # If bans grow, each repeat gets the next of these.
+    pausable: bool = False  # Its checks read its ban's key, which has any pause.
     calendar: Calendar | None = None
     fixed_cost: int = 0  # if set, used in place of the caller's
     counts: str = ""  # It takes the cost of this name.
@@ -127,6 +128,10 @@ class Limit:
     def follows_cost(self) -> bool:
         """Whether refunds and late charges apply. A slot goes back only by its lease."""
         return self.algorithm is not Algorithm.semaphore and not self.fixed_cost
+
+    @property
+    def has_ban_key(self) -> bool:
+        return bool(self.block_us or self.pausable)
 
     @property
     def needs_report(self) -> bool:

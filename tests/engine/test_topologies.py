@@ -134,6 +134,7 @@ def test_a_migration_fails_no_call_and_loses_no_count(serve, stack, tmp_path):
         for decision in check_many(service, checks):
             assert decision.allowed and on_lease(service, "Release", decision.lease)
         looks = [check_request(f"b={n}", cost=0) for n in callers]
+        looks += [check_request(f"b={n}", limit={"rate": "15/y"}) for n in callers]
         return {each.limit.remaining for each in check_many(service, looks)}
 
     def move(count):

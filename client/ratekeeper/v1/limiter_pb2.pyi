@@ -47,6 +47,9 @@ class CheckRequest(google.protobuf.message.Message):
     ESTIMATE_FIELD_NUMBER: builtins.int
     MAX_DELAY_MS_FIELD_NUMBER: builtins.int
     COSTS_FIELD_NUMBER: builtins.int
+    TOGETHER_FIELD_NUMBER: builtins.int
+    EARLIER_FIELD_NUMBER: builtins.int
+    COVERS_FIELD_NUMBER: builtins.int
     domain: builtins.str
     cost: builtins.int
     """1 if absent. 0 looks without spending."""
@@ -70,6 +73,20 @@ class CheckRequest(google.protobuf.message.Message):
         a fraction from the empty name. Each is read as a decimal number of up to 15 digits.
         """
 
+    @property
+    def together(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
+        """Up to 31 more inline limits. All of the check's limits are charged, or none."""
+
+    @property
+    def earlier(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckRequest]:
+        """Up to 8 checks that this same request has passed. What they took is not taken again."""
+
+    @property
+    def covers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Set only by a caller that leaves out attributes: the versions of Reads that it has sent all of.
+        It starts with 0. If the domain's is not among them, the reason is INCOMPLETE.
+        """
+
     def __init__(
         self,
         *,
@@ -81,15 +98,63 @@ class CheckRequest(google.protobuf.message.Message):
         estimate: builtins.bool = ...,
         max_delay_ms: builtins.int | None = ...,
         costs: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        together: collections.abc.Iterable[global___Part] | None = ...,
+        earlier: collections.abc.Iterable[global___CheckRequest] | None = ...,
+        covers: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "cost", b"cost", "limit", b"limit", "max_delay_ms", b"max_delay_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "costs", b"costs", "domain", b"domain", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "costs", b"costs", "covers", b"covers", "domain", b"domain", "earlier", b"earlier", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms", "together", b"together"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_delay_ms", b"_max_delay_ms"]) -> typing.Literal["max_delay_ms"] | None: ...
 
 global___CheckRequest = CheckRequest
+
+@typing.final
+class Part(google.protobuf.message.Message):
+    """An inline limit, and the attributes whose count it is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTRIBUTES_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    @property
+    def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]: ...
+    @property
+    def limit(self) -> global___InlineLimit: ...
+    def __init__(
+        self,
+        *,
+        attributes: collections.abc.Iterable[global___Attribute] | None = ...,
+        limit: global___InlineLimit | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["limit", b"limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "limit", b"limit"]) -> None: ...
+
+global___Part = Part
+
+@typing.final
+class Reads(google.protobuf.message.Message):
+    """The attributes that a domain's rules read."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    NAMES_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """It is never 0, and every instance gives the same names the same version."""
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["names", b"names", "version", b"version"]) -> None: ...
+
+global___Reads = Reads
 
 @typing.final
 class Attribute(google.protobuf.message.Message):
@@ -180,7 +245,7 @@ class Decision(google.protobuf.message.Message):
         RATE: Decision._Reason.ValueType  # 2
         CONCURRENCY: Decision._Reason.ValueType  # 3
         BANNED: Decision._Reason.ValueType  # 4
-        """The key went over a limit with `block_for`."""
+        """The key went over a limit with `block_for`, or is paused or blocked."""
         NEVER_FITS: Decision._Reason.ValueType  # 5
         """The cost is above the limit's size, so no wait will help."""
         DENIED: Decision._Reason.ValueType  # 6
@@ -191,6 +256,8 @@ class Decision(google.protobuf.message.Message):
         """A leaky bucket has room, but the turn would come after max_delay_ms."""
         UNAVAILABLE: Decision._Reason.ValueType  # 9
         """Degraded: Redis gave no answer, so the limits' `on_failure` allowed or refused it."""
+        INCOMPLETE: Decision._Reason.ValueType  # 10
+        """No verdict, and nothing is counted: check again, with the attributes in `reads`."""
 
     class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper): ...
     WITHIN_LIMITS: Decision.Reason.ValueType  # 0
@@ -200,7 +267,7 @@ class Decision(google.protobuf.message.Message):
     RATE: Decision.Reason.ValueType  # 2
     CONCURRENCY: Decision.Reason.ValueType  # 3
     BANNED: Decision.Reason.ValueType  # 4
-    """The key went over a limit with `block_for`."""
+    """The key went over a limit with `block_for`, or is paused or blocked."""
     NEVER_FITS: Decision.Reason.ValueType  # 5
     """The cost is above the limit's size, so no wait will help."""
     DENIED: Decision.Reason.ValueType  # 6
@@ -211,6 +278,8 @@ class Decision(google.protobuf.message.Message):
     """A leaky bucket has room, but the turn would come after max_delay_ms."""
     UNAVAILABLE: Decision.Reason.ValueType  # 9
     """Degraded: Redis gave no answer, so the limits' `on_failure` allowed or refused it."""
+    INCOMPLETE: Decision.Reason.ValueType  # 10
+    """No verdict, and nothing is counted: check again, with the attributes in `reads`."""
 
     ALLOWED_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
@@ -227,6 +296,7 @@ class Decision(google.protobuf.message.Message):
     TICKET_FIELD_NUMBER: builtins.int
     OTHERS_FIELD_NUMBER: builtins.int
     HIDES_LIMITS_FIELD_NUMBER: builtins.int
+    READS_FIELD_NUMBER: builtins.int
     allowed: builtins.bool
     reason: global___Decision.Reason.ValueType
     retry_after_ms: builtins.int
@@ -268,6 +338,10 @@ class Decision(google.protobuf.message.Message):
     def others(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LimitState]:
         """With `headers: all` in the rules, the other enforced limits that matched."""
 
+    @property
+    def reads(self) -> global___Reads:
+        """Only with the reason INCOMPLETE."""
+
     def __init__(
         self,
         *,
@@ -286,9 +360,10 @@ class Decision(google.protobuf.message.Message):
         ticket: builtins.str = ...,
         others: collections.abc.Iterable[global___LimitState] | None = ...,
         hides_limits: builtins.bool = ...,
+        reads: global___Reads | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "limit", b"limit", "response", b"response"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "counts_refusals", b"counts_refusals", "delay_ms", b"delay_ms", "error", b"error", "hides_limits", b"hides_limits", "lease", b"lease", "lease_ms", b"lease_ms", "limit", b"limit", "others", b"others", "reason", b"reason", "receipt", b"receipt", "response", b"response", "retry_after_ms", b"retry_after_ms", "shadow", b"shadow", "ticket", b"ticket"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "limit", b"limit", "reads", b"reads", "response", b"response"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "counts_refusals", b"counts_refusals", "delay_ms", b"delay_ms", "error", b"error", "hides_limits", b"hides_limits", "lease", b"lease", "lease_ms", b"lease_ms", "limit", b"limit", "others", b"others", "reads", b"reads", "reason", b"reason", "receipt", b"receipt", "response", b"response", "retry_after_ms", b"retry_after_ms", "shadow", b"shadow", "ticket", b"ticket"]) -> None: ...
 
 global___Decision = Decision
 
@@ -576,12 +651,57 @@ class ReportResponse(google.protobuf.message.Message):
 global___ReportResponse = ReportResponse
 
 @typing.final
+class PauseRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DOMAIN_FIELD_NUMBER: builtins.int
+    ATTRIBUTES_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    TOGETHER_FIELD_NUMBER: builtins.int
+    DURATION_MS_FIELD_NUMBER: builtins.int
+    domain: builtins.str
+    duration_ms: builtins.int
+    """From now. At most 30 days."""
+    @property
+    def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]:
+        """These are as in a check. Each inline or `pausable` limit that the check would meet is paused."""
+
+    @property
+    def limit(self) -> global___InlineLimit: ...
+    @property
+    def together(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
+    def __init__(
+        self,
+        *,
+        domain: builtins.str = ...,
+        attributes: collections.abc.Iterable[global___Attribute] | None = ...,
+        limit: global___InlineLimit | None = ...,
+        together: collections.abc.Iterable[global___Part] | None = ...,
+        duration_ms: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["limit", b"limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "domain", b"domain", "duration_ms", b"duration_ms", "limit", b"limit", "together", b"together"]) -> None: ...
+
+global___PauseRequest = PauseRequest
+
+@typing.final
+class PauseResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___PauseResponse = PauseResponse
+
+@typing.final
 class UsageRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DOMAIN_FIELD_NUMBER: builtins.int
     ATTRIBUTES_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
+    TOGETHER_FIELD_NUMBER: builtins.int
     domain: builtins.str
     @property
     def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]:
@@ -591,15 +711,18 @@ class UsageRequest(google.protobuf.message.Message):
     def limit(self) -> global___InlineLimit:
         """As in a check."""
 
+    @property
+    def together(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
     def __init__(
         self,
         *,
         domain: builtins.str = ...,
         attributes: collections.abc.Iterable[global___Attribute] | None = ...,
         limit: global___InlineLimit | None = ...,
+        together: collections.abc.Iterable[global___Part] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limit", b"limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "domain", b"domain", "limit", b"limit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "domain", b"domain", "limit", b"limit", "together", b"together"]) -> None: ...
 
 global___UsageRequest = UsageRequest
 

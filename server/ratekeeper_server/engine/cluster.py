@@ -7,17 +7,20 @@ single key. So that tag's requests are then split by key, and each part is asked
 import asyncio
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
 from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
-from ratekeeper_server.charges import Kind
+from ratekeeper_server.charges import PAUSE, Charges, Kind, plan_of
 from ratekeeper_server.engine.cross_slot import CrossSlotRequest, Home, has_receipt
 from ratekeeper_server.engine.job import UNROUTED, Job
 from ratekeeper_server.engine.overload import Overload
 from ratekeeper_server.engine.retry_queue import is_owed
 from ratekeeper_server.engine.shard_queue import ShardQueue, in_batches
 from ratekeeper_server.engine.stats import Stats
+from ratekeeper_server.model import Limit
 from ratekeeper_server.store.connection import MOVE_CHECK_PAUSE, Store
 from ratekeeper_server.store.link import Link, Redirection, StoreError
 from ratekeeper_server.store.topology import Node
@@ -28,6 +31,19 @@ MIGRATION_MEMORY: Final = 1.0  # after Redis last said so
 # Added to a tag, in `Job.route`.
 _ALONE: Final = 256
 _ASKING: Final = 512
+
+
+@lru_cache(maxsize=4096)
+def _unpausable(limit: Limit) -> Limit:
+    return replace(limit, pausable=False) if limit.pausable else limit
+
+
+def _without_pauses(charges: Charges) -> Charges:
+    """Leave out the key that has a pause, since a call with two keys would get no verdict."""
+    plan, subjects, costs = charges
+    if PAUSE in plan.actions:
+        return charges
+    return plan_of(tuple(map(_unpausable, plan.limits)), plan.actions), subjects, costs
 
 
 class _Shard(ShardQueue):
@@ -114,7 +130,9 @@ class Cluster:
         self.submit_to(tags[0], job)
 
     def submit_to(self, tag: int, job: Job) -> None:
-        job.route = tag | _ALONE if tag in self.migrating else tag
+        job.route = tag
+        if tag in self.migrating:
+            job.route, job.charges = tag | _ALONE, _without_pauses(job.charges)
         self.owners[tag].submit(job)
 
     def _homes(self, job: Job, tags: list[int]) -> list[Home]:

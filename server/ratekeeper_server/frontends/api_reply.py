@@ -10,6 +10,7 @@ from ratekeeper_server.frontends.headers import others_of
 from ratekeeper_server.limiter import Verdict
 from ratekeeper_server.limiter.usage import usage_of
 from ratekeeper_server.model import Limit, Response
+from ratekeeper_server.rules.matching.matcher import Reads
 
 _HIDES_LIMITS: Final = pb.Decision(hides_limits=True).SerializeToString()
 
@@ -43,6 +44,12 @@ def encode(verdict: Verdict) -> bytes:
     if verdict.ticket:
         rare["ticket"] = verdict.ticket
     return reply + pb.Decision(**rare).SerializeToString() if rare else reply
+
+
+@lru_cache(maxsize=64)
+def encode_incomplete(reads: Reads) -> bytes:
+    listed = pb.Reads(version=reads.version, names=map(bytes.decode, reads.names))
+    return pb.Decision(reason=pb.Decision.INCOMPLETE, reads=listed).SerializeToString()
 
 
 def encode_held(verdict: Verdict) -> bytes:

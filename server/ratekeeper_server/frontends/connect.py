@@ -89,9 +89,7 @@ def _from_json(kind: type[Message], body: bytes) -> bytes:
         for name, value in fields.items():
             if name == "attributes" and isinstance(value, dict):
                 raise ValueError('write attributes as a list, [{"name": "user", "value": "kim"}]')
-            # Protobuf would take true for the number 1.
-            if name == "costs" and isinstance(value, dict) and bool in map(type, value.values()):
-                raise ValueError("a cost must be a number, not true or false")
+            _check_types(name, value)
             if isinstance(value, list):
                 del value[MAX_ENTRIES + 1 :]  # The handlers need no more to refuse the list.
                 items += len(value)
@@ -111,6 +109,22 @@ def _from_json(kind: type[Message], body: bytes) -> bytes:
     except Exception as error:  # For odd values, protobuf raises more kinds than ParseError.
         reason = f"not a {kind.__name__} in JSON: {error!s:.500}".replace("\n", "")
         raise _Error(Status.INVALID_ARGUMENT, reason) from None
+
+
+def _check_types(name: str, value: object) -> None:
+    """Refuse what protobuf would misread, or would blame on nothing. Raises ValueError."""
+    if name == "costs" and isinstance(value, dict):
+        for cost, amount in value.items():
+            if amount is None or isinstance(amount, bool):
+                raise ValueError(
+                    f"the cost {quoted(cost)} must be a number, not {json.dumps(amount)}"
+                )
+    elif name == "cost" and value is None:  # JavaScript writes NaN so, and a settlement reads 0.
+        raise ValueError("`cost` must be a number, not null")
+    elif name == "attributes" and isinstance(value, list):
+        for each in value[:MAX_ENTRIES]:
+            if isinstance(each, dict) and not isinstance(each.get("value"), str | None):
+                raise ValueError(f"the value of {quoted(str(each.get('name')))} must be a string")
 
 
 def _encodable(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

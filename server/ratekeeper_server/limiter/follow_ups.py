@@ -87,7 +87,7 @@ class FollowUps:
         if len(claims) > MAX_CHARGES:
             raise TooLarge(f"{MAX_CHARGES} slots to release")
         if claims:
-            self._submit(claim_charges(claims, action), replier, timeout)
+            self.submit(claim_charges(claims, action), replier, timeout)
         return bool(claims)
 
     def report(
@@ -111,7 +111,7 @@ class FollowUps:
                 charges.append((by_hash(limit), subject, *change))
                 times.append(taken_us)
         if len(charges) > 1:
-            self._submit(self._overrides.apply(by_column(charges)), replier, timeout, times)
+            self.submit(self._overrides.apply(by_column(charges)), replier, timeout, times)
         elif replier:
             replier.reply(Verdict())
         return True
@@ -137,7 +137,7 @@ class FollowUps:
             )
             if receipt.covers(limit, subject)
         ]
-        self._submit(by_column([receipt.redeeming(), *counted]), request.replier, request.timeout)
+        self.submit(by_column([receipt.redeeming(), *counted]), request.replier, request.timeout)
 
     def check_cost_names(self, domain: bytes, costs: Costs) -> None:
         """Tell the operator of any cost that would be lost, as a misspelt one would."""
@@ -149,9 +149,10 @@ class FollowUps:
                     "limit there `counts` it"
                 )
 
-    def _submit(
+    def submit(
         self, charges: Charges, replier: Replier | None, timeout: float, times: Sequence[int] = ()
     ) -> None:
+        """Make some charges that are no check. An UNDO's cost was taken at one of the times."""
         job = Job(charges, self, replier, timeout)
         job.taken_us = times
         self._tally.requests += 1

@@ -1,5 +1,6 @@
 """The one way from a request to its verdict."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import islice
@@ -8,6 +9,7 @@ from typing import Final, cast
 
 from ratekeeper_server.charges import (
     NO_CHARGES,
+    PAUSE,
     TAKE,
     Charges,
     Kind,
@@ -16,7 +18,7 @@ from ratekeeper_server.charges import (
     plan_of,
 )
 from ratekeeper_server.engine import PATIENCE, Backend, Job
-from ratekeeper_server.limiter import receipts
+from ratekeeper_server.limiter import combining, receipts
 from ratekeeper_server.limiter.follow_ups import FollowUps
 from ratekeeper_server.limiter.listeners import Checks, Inspections
 from ratekeeper_server.limiter.override_table import OverrideTable
@@ -30,7 +32,15 @@ from ratekeeper_server.limiter.verdict import (
     no_limit,
     refusal,
 )
-from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Algorithm, Costs, Limit, Response
+from ratekeeper_server.model import (
+    MAX_CHARGES,
+    MAX_ENTRIES,
+    NO_COSTS,
+    Algorithm,
+    Costs,
+    Limit,
+    Response,
+)
 from ratekeeper_server.notices import notice
 from ratekeeper_server.rules.inline import inline_subject
 from ratekeeper_server.rules.live import LiveRules
@@ -42,6 +52,7 @@ from ratekeeper_server.rules.matching.matcher import (
     Bucket,
     Denied,
     Match,
+    Reads,
     TooLarge,
 )
 from ratekeeper_server.rules.values.attributes import Pair
@@ -80,6 +91,8 @@ class Limiter:
         """Decide a request, and charge it if it passes. Raises UnknownDomain."""
         try:
             charges, request.rules = self._match(request)
+            if request.options and (request.options.costs or request.options.earlier):
+                charges = self._priced(request, request.options, charges)
         except Denied:
             self.tally.events["denied"] += 1
             request.replier.reply(DENIAL)
@@ -87,9 +100,6 @@ class Limiter:
         except TooLarge as what:
             return self.refuse_too_large(request.replier, what)
         plan = charges[0]
-        if request.options and request.options.costs:
-            self.follow_ups.check_cost_names(request.domain, request.options.costs)
-            charges = plan, charges[1], plan.costs(request.cost, request.options.costs)
         if plan.reporting:
             if len(plan.reporting) > MAX_ITEMS:
                 return self.refuse_too_large(
@@ -112,6 +122,15 @@ class Limiter:
         else:  # A verdict might be wrong.
             job.fail(_NOT_READ)
 
+    def _priced(self, request: Request, options: Options, charges: Charges) -> Charges:
+        """Return the charges at the request's named costs, less what its earlier checks took."""
+        self.follow_ups.check_cost_names(request.domain, options.costs)
+        charges = _with_named_costs(request, charges)
+        if not options.earlier:
+            return charges
+        taken = [_with_named_costs(each, self._match(each, False)[0]) for each in options.earlier]
+        return combining.beyond(charges, taken, options.restated is not None)
+
     def _pass_unmatched(self, request: Request) -> None:
         domain = self._rules.current.domains.get(request.domain)
         if not self._overrides.are_known and isinstance(domain, LimitList) and domain.accounts:
@@ -131,13 +150,39 @@ class Limiter:
         parts = request.parts
         if len(parts) > MAX_ENTRIES:
             raise TooLarge(f"{MAX_ENTRIES} attributes")
-        if request.options and (limit := request.options.inline_limit):
-            plan = plan_of((limit,))
-            return (plan, [inline_subject(parts)], plan.costs(request.cost)), None
+        if request.options and (request.options.inline_limit or request.options.together):
+            return self._match_inline(request, request.options, may_deny), None
         domain = self._rules.current.domains.get(request.domain)
         if domain and (request.abilities.keeps_order or type(domain) is LimitList):
             return domain.match(parts, request.decode, request.cost, may_deny, self.accounts)
         return _without_rules(request)
+
+    def _match_inline(self, request: Request, options: Options, may_deny: bool) -> Charges:
+        """Match a request that brings limits of its own, in place of the rules or beside them."""
+        if options.inline_limit:
+            first = _inline_charges(options.inline_limit, request.parts, request.cost)
+        else:
+            plain = Request(
+                request.abilities,
+                request.replier,
+                request.domain,
+                request.parts,
+                None,
+                request.cost,
+            )
+            first, _ = self._match(plain, may_deny)
+        if not options.together:
+            return first
+        others = [_inline_charges(*each, request.cost) for each in options.together]
+        charges = combining.joined([first, *others])
+        if len(charges[1]) >= MAX_CHARGES:
+            raise TooLarge(f"{MAX_CHARGES - 1} limits that apply")
+        return charges
+
+    def reads(self, domain: bytes) -> Reads | None:
+        """Return the attributes that a domain's rules read, if it has any rules."""
+        found = self._rules.current.domains.get(domain)
+        return found.reads if found else None
 
     def _max_delay_us(self, request: Request) -> float:
         if request.abilities.can_wait:
@@ -156,6 +201,21 @@ class Limiter:
         except TooLarge:  # The rules have changed since the check.
             estimated = NO_CHARGES
         self.follow_ups.settle(request, estimated, receipt, cost, costs)
+
+    def pause(self, request: Request, duration_ms: int) -> bool:
+        """Pause the limits that a request meets. If none can be, return false without a reply.
+
+        Raises UnknownDomain or TooLarge.
+        """
+        charges, _ = self._match(request, may_deny=False)
+        pauses = [
+            (self._overrides.since_reset(limit), subject, duration_ms, PAUSE)
+            for limit, subject, _, _ in one_by_one(charges)
+            if limit.pausable
+        ]
+        if pauses:
+            self.follow_ups.submit(by_column(pauses), request.replier, request.timeout)
+        return bool(pauses)
 
     def usage(self, request: Request) -> None:
         """Inspect a caller's own buckets, and the shared ones that its attributes meet.
@@ -186,6 +246,19 @@ class Limiter:
 @lru_cache(maxsize=4096)
 def _read_only(limit: Limit) -> Limit:
     return replace(limit, read_only=True, beneath=tuple(map(_read_only, limit.beneath)))
+
+
+def _inline_charges(limit: Limit, pairs: Sequence[Hashable], cost: int) -> Charges:
+    if len(pairs) > MAX_ENTRIES:
+        raise TooLarge(f"{MAX_ENTRIES} attributes")
+    plan = plan_of((limit,))
+    return plan, [inline_subject(pairs)], plan.costs(cost)
+
+
+def _with_named_costs(request: Request, charges: Charges) -> Charges:
+    plan, subjects, _ = charges
+    named = request.options.costs if request.options else NO_COSTS
+    return (plan, subjects, plan.costs(request.cost, named)) if named else charges
 
 
 def _without_rules(request: Request) -> Match:

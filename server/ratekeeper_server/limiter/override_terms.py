@@ -84,6 +84,7 @@ def _uncounted(limit: Limit, stack: Stack) -> Limit:
         shadow=is_exempt,
         on_failure=OnFailure.deny,
         block_us=0,
+        pausable=False,
         blocked_until=0 if blocked_until == inf else blocked_until,
         quota=limit.quota and is_exempt,  # It stays a quota if it is one that has room.
         peer=False,

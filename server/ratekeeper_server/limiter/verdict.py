@@ -32,6 +32,7 @@ class Reason(IntEnum):
     TOO_LARGE = 7
     TOO_LATE = 8
     UNAVAILABLE = 9
+    INCOMPLETE = 10
 
 
 _WITHIN_LIMITS: Final = Reason.WITHIN_LIMITS  # Reading an enum's member is slow.

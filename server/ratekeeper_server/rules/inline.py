@@ -14,7 +14,7 @@ _READER: Final = AttributeReader([])
 def inline_limit(domain: str, settings: Mapping[str, str]) -> Limit:
     """Raises ValueError."""
     unnamed = settings.get("rate") or f"{settings.get('concurrency')} at once"
-    spec = check_fields(LimitSpec, {"name": unnamed, **settings})
+    spec = check_fields(LimitSpec, {"name": unnamed, "pausable": "true", **settings})
     counter = join(b"inline", domain.encode(), spec.name.encode())
     return spec.compile(counter, spec.name, domain=domain[:200], per=None)[0]
 

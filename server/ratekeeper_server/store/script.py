@@ -15,6 +15,7 @@ from ratekeeper_server.charges import (
     ABANDON,
     CONFIRM,
     FORCE,
+    PAUSE,
     RELEASE,
     TAKE,
     UNDO,
@@ -181,7 +182,7 @@ class Script:
         for position, (limit, action) in enumerate(zip(plan.limits, plan.actions, strict=True)):
             namers.append(self._namer(limit, action >= RELEASE or limit.is_hashed))
             has_note = action == UNDO or limit.algorithm in (_SEMAPHORE, _LEAKY_BUCKET)
-            if has_note or limit.block_us or limit.beneath:
+            if has_note or limit.has_ban_key or limit.beneath:
                 with_extras.append(position)
             has_calendar = has_calendar or bool(limit.calendar or limit.beneath)
         prepared = _Prepared(b"" if has_calendar else _pack(plan, 0), namers, with_extras)
@@ -222,7 +223,7 @@ class Script:
                 plan.actions[position],
                 keys[first + position],
             )
-            if limit.block_us and action in (TAKE, FORCE, CONFIRM, ABANDON):
+            if limit.has_ban_key and action in (TAKE, FORCE, CONFIRM, ABANDON, PAUSE):
                 keys.append(self.keys.ban(limit, key))
                 if lengths := limit.growing_bans_us:
                     call.add_note(struct.pack(f"<{len(lengths)}d", *lengths))
@@ -282,6 +283,7 @@ def _pack_limit(limit: Limit, hour: int) -> bytes:
     flags = limit.count_denied | limit.shadow << 1 | limit.quota << 2 | limit.peer << 3
     flags |= limit.provisional << 4 | bool(limit.layer) << 5 | bool(limit.growing_bans_us) << 6
     role = limit.follows | limit.read_only << 1 | limit.has_cases << 2 | limit.has_start_day << 3
+    role |= limit.pausable << 4
     letter = limit.algorithm.value
     packed = _LIMIT.pack(
         limit.size, limit.block_us, flags, letter, role, limit.count, limit.period_us

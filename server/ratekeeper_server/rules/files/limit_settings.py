@@ -101,6 +101,8 @@ class LimitSettings(Spec):
     """Whether refused attempts count too."""
     block_for: _BanLengths = ()
     """How long to refuse a key that goes over. With a list, each repeat gets the next length."""
+    pausable: bool = False
+    """Whether applications may `pause` it, as when a vendor answers 429."""
     decimals: Count = 0
     """How many decimal places the count and its costs have, as for money."""
     shadow: bool = False
@@ -236,6 +238,7 @@ class LimitSettings(Spec):
             lease_us=self.lease or 0,
             block_us=max(self.block_for, default=0),
             growing_bans_us=self.block_for if len(self.block_for) > 1 else (),
+            pausable=self.pausable,
             calendar=self._calendar(),
             fixed_cost=int(self._whole(self.cost)),
             name=name,

@@ -20,6 +20,7 @@ from ratekeeper_server.rules.matching.matcher import (
     Decoder,
     DescriptorRule,
     Match,
+    Reads,
     Terms,
     plain_descriptor,
     size_of,
@@ -77,6 +78,9 @@ class DescriptorTree:
         self._grow(self._root, spec.descriptors, (), report, ())
         if problems:
             raise RulesError(*problems)
+        # Without these four, a middleware's request could match a branch that it is too long for.
+        usual = b"client_ip", b"method", b"path", b"host"
+        self.reads = Reads.of([*usual, *(branch[-1][0] for branch in self.branches())])
 
     def _grow(
         self,

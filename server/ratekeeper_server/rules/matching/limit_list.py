@@ -23,6 +23,7 @@ from ratekeeper_server.rules.matching.matcher import (
     Decoder,
     Denied,
     Match,
+    Reads,
     Terms,
     find_account,
     size_of,
@@ -119,6 +120,7 @@ class LimitList:
             _named_paths(self.rules),
             _templates(self.rules),
         )
+        self.reads = Reads.of(self._reader.needs)
         self.accounts = None
         if by:
             days = frozenset(rule.starts for rule in self.rules)

@@ -1,12 +1,13 @@
 """What both rule forms have in common: a request goes in, and its charges come out."""
 
 import marshal
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, Protocol, TypeAlias
+from zlib import crc32
 
 from ratekeeper_server.charges import TAKE, Charges
-from ratekeeper_server.model import Limit
+from ratekeeper_server.model import Limit, join
 from ratekeeper_server.rules.values.attributes import Pair
 from ratekeeper_server.rules.values.conditions import Privilege
 
@@ -55,6 +56,18 @@ NO_RULE: Final = DescriptorRule()
 
 Match: TypeAlias = tuple[Charges, Sequence[DescriptorRule] | None]
 """A match is a request's charges and, if descriptors are judged one by one, the rule of each."""
+
+
+class Reads(NamedTuple):
+    """The attributes that a domain's rules read. A caller need send no others."""
+
+    version: int  # It follows from the names, and is never 0.
+    names: tuple[bytes, ...]
+
+    @classmethod
+    def of(cls, names: Iterable[bytes]) -> "Reads":
+        listed = tuple(sorted(set(names)))
+        return cls(crc32(join(*listed)) or 1, listed)
 
 
 class Denied(Exception):
@@ -107,6 +120,7 @@ class Matcher(Protocol):
 
     limits: list[Limit]
     cost_names: frozenset[str]  # Some limit counts each of these.
+    reads: Reads
 
     def match(
         self,

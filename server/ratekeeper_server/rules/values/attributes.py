@@ -127,6 +127,13 @@ class AttributeReader:
         if b"path" in self._names or self._wants_query:
             self._special[b"path"] = AttributeReader._path
 
+    @property
+    def needs(self) -> set[bytes]:
+        """The attributes that a caller must send. Of a query or a cookie, the named parts do."""
+        sent = {name for name in self._names if not name.startswith(b"param:")}
+        sent |= {b"path"} if self._wants_query or self._templates else set()
+        return sent | ({self._client_ip_header} if self._client_ip_header else set())
+
     def read(self, pairs: Pairs) -> Attributes:
         found: Attributes = {}
         for name, text in pairs:
