@@ -75,7 +75,7 @@ def main(
             "overload": lambda: overload.run(rig, calls),
             "shapes": lambda: shapes.run(rig, peer, calls, rounds),
             "behind-envoy": lambda: behind_envoy.run(rig, peer, calls, rounds),
-            "middleware": lambda: middleware.run(rig, calls),
+            "middleware": lambda: middleware.run(rig, calls, rounds),
             "commands": lambda: commands.run(rig, calls, rounds),
             "accounts": lambda: accounts.run(rig, peer, calls, rounds),
             "memory": lambda: memory.run(rig),

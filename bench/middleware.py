@@ -1,108 +1,84 @@
-"""What each framework adapter adds to a request, beside a plain check."""
+"""What each framework adapter adds to a request, beside the libraries that go straight to Redis."""
 
 import asyncio
 import itertools
 import statistics
 import time
 from collections.abc import Awaitable, Callable
-from typing import Any
 
-import django
-from django.conf import settings
-from django.http import HttpResponse
-from django.test import RequestFactory
-from fastapi import Depends, FastAPI
-from flask import Flask
-from werkzeug.test import create_environ, run_wsgi_app
+import uvloop
 
+from bench import applications
+from bench.applications import Call
 from bench.rig import Rig, print_table
-from ratekeeper import AsyncClient, Client, asgi, wsgi
-from ratekeeper.django import ratelimit
-from ratekeeper.fastapi import rate_limit
+from ratekeeper import AsyncClient, Client
 
-RULES = "domain: bench\nlimits: [{name: each, per: client_ip, rate: 100/d}]"
+RULES = f"domain: bench\nlimits: [{{name: each, per: client_ip, rate: {applications.RATE}}}]"
+IN_FLIGHT = 32
 _addresses = ("10.{}.{}.{}".format(*n.to_bytes(3)) for n in itertools.count())
 
-Call = Callable[[], Awaitable[object]]
 
-
-def _fastapi(middleware: AsyncClient | None, dependency: AsyncClient | None) -> Call:
-    app = FastAPI()
-
-    @app.get("/", dependencies=[Depends(rate_limit(dependency))] if dependency else [])
-    async def home() -> None: ...
-
-    if middleware:
-        app.add_middleware(asgi.RateLimitMiddleware, client=middleware)
-
-    async def call() -> bool:
-        sent: list[Any] = []
-
-        async def send(message: Any) -> None:
-            sent.append(message)
-
-        scope = {"type": "http", "method": "GET", "path": "/", "query_string": b"", "headers": []}
-        await app({**scope, "client": (next(_addresses), 1)}, asyncio.Queue[Any]().get, send)
-        return bool(sent[0]["status"] == 200)
-
-    return call
-
-
-def _flask(client: Client | None) -> Call:
-    flask, environ = Flask(__name__), create_environ()
-    flask.get("/")(lambda: "")
-    app: Any = wsgi.RateLimitMiddleware(flask, client) if client else flask
-
-    async def call() -> bool:
-        return run_wsgi_app(app, {**environ, "REMOTE_ADDR": next(_addresses)}, True)[1] == "200 OK"
-
-    return call
-
-
-def _django(is_limited: bool) -> Call:
-    def home(request: Any) -> HttpResponse:
-        return HttpResponse()
-
-    view, requests = (
-        ratelimit(key="ip", rate="100/d")(home) if is_limited else home,
-        RequestFactory(),
-    )
-
-    async def call() -> bool:
-        return view(requests.get("/", REMOTE_ADDR=next(_addresses))).status_code == 200
-
-    return call
+async def _times(call: Call, count: int) -> list[float]:
+    times = []
+    for address in itertools.islice(_addresses, count):
+        began = time.perf_counter()
+        await call(address)
+        times.append(time.perf_counter() - began)
+    return times
 
 
 async def _median_us(call: Call, count: int) -> float:
-    times = []
-    for _ in range(count):
-        began = time.perf_counter()
-        if not await call():
-            raise AssertionError("a new caller was refused")
-        times.append(time.perf_counter() - began)
-    return statistics.median(times) * 1e6
+    return statistics.median(await _times(call, count)) * 1e6
 
 
-async def _rows(address: str, count: int) -> list[list[str]]:
-    options: Any = {"domain": "bench", "timeout": 5, "on_failure": "closed"}
-    blocking, awaited = Client(address, **options), AsyncClient(address, **options)
-    settings.configure(RATEKEEPER={"address": address})
-    django.setup()
+async def _rate(call: Call, count: int) -> float:
+    began = time.perf_counter()
+    await asyncio.gather(*[_times(call, count // IN_FLIGHT) for _ in range(IN_FLIGHT)])
+    return count // IN_FLIGHT * IN_FLIGHT / (time.perf_counter() - began)
+
+
+async def _in_turns(
+    measure: Callable[[Call, int], Awaitable[float]], calls: list[Call], count: int, rounds: int
+) -> list[float]:
+    """Return each application's median. They take turns, so that a noisy moment hits all."""
+    runs = [[await measure(call, count) for call in calls] for _ in range(rounds + 1)]
+    return [statistics.median(each) for each in zip(*runs[1:], strict=True)]  # One warms up.
+
+
+async def _tables(address: str, redis_url: str, count: int, rounds: int) -> None:
+    blocking = Client(address, domain="bench", timeout=5, on_failure="closed")
+    awaited = AsyncClient(address, domain="bench", timeout=5, on_failure="closed")
+    fastapi, slowapi = applications.fastapi(), applications.with_slowapi(redis_url)
+    middleware, dependency = applications.with_asgi(awaited), applications.with_dependency(awaited)
     cases = {
-        "ASGI middleware": (_fastapi(None, None), _fastapi(awaited, None)),
-        "FastAPI dependency": (_fastapi(None, None), _fastapi(None, awaited)),
-        "WSGI middleware": (_flask(None), _flask(blocking)),
-        "Django decorator": (_django(False), _django(True)),
+        ("WSGI middleware", "Flask-Limiter"): [
+            applications.flask(),
+            applications.with_wsgi(blocking),
+            applications.with_flask_limiter(redis_url),
+        ],
+        ("ASGI middleware", "slowapi"): [fastapi, middleware, slowapi],
+        ("FastAPI dependency", "slowapi"): [fastapi, dependency, slowapi],
+        ("Django decorator", "django-ratelimit"): applications.django_views(address, redis_url),
     }
     rows = []
-    for name, calls in cases.items():
-        without, limited = [await _median_us(call, count) for call in calls]
-        rows.append([name, f"{without:.0f}", f"{limited:.0f}", f"{limited - without:.0f}"])
-    return rows
+    for (name, peer), calls in cases.items():
+        without, ours, theirs = await _in_turns(_median_us, calls, count, rounds)
+        added = [f"{ours - without:.0f}", f"{peer}: {theirs - without:.0f}"]
+        rows.append(
+            [name, f"{without:.0f}", *added, f"{(ours - without) / (theirs - without):.2f}x"]
+        )
+    header = ["adapter", "the request alone", "Ratekeeper adds", "the library adds", "ratio"]
+    print_table("Median time of one request at a time, in µs", header, rows)
+
+    *own, theirs = await _in_turns(_rate, [middleware, dependency, slowapi], 4 * count, rounds)
+    rows = [
+        [name, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}x"]
+        for name, ours in zip(("ASGI middleware", "FastAPI dependency"), own, strict=True)
+    ]
+    header = ["adapter", "Ratekeeper", "slowapi", "ratio"]
+    print_table(f"FastAPI's requests a second, with {IN_FLIGHT} in flight", header, rows)
 
 
-def run(rig: Rig, calls: int) -> None:
-    with rig.ours(RULES) as server:
-        rows = asyncio.run(_rows(f"127.0.0.1:{server.port}", calls // 50))
-    print_table("Median time of a request, in µs", ["adapter", "without", "with", "added"], rows)
+def run(rig: Rig, calls: int, rounds: int) -> None:
+    with rig.ours(RULES) as server, rig.redis_beside_the_server():
+        uvloop.run(_tables(f"127.0.0.1:{server.port}", rig.redis_url, calls // 200, 3 * rounds))

@@ -78,6 +78,15 @@ class Rig:
         finally:
             os.sched_setaffinity(0, self._other_core)
 
+    @contextmanager
+    def redis_beside_the_server(self) -> Iterator[None]:
+        """Give the load a core of its own, so that Redis is as far from it as the server is."""
+        os.sched_setaffinity(self.redis_pid, self._server_core)
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(self.redis_pid, self._other_core)
+
     def _rule_file(self, rules: str) -> Path:
         path = self.folder / "runtime/ratelimit/config/rules.yaml"
         path.parent.mkdir(parents=True, exist_ok=True)
