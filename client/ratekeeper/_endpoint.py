@@ -3,10 +3,12 @@
 import logging
 import secrets
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from math import inf
-from time import monotonic, sleep
+from time import monotonic
 from typing import Final, TypeVar
 
 import grpc
@@ -14,6 +16,8 @@ import grpc
 from ratekeeper._channels import Channels, Target
 from ratekeeper._codec import parse_one
 from ratekeeper._failures import Unavailable, Undecided, call_error
+from ratekeeper._forks import unless_forking
+from ratekeeper._gevent import in_real_thread
 from ratekeeper._types import ConfigurationError
 from ratekeeper.v1 import limiter_pb2 as pb
 
@@ -94,8 +98,9 @@ class Endpoint:
         is_fresh = self.is_away or self._silent_at > self._renewed_at
         channels = Channels(self._address, self._target) if is_fresh else self.channels
         timeout = max(self._target.timeout, PROBE_TIMEOUT)
+        send = partial(channels.send, "Check", _probe(), timeout, 0, True)
         try:
-            self._parsed(lambda: channels.send("Check", _probe(), timeout, 0, True), parse_one)
+            self._parsed(lambda: in_real_thread(send), parse_one)
             is_sound = True
         except ConfigurationError:
             is_sound = True  # Callers must get to hear of the mistake.
@@ -129,8 +134,8 @@ def _probe() -> bytes:
 def _keep_probing(reference: weakref.ref[Endpoint]) -> None:
     """Probe from a thread, so that no caller ever waits to find out whether the service is back."""
     while True:
-        sleep(PROBE_PAUSE)
+        time.sleep(PROBE_PAUSE)  # gevent may patch this function after our import.
         endpoint = reference()
-        if endpoint is None or endpoint.is_closed or endpoint.probe():
+        if endpoint is None or endpoint.is_closed or unless_forking(endpoint.probe):
             return
         del endpoint  # The client can then be freed during the pause.

@@ -1,9 +1,9 @@
+import queue  # gevent may patch its classes after our import, so they are looked up at each use.
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial, wraps
 from math import inf
-from queue import Empty, SimpleQueue
 from typing import ParamSpec, Self, TypeVar
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
@@ -86,10 +86,10 @@ class Client(BaseClient):
             raise
         finally:
             # The calls are waited for, so that the caller's next request finds what they freed.
-            calls, results = hold.end(), SimpleQueue[object]()
+            calls, results = hold.end(), queue.SimpleQueue[object]()
             for start in calls:
                 start(results.put)
-            with suppress(Empty):
+            with suppress(queue.Empty):
                 for _ in calls:
                     results.get(timeout=self._target.timeout + MAX_ALLOWANCE + 1)
 
@@ -193,7 +193,7 @@ class Client(BaseClient):
 
 def _result_of(start: Callable[[Callable[[R | Exception], object]], object]) -> R:
     """Start a call, and wait for what it passes to its callback."""
-    results: SimpleQueue[R | Exception] = SimpleQueue()
+    results: queue.SimpleQueue[R | Exception] = queue.SimpleQueue()
     start(results.put)
     if isinstance(result := results.get(), Exception):
         raise result
