@@ -4,13 +4,16 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Final
+
+LONGEST_PAUSE: Final = 2.0  # A longer timeout outlasts a collection, and so needs no pause.
 
 _pauses: set[object] = set()
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Put off any collection until the end of a block, which must be short and must not wait.
+    """Put off any collection until the end of a block, which must be short.
 
     grpcio fixes a call's deadline, and then allocates objects before it sends the call. Each can
     start a full collection, which takes longer than the timeout in a process with a large heap.

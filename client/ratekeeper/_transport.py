@@ -3,11 +3,14 @@
 import itertools
 import os
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from time import monotonic
 from typing import Any, Final, TypeVar
 
 from ratekeeper._channels import Target
+from ratekeeper._collector import LONGEST_PAUSE, collector_paused
+from ratekeeper._courier import Courier
 from ratekeeper._endpoint import Endpoint
 from ratekeeper._failures import Unavailable, Unsent
 from ratekeeper._lag import Lag
@@ -25,6 +28,7 @@ class Transport:
         self._endpoints = [Endpoint(address, target) for address in target.addresses]
         self._turns = itertools.count(os.getpid())
         self._lag = Lag()
+        self._courier = Courier()
 
     @property
     def is_away(self) -> bool:
@@ -41,7 +45,9 @@ class Transport:
 
     def call(self, method: str, request: bytes, parse: Callable[[bytes], T]) -> T:
         """Make a call and wait for it. Raises Unavailable or ConfigurationError."""
-        lag = self._lag.allowance()
+        return self._call(method, request, parse, self._lag.allowance())
+
+    def _call(self, method: str, request: bytes, parse: Callable[[bytes], T], lag: float) -> T:
         for endpoint in self._in_turn():
             send = partial(endpoint.channels.send, method, request, self._timeout, lag, True)
             try:
@@ -59,6 +65,9 @@ class Transport:
     ) -> None:
         """Make a call without waiting. `done` gets the result or the error, in any thread."""
         lag = self._lag.allowance()
+        # Beside busy threads, one more would wait long for the interpreter before it could send.
+        if not lag and self._courier.take(partial(self._carry, method, request, parse, done)):
+            return
         endpoints = iter(self._in_turn())
 
         def attempt() -> None:
@@ -84,6 +93,20 @@ class Transport:
             done(result)
 
         attempt()
+
+    def _carry(
+        self,
+        method: str,
+        request: bytes,
+        parse: Callable[[bytes], T],
+        done: Callable[[T | Exception], object],
+    ) -> Callable[[], object]:
+        """Make a call in the courier's thread, and return what passes its result on."""
+        try:
+            with collector_paused() if self._timeout <= LONGEST_PAUSE else nullcontext():
+                return partial(done, self._call(method, request, parse, 0))
+        except Exception as error:
+            return partial(done, error)
 
     def close(self) -> None:
         for endpoint in self._endpoints:

@@ -140,14 +140,13 @@ def test_a_burst_of_tasks_is_decided_by_the_service(service):
     assert tally(gather(service.grpc, KIM, 10_000, timeout=10)) == (10, 0)
 
 
-def test_a_garbage_collection_does_not_use_up_a_calls_timeout(service, stack):
+@pytest.mark.parametrize("way", ["future", "_blocking"])
+def test_a_garbage_collection_does_not_use_up_a_calls_timeout(service, stack, way):
     pauses = [1.2]
 
     def pause_once_the_deadline_is_fixed(phase, info):
         frames = traceback.walk_stack(None)
-        if pauses and any(
-            f.f_code.co_name == "future" and "state" in f.f_locals for f, _ in frames
-        ):
+        if pauses and any(f.f_code.co_name == way and "state" in f.f_locals for f, _ in frames):
             time.sleep(pauses.pop())
 
     stack.callback(gc.set_threshold, *gc.get_threshold())
