@@ -131,7 +131,12 @@ return function(numbers, state_of_key, counters, now_us)
   local function open_ban(state, limit)
     -- The driver tells a changed rule by the bytes from the 18th on.
     limit.ban = limit.ban
-      or { algorithm = module('b'), period_us = limit.block_us, packed = struct.pack('<ddBd', 0, 0, 0, limit.block_us) }
+      or {
+        algorithm = module('b'),
+        period_us = limit.block_us,
+        read_only = limit.read_only, -- A look under another `block_for` must not shorten the ban.
+        packed = struct.pack('<ddBdB', 0, 0, 0, limit.block_us, limit.read_only and 1 or 0),
+      }
     if state.limit ~= limit.ban then
       counters.open(state, limit.ban)
     end
