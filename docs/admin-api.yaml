@@ -382,7 +382,7 @@ paths:
   /api/rules:
     post:
       operationId: rules
-      summary: List the limits that this instance runs
+      summary: List this instance's rules, and the inline limits that any instance has seen
       requestBody:
         required: true
         content:
@@ -391,31 +391,35 @@ paths:
               type: object
               properties:
                 search: {type: string, description: Only the limits whose DOMAIN/NAME contains this.}
+                domain: {type: string, description: Only the limits of this domain.}
             example: {search: monthly}
       responses:
         "200":
-          description: The first 200 that are found.
+          description: The first 200 rules that are found, and up to 200 inline limits.
           content:
             application/json:
               schema:
                 type: object
-                required: [version, total, domains, accounts, limits]
+                required: [version, total, domains, accounts, limits, warnings]
                 properties:
                   version: {type: string}
                   total: {type: integer}
                   domains: {type: array, items: {type: string}}
                   accounts: {$ref: "#/components/schemas/Texts", description: "The `by` of each domain that has accounts."}
+                  warnings: {type: array, items: {type: string}, description: Why the inline limits may be out of date.}
                   limits:
                     type: array
                     items:
                       type: object
-                      required: [domain, limit, terms, per, shadow]
+                      required: [domain, limit, terms, per, shadow, inline, last_used]
                       properties:
                         domain: {type: string}
                         limit: {type: string}
                         terms: {type: string}
                         per: {type: array, items: {type: string}}
                         shadow: {type: boolean}
+                        inline: {type: boolean, description: "If so, `limit` starts with `(inline) `."}
+                        last_used: {type: [number, "null"], description: Unix seconds. It is null for a rule.}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
 
@@ -571,7 +575,7 @@ components:
     BucketState:
       description: Times are in seconds.
       type: object
-      required: [limit, caller, terms, used, remaining, size, reset_after, retry_after, banned_for, slots_held, override, shadow]
+      required: [limit, caller, terms, used, remaining, size, reset_after, retry_after, banned_for, banned_as, slots_held, override, shadow]
       properties:
         limit: {type: string}
         caller: {$ref: "#/components/schemas/MaskedName"}
@@ -582,6 +586,7 @@ components:
         reset_after: {type: number}
         retry_after: {type: [number, "null"]}
         banned_for: {type: [number, "null"]}
+        banned_as: {enum: [banned, paused, banned or paused, null]}
         slots_held: {type: [integer, "null"]}
         override: {$ref: "#/components/schemas/OverrideKind"}
         shadow: {type: boolean}

@@ -6,6 +6,7 @@ from ratekeeper_server.commands.account import account
 from ratekeeper_server.commands.callers import check, inspect, reset
 from ratekeeper_server.commands.doctor import doctor
 from ratekeeper_server.commands.explain import explain
+from ratekeeper_server.commands.limits import limits
 from ratekeeper_server.commands.override import override
 from ratekeeper_server.commands.replay import replay
 from ratekeeper_server.commands.rule_files import schema, validate
@@ -20,6 +21,7 @@ from ratekeeper_server.commands.usage import usage
         schema,
         explain,
         replay,
+        limits,
         check,
         inspect,
         reset,

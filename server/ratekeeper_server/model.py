@@ -24,6 +24,7 @@ MAX_DECIMALS: Final = 9
 _POWERS_OF_TEN: Final[list[int]] = [10**places for places in range(MAX_DECIMALS + 1)]
 MAX_CHARGES: Final = 256  # in one request
 MAX_ENTRIES: Final = 4096  # attributes or descriptor entries, in one request
+INLINE: Final = "(inline) "  # This starts the label of each inline limit, and of no rule.
 
 
 Costs: TypeAlias = Mapping[str, Decimal]
@@ -104,7 +105,9 @@ class Limit:
     reference: bytes = b""  # With this, any instance can find it again in the rules.
     domain: str = ""
     name: str = ""
-    label: str = ""  # unique in its domain, for operators; a limit from a caller has none
+    label: str = ""  # unique in its domain, for operators
+    source: bytes = b""  # Only an inline limit has this: its domain and settings, as they came.
+    site: tuple[tuple[bytes, bytes], ...] = ()  # These attributes name its view or route.
     levels: tuple[str, ...] = ()  # a descriptor's place, as envoyproxy/ratelimit's metrics say it
     per: tuple[bytes, ...] | None = ()  # the subject's attributes; None if it names its own
     show_values: bool = False

@@ -9,6 +9,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness.processes import wait_until
+from ratekeeper import Client, Limit
 from tests.calls import ask, descriptor, passes
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -270,3 +271,30 @@ def test_another_site_cannot_make_a_change(serve, page, other_site):
     page.goto(origin(service))
     assert page.evaluate(send, [url, as_json]) == 200
     assert passes(service, ANN)
+
+
+def test_an_inline_limit_is_listed_inspected_overridden_and_reset(serve, page, visit, stack):
+    shown, other = serve(RULES), serve(RULES)
+    visit(shown)
+    expect(rows(page, "rules")).to_have_count(3)
+    client = Client(other.grpc, domain="django", timeout=10)
+    stack.callback(client.close)
+    limit = Limit("2/86400s", algorithm="fixed_window", count_denied=True)
+    caller = {"group": HOSTILE, "methods": "POST", "key": "192.0.2.7/32"}
+    assert [client.check(caller, limit=limit).allowed for _ in range(3)] == [True, True, False]
+
+    name = f"django/(inline) 2/86400s at {HOSTILE} POST"
+    expect(rows(page, "callers")).to_contain_text([name])
+    press(rows(page, "callers"), "Inspect")
+    expect(rows(page, "inspect")).to_contain_text(["0 of 2"])
+    override(page, "rate", rate="9/d")
+    expect(rows(page, "inspect")).to_contain_text(["of 9"])
+    expect(rows(page, "overrides")).to_contain_text([name])
+    client.pause(caller, 3600, limit=limit)
+    press(page.locator("#inspect"), "Inspect")
+    expect(rows(page, "inspect")).to_contain_text(["paused for"])
+    press(rows(page, "rules").filter(has_text=name), "Reset all")
+    press(page.get_by_role("dialog"), "Reset everyone")
+    expect(page.locator("#rules")).to_contain_text("for everyone")
+    press(page.locator("#inspect"), "Inspect")
+    expect(rows(page, "inspect")).to_contain_text(["9 of 9"])

@@ -22,8 +22,10 @@ from ratekeeper.v1 import limiter_pb2
 from ratekeeper_server.app.ports import address_of
 from ratekeeper_server.control import doctor
 from ratekeeper_server.control.accounts import Accounts
+from ratekeeper_server.control.catalog import Catalog
 from ratekeeper_server.control.counters import Counters
 from ratekeeper_server.control.fleet import Fleet
+from ratekeeper_server.control.inline_registry import InlineRegistry
 from ratekeeper_server.control.overrides import Overrides
 from ratekeeper_server.control.usage import Usages
 from ratekeeper_server.engine import Engine
@@ -92,6 +94,7 @@ class _Service:
         self.limiter = Limiter(
             self.rules, self.overrides, self.engine, settings.max_delay, self.accounts
         )
+        self.inline = InlineRegistry(self.store, self.engine, self.limiter.sightings)
         self.fleet = Fleet(self.store)
         self.totals = Totals(shared.totals, worker)
         name = settings.name or f"{socket.gethostname()}:{address_of(self._sockets['gRPC']).port}"
@@ -132,13 +135,14 @@ class _Service:
 
     def _admin_server(self) -> HttpServer:
         token = self.settings.admin_token.encode()
-        counters = Counters(self.rules, self.limiter, self.store, self.overrides, self.accounts)
-        overrides = Overrides(self.rules, self.store, self.overrides, self.accounts)
+        catalog = Catalog(self.rules, self.inline, self.overrides, self.accounts)
+        counters = Counters(self.rules, self.limiter, self.store, self.overrides, catalog)
+        overrides = Overrides(catalog, self.store, self.overrides)
         accounts = Accounts(self.rules, self.keys.secret, self.accounts, self.overrides)
         usages = Usages(self.rules, self.keys.secret, self.limiter, self.accounts, self.overrides)
         examine = partial(doctor.examine, self.store, self.fleet, accounts.stored_days)
         site = admin.Admin(
-            self.rules, examine, self.fleet, counters, overrides, accounts, usages, bool(token)
+            catalog, examine, self.fleet, counters, overrides, accounts, usages, bool(token)
         )
         return HttpServer(site.routes, token, admin.PUBLIC)
 
@@ -195,6 +199,7 @@ class _Service:
             self.overrides.follow(),
             self.accounts.follow(),
             self.rules.watch(),
+            self.inline.run(),
         ]
         jobs += [self.fleet.listen(), self.reporter.run(), self._serve_until(stopping)]
         running = set(map(asyncio.create_task, jobs))

@@ -54,10 +54,11 @@ def inspect(
 ) -> None:
     """Show what a caller has left, its slots and its ban, without spending.
 
-    Give the attributes that the limits are `per`.
+    Give the attributes that the limits are `per`; `ratekeeper limits` lists them.
 
     \b
       ratekeeper inspect shop client_ip=192.0.2.1
+      ratekeeper inspect django user=42
     """
     answer = remote.call("inspect", domain=domain, attributes=attributes_of(pairs), limit=limit)
     if as_json:
@@ -106,7 +107,7 @@ def _span(seconds: float) -> str:
 def _notes(state: dict[str, Any]) -> str:
     notes = []
     if state["banned_for"]:
-        notes.append(f"banned for {_span(state['banned_for'])}")
+        notes.append(f"{state.get('banned_as', 'banned')} for {_span(state['banned_for'])}")
     elif state["retry_after"]:
         notes.append(f"retry in {_span(state['retry_after'])}")
     if state["slots_held"]:

@@ -4,6 +4,7 @@ import csv
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
@@ -18,6 +19,10 @@ def print_line(text: str = "") -> None:
 
 def print_warning(text: object) -> None:
     click.echo(printable(f"warning: {text}"), err=True)
+
+
+def time_text(unix_time: float | None) -> str | None:
+    return f"{datetime.fromtimestamp(unix_time, UTC):%F %TZ}" if unix_time else None
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,7 +1,6 @@
 """`ratekeeper override`."""
 
 import json
-from datetime import UTC, datetime
 from typing import Any, BinaryIO
 
 import click
@@ -13,6 +12,7 @@ from ratekeeper_server.commands.output import (
     print_records,
     print_table,
     print_warning,
+    time_text,
 )
 from ratekeeper_server.commands.record_files import json_lines, read_text, send
 from ratekeeper_server.commands.remote import (
@@ -151,5 +151,5 @@ def _all(remote: Remote) -> list[dict[str, Any]]:
 def _print(overrides: list[dict[str, Any]]) -> None:
     columns = ["domain", "limit", "caller", "terms", "until", "state", "note", "id"]
     for each in overrides:
-        each["until"] = each["until"] and f"{datetime.fromtimestamp(each['until'], UTC):%F %TZ}"
+        each["until"] = time_text(each["until"])
     print_table(columns, [[each[column] for column in columns] for each in overrides])

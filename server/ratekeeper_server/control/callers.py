@@ -1,16 +1,14 @@
-"""Finds the limits and buckets that an operator means."""
+"""How an operator names a caller."""
 
 import re
-from itertools import islice
 from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES, Limit
+from ratekeeper_server.model import MAX_ENTRIES, Limit
 from ratekeeper_server.rules.loader import Domain, Rules
-from ratekeeper_server.rules.matching.matcher import Accounts, Bucket
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address
-from ratekeeper_server.text import listing, quoted, suggest
+from ratekeeper_server.text import quoted, suggest
 
 
 class NotFound(ValueError):
@@ -40,33 +38,26 @@ class Caller(BaseModel):
     def pairs(self) -> list[tuple[bytes, bytes]]:
         return [raw_pair(name, value) for name, value in self.attributes]
 
+    def names(self, rule: Limit) -> bool:
+        return self.limit in (rule.label, rule.name or None)
+
+    def rules_if_any(self, rules: Rules) -> Domain | None:
+        return rules.domains.get(_raw(self.domain))
+
     def rules(self, rules: Rules) -> Domain:
-        if domain := rules.domains.get(_raw(self.domain)):
+        if domain := self.rules_if_any(rules):
             return domain
-        inline = "limits that callers bring, such as Django's, are beyond these commands"
-        raise NotFound(f"{rules.why_no_domain(self.domain)} ({inline})")
+        raise NotFound(rules.why_no_domain(self.domain))
 
     def named_limits(self, rules: Rules) -> list[Limit]:
         limits = self.rules(rules).limits
-        if named := [each for each in limits if self.limit in (each.label, each.name or None)]:
+        if named := list(filter(self.names, limits)):
             return named
-        hint = suggest(self.limit or "", [each.label for each in limits[:50]])
-        raise NotFound(f"{quoted(self.domain)} has no limit {quoted(self.limit)}; {hint}")
+        raise self.no_such_limit([each.label for each in limits])
 
-    def buckets(self, rules: Rules, accounts: Accounts) -> list[Bucket]:
-        """Its own. One that everyone shares is meant only if it is named, with no attributes."""
-        domain = self.rules(rules)
-        if self.attributes:
-            found = list(islice(domain.owned_by(self.pairs, self.limit, accounts), MAX_CHARGES + 1))
-        else:
-            named = self.named_limits(rules) if self.limit is not None else []
-            found = [(each, b"") for each in named if each.per == ()]
-        if len(found) > MAX_CHARGES:
-            raise ValueError(f"that is a caller of over {MAX_CHARGES} limits; name one")
-        if not found:
-            limits = domain.limits if self.limit is None else self.named_limits(rules)
-            raise NotFound(f"these attributes name no caller's bucket; {_needs(limits)}")
-        return found
+    def no_such_limit(self, labels: list[str]) -> NotFound:
+        hint = suggest(self.limit or "", labels[:50])
+        return NotFound(f"{quoted(self.domain)} has no limit {quoted(self.limit)}; {hint}")
 
 
 def raw_pair(name: str, value: str) -> tuple[bytes, bytes]:
@@ -81,14 +72,3 @@ def raw_pair(name: str, value: str) -> tuple[bytes, bytes]:
 
 def _raw(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
-
-
-def _needs(limits: list[Limit]) -> str:
-    needs = [
-        each.label if each.per is None else " and ".join(name.decode() for name in each.per)
-        for each in limits
-        if each.per != ()
-    ]
-    if not needs:
-        return "everyone shares the bucket, so name the limit and give no attributes"
-    return "give " + listing(dict.fromkeys(needs), ", or ")

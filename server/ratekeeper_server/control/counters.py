@@ -1,18 +1,19 @@
 """Checks, inspects and resets a caller's counts."""
 
+import asyncio
 import os
 from typing import Any, Final
 
 from ratekeeper_server.charges import BANNED, NEVER, OVER, Outcome
 from ratekeeper_server.control import audit
 from ratekeeper_server.control.awaited import Awaited
-from ratekeeper_server.control.callers import Caller, NotFound
+from ratekeeper_server.control.callers import Caller
+from ratekeeper_server.control.catalog import Catalog
 from ratekeeper_server.limiter import Abilities, Limiter, Options, Request, Verdict
-from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.override_record import Generation
 from ratekeeper_server.limiter.override_table import RESET, OverrideTable
 from ratekeeper_server.limiter.usage import usage
-from ratekeeper_server.model import MAX_COST, Algorithm, Limit, join
+from ratekeeper_server.model import MAX_CHARGES, MAX_COST, Algorithm, Limit, join
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.matcher import Bucket
 from ratekeeper_server.rules.wording.description import settings_of, settings_text
@@ -34,6 +35,12 @@ class Reset(Caller):
     everyone: bool = False
 
 
+def _kind_of_ban(limit: Limit) -> str:
+    """Redis gives one wait for a ban and a pause, so only the limit's settings tell them apart."""
+    kinds = {"banned": limit.block_us, "paused": limit.pausable}
+    return " or ".join(kind for kind, is_possible in kinds.items() if is_possible)
+
+
 class Counters:
     """The operations on counts that the admin port offers."""
 
@@ -43,9 +50,9 @@ class Counters:
         limiter: Limiter,
         store: Store,
         table: OverrideTable,
-        accounts: AccountTable,
+        catalog: Catalog,
     ) -> None:
-        self._accounts = accounts
+        self._catalog = catalog
         self._rules, self._limiter, self._store, self._table = rules, limiter, store, table
         self._secret = store.script.keys.secret
 
@@ -71,27 +78,18 @@ class Counters:
         }
 
     async def inspect(self, asked: Caller) -> dict[str, Any]:
-        await self._table.refresh()
-        buckets, awaited = self._own_and_shared(asked), Awaited()
-        self._limiter.inspect(buckets, awaited)
-        return {"limits": self._states(await awaited.verdict)}
+        await self._catalog.refresh()
+        buckets, states = self._catalog.own_and_shared(asked), []
+        for at in range(0, len(buckets), MAX_CHARGES):
+            for verdict in await asyncio.gather(*map(self._look, buckets[at : at + MAX_CHARGES])):
+                states += self._states(verdict)
+        return {"limits": states}
 
-    def _own_and_shared(self, asked: Caller) -> list[Bucket]:
-        rules = self._rules.current
-        (plan, subjects, _), _ = asked.rules(rules).match(
-            asked.pairs, None, 1, False, self._accounts
-        )
-        met = list(zip(plan.limits, subjects, strict=True))
-        met = [each for each in met if asked.limit in (None, each[0].label, each[0].name)]
-        try:
-            own = asked.buckets(rules, self._accounts)
-        except NotFound:
-            if not met:
-                raise
-            own = []
-        return list(
-            {(limit.label, subject): (limit, subject) for limit, subject in own + met}.values()
-        )
+    def _look(self, bucket: Bucket) -> asyncio.Future[Verdict]:
+        """Each bucket is a request of its own, since one cannot read a key under several terms."""
+        awaited = Awaited()
+        self._limiter.inspect([bucket], awaited)
+        return awaited.verdict
 
     def _states(self, verdict: Verdict) -> list[dict[str, Any]]:
         plan, subjects, _ = verdict.charges
@@ -100,7 +98,7 @@ class Counters:
     def _state(self, limit: Limit, subject: bytes, outcome: Outcome) -> dict[str, Any]:
         flags, left, wait_us, reset_us, _ = outcome
         amounts = usage(limit, outcome)
-        written = self._rules.current.limits.get((limit.domain, limit.label), limit)
+        written = self._catalog.find(limit.domain, limit.label) or limit
         override = limit.override or None
         is_banned = flags & BANNED and override != "block"
         terms = override if override in ("exempt", "block") else settings_text(settings_of(limit))
@@ -116,34 +114,35 @@ class Counters:
             "reset_after": reset_us / 1e6 if left < limit.size else 0.0,
             "retry_after": wait_us / 1e6 if flags & OVER and not flags & NEVER else None,
             "banned_for": wait_us / 1e6 if is_banned else None,
+            "banned_as": _kind_of_ban(limit) if is_banned else None,
             "slots_held": limit.size - left if has_slots and not flags & BANNED else None,
             "override": override,
             "shadow": written.shadow,
         }
 
     async def reset(self, asked: Reset, by: str) -> dict[str, Any]:
+        await self._catalog.refresh()
         if asked.everyone:
             return await self._reset_limit(asked, by)
-        await self._table.refresh()
-        matches = asked.buckets(self._rules.current, self._accounts)
-        done = []
-        for limit, subject in matches:
+        done = {}  # An inline limit with several terms has the same bucket for each.
+        for limit, subject in self._catalog.buckets(asked):
             keys = self._store.script.keys
             key = keys.counter(self._table.since_reset(limit), subject)
             layers = [key + ending for ending in sorted(self._table.layers(limit, subject))]
             for each in *layers, keys.ban(limit, key):
                 await self._store.call(keys.tag(key), "UNLINK", each)
-            caller = caller_label(limit, subject, self._secret)
-            audit.record(by, f"reset {caller} in {limit.domain}/{limit.label}")
-            done.append({"limit": limit.label, "caller": caller})
-        return {"limits": done}
+            if (limit.label, subject) not in done:
+                caller = caller_label(limit, subject, self._secret)
+                audit.record(by, f"reset {caller} in {limit.domain}/{limit.label}")
+                done[limit.label, subject] = {"limit": limit.label, "caller": caller}
+        return {"limits": list(done.values())}
 
     async def _reset_limit(self, asked: Reset, by: str) -> dict[str, Any]:
         """It moves to new keys, and the old ones expire. So Redis has nothing to search."""
         if asked.limit is None or asked.attributes:
             raise ValueError("to reset everyone, name the limit and give no attributes")
         done = []
-        for limit in asked.named_limits(self._rules.current):
+        for limit in self._catalog.named_limits(asked):
             record = Generation(
                 domain=limit.domain, limit=limit.label, generation=os.urandom(8).hex()
             )

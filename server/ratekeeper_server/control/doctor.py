@@ -13,7 +13,7 @@ from redis.asyncio import Redis
 
 from ratekeeper_server.control.billing_days import BillingDays
 from ratekeeper_server.control.fleet import SILENT_AFTER, Fleet
-from ratekeeper_server.store import records, script
+from ratekeeper_server.store import inline_uses, records, script
 from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.store.records import ACCOUNTS, OVERRIDES, RecordStore
@@ -163,7 +163,7 @@ async def _coverage(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
 
 
 async def _acl(client: Redis, store: Store, fleet: Fleet) -> list[Finding]:
-    sources = script.SOURCE.decode() + records.SOURCE
+    sources = script.SOURCE.decode() + records.SOURCE + inline_uses.SOURCE
     names = sorted({*re.findall(r"call\('([A-Z]+)'", sources), *_OURS})
     key = store.script.keys.named("doctor")
     missing = [f"+{name.lower()}" for name in names if not await _may(client, name, key)]

@@ -10,8 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.control import audit
 from ratekeeper_server.control.callers import Caller
+from ratekeeper_server.control.catalog import Catalog
 from ratekeeper_server.control.records import UNREADABLE, BadRecord, Import, Page
-from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.override_record import (
     Override,
     OverrideId,
@@ -22,9 +22,8 @@ from ratekeeper_server.limiter.override_record import (
 )
 from ratekeeper_server.limiter.override_table import RESET, OverrideTable
 from ratekeeper_server.limiter.override_terms import with_terms
-from ratekeeper_server.model import Algorithm
+from ratekeeper_server.model import INLINE, Algorithm
 from ratekeeper_server.rules.files.quantities import duration_us
-from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.records import PAGE
@@ -49,17 +48,14 @@ class Removal(BaseModel):
 class Overrides:
     """The operations on overrides that the admin port offers."""
 
-    def __init__(
-        self, rules: LiveRules, store: Store, table: OverrideTable, accounts: AccountTable
-    ) -> None:
-        self._accounts = accounts
-        self._rules, self._store, self._table = rules, store, table
+    def __init__(self, catalog: Catalog, store: Store, table: OverrideTable) -> None:
+        self._catalog, self._store, self._table = catalog, store, table
         self._secret = store.script.keys.secret
 
     async def set(self, asked: NewOverride, by: str) -> dict[str, Any]:
         if asked.until and asked.until <= time.time():
             raise ValueError("that time has passed")
-        await self._accounts.refresh()
+        await self._catalog.refresh()
         overrides = await self._write(self._made_from(asked))
         await self._lift_bans(asked, {each.limit for each in overrides})
         for each in overrides:
@@ -74,7 +70,7 @@ class Overrides:
         if caller.exempt or caller.block:
             return
         keys = self._store.script.keys
-        for limit, subject in caller.buckets(self._rules.current, self._accounts):
+        for limit, subject in self._catalog.buckets(caller):
             if limit.block_us and limit.label in labels:
                 key = keys.counter(self._table.since_reset(limit), subject)
                 await self._store.call(keys.tag(key), "UNLINK", keys.ban(limit, key))
@@ -85,7 +81,7 @@ class Overrides:
             if asked.until:
                 raise ValueError("give a duration or a time, not both")
             ruling["until"] = time.time() + duration_us(asked.duration) / 1e6
-        matches = asked.buckets(self._rules.current, self._accounts)
+        matches = self._catalog.buckets(asked)
         if not (asked.exempt or asked.block):
             wants_slots = asked.concurrency is not None
             alike = [m for m in matches if (m[0].algorithm is Algorithm.semaphore) == wants_slots]
@@ -93,7 +89,7 @@ class Overrides:
             if len(labels := dict.fromkeys(limit.label for limit, _ in matches)) > 1:
                 raise ValueError(f"say which limit to change: {listing(labels, ' or ')}")
             with_terms(matches[0][0], asked.terms)
-        return [
+        made = [
             Override(
                 id=override_id(limit, subject, self._secret),
                 domain=limit.domain,
@@ -104,6 +100,7 @@ class Overrides:
             )
             for limit, subject in matches
         ]
+        return list({each.id: each for each in made}.values())
 
     async def _write(self, overrides: list[Override]) -> list[Override]:
         """Each goes in front of the caller's older ones, which return if they outlast it."""
@@ -120,7 +117,7 @@ class Overrides:
 
     async def load(self, asked: Import, by: str) -> dict[str, Any]:
         """Each record is an exported one, or else what `set` takes."""
-        await self._accounts.refresh()
+        await self._catalog.refresh()
         overrides: list[Override] = []
         callers: list[tuple[NewOverride, set[str]]] = []
         for position, record in enumerate(asked.records):
@@ -131,8 +128,8 @@ class Overrides:
                 else:
                     made = self._made_from(new := NewOverride.model_validate(record))
                     overrides += made
-                    limits = self._rules.current.limits
-                    if banning := {e.limit for e in made if limits[e.domain, e.limit].block_us}:
+                    limits = [self._catalog.find(each.domain, each.limit) for each in made]
+                    if banning := {each.label for each in limits if each and each.block_us}:
                         callers.append((new, banning))
             except ValueError as error:
                 raise BadRecord(position, error) from None
@@ -149,6 +146,7 @@ class Overrides:
 
     async def page(self, asked: Page) -> dict[str, Any]:
         cursor, records = await self._table.stored.page(asked.cursor)
+        await self._catalog.refresh()
         found = {
             key: read_override(record)
             for key, record in records.items()
@@ -166,8 +164,8 @@ class Overrides:
         return {"cursor": cursor, "total": len(self._table), "overrides": shown}
 
     async def remove(self, asked: Removal, by: str) -> dict[str, Any]:
-        await self._accounts.refresh()
-        matches = asked.caller.buckets(self._rules.current, self._accounts) if asked.caller else []
+        await self._catalog.refresh()
+        matches = self._catalog.buckets(asked.caller) if asked.caller else []
         own = [override_id(limit, subject, self._secret) for limit, subject in matches]
         ids = [each.encode() for each in dict.fromkeys(asked.ids + own)]
         records = await self._table.stored.read(ids)
@@ -191,9 +189,10 @@ class Overrides:
     def _state(self, override: Override) -> str:
         if override.end <= time.time():
             return "it has ended"
-        limit = self._rules.current.limits.get((override.domain, override.limit))
+        limit = self._catalog.find(override.domain, override.limit)
         if limit is None:
-            return "its limit has gone"
+            is_inline = override.limit.startswith(INLINE)
+            return "no request has brought its limit lately" if is_inline else "its limit has gone"
         if override.scope != scope_of(limit, self._secret):
             return "it was made for another `per`, or with another secret"
         try:

@@ -12,6 +12,12 @@ export function element(tag, text = "", className = "") {
 export const badge = (text, tone) => element("span", text, `badge ${tone}`);
 export const code = (text) => element("span", text, "code");
 
+export function option(name) {
+  const made = element("option", name);
+  made.value = name;
+  return made;
+}
+
 export function button(text, onClick, className = "small") {
   const made = element("button", text, className);
   made.addEventListener("click", onClick);

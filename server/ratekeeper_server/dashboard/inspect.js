@@ -3,7 +3,7 @@
 import { call } from "./api.js";
 import { parseAttributes } from "./attributes.js";
 import { confirmed } from "./confirm.js";
-import { badge, code, find } from "./dom.js";
+import { badge, code, find, option } from "./dom.js";
 import { count, duration, limitName, plural } from "./format.js";
 import { attempt, report } from "./outcome.js";
 import { editOverride } from "./override-form.js";
@@ -16,7 +16,7 @@ const fields = form.elements;
 
 const show = table(area, {
   stacked: true,
-  key: ({ limit, caller }) => [limit, caller],
+  key: ({ limit, caller, terms }) => [limit, caller, terms],
   columns: [
     { title: "Limit", cell: ({ limit }) => limit },
     { title: "Caller", cell: ({ caller }) => code(caller) },
@@ -31,9 +31,9 @@ function remaining({ remaining, size }) {
   return remaining !== null && `${count(remaining)} of ${count(size)}`;
 }
 
-function state({ banned_for, retry_after, remaining, slots_held, override, shadow }) {
+function state({ banned_for, banned_as, retry_after, remaining, slots_held, override, shadow }) {
   let verdict = badge("allowed", "good");
-  if (banned_for) verdict = badge(`banned for ${duration(banned_for)}`, "bad");
+  if (banned_for) verdict = badge(`${banned_as} for ${duration(banned_for)}`, "bad");
   else if (retry_after) verdict = badge(`retry in ${duration(retry_after)}`, "refused");
   else if (remaining === 0) verdict = badge("refused", "refused");
   return [
@@ -70,7 +70,7 @@ async function inspect() {
 
 async function reset() {
   const caller = target();
-  const text = `${describe(caller)}: counts, slots and bans are forgotten.`;
+  const text = `${describe(caller)}: counts, slots, bans and pauses are forgotten.`;
   if (!(await confirmed({ title: "Reset this caller?", text, verb: "Reset" }))) return "";
   const { limits } = await call("reset", caller);
   await inspect();
@@ -88,6 +88,8 @@ async function override() {
 /** Fills the form from a caller's label. A masked value cannot be recovered, so it is asked for. */
 export function inspectCaller({ domain, limit, caller }) {
   const known = caller.replace(MASKED, "=");
+  // An inline limit may have brought its domain since the list was loaded.
+  if (![...fields.domain.options].some(({ value }) => value === domain)) fields.domain.append(option(domain));
   fields.domain.value = domain;
   fields.limit.value = limit;
   fields.pairs.value = caller === "everyone" ? "" : known;

@@ -1,9 +1,9 @@
-// Lists and searches the loaded rules, and resets a whole limit.
+// Lists and searches the loaded rules and the inline limits, and resets a whole limit.
 
 import { call } from "./api.js";
 import { confirmed } from "./confirm.js";
-import { badge, button, code, element, find, update } from "./dom.js";
-import { count, limitName, plural } from "./format.js";
+import { badge, button, code, find, option, update } from "./dom.js";
+import { count, limitName, moment, plural } from "./format.js";
 import { attempt, report } from "./outcome.js";
 import { table } from "./table.js";
 
@@ -11,23 +11,19 @@ const area = find("#rules");
 const search = find("#rule-search");
 let newestLoad = 0;
 let typing = 0;
+let hasWarned = false;
 
 const show = table(area, {
   stacked: true,
-  key: ({ domain, limit }) => [domain, limit],
+  key: ({ domain, limit, terms, per }) => [domain, limit, terms, per],
   columns: [
     { title: "Limit", cell: (rule) => [limitName(rule), rule.shadow && badge("shadow", "shadow")] },
     { title: "Terms", cell: ({ terms }) => terms },
     { title: "Per", cell: ({ per }) => per.length > 0 && code(per.join(", ")) },
+    { title: "Last used", cell: ({ last_used }) => last_used && moment(last_used) },
     { kind: "action", cell: (rule) => button("Reset all", () => attempt(area, () => reset(rule))) },
   ],
 });
-
-function option(name) {
-  const made = element("option", name);
-  made.value = name;
-  return made;
-}
 
 function offerNames({ domains, limits }) {
   const select = find("#caller-form select");
@@ -37,18 +33,21 @@ function offerNames({ domains, limits }) {
   update(find("#limit-names"), [...new Set(limits.map(({ limit }) => limit))].map(option));
 }
 
-export async function loadRules() {
+/** A load that nobody asked for leaves the last outcome on show. */
+export async function loadRules(isRoutine = false) {
   const load = ++newestLoad;
   try {
     const rules = await call("rules", { search: search.value.trim() });
     if (load !== newestLoad) return;
-    const { limits, total, version } = rules;
+    const { limits, total, version, warnings } = rules;
     const part = limits.length < total ? `${count(limits.length)} of ` : "";
     find("#rule-count").textContent = `${part}${plural(total, "limit")} · version ${version}`;
-    report(area, "");
+    if (!isRoutine || hasWarned || warnings.length) report(area, warnings.join("; "), "warn");
+    hasWarned = warnings.length > 0;
     show(limits, search.value ? "No limit matches this search." : "No limits are loaded.");
     offerNames(rules);
   } catch (error) {
+    hasWarned = true;
     report(area, error.message, "bad");
   }
 }
@@ -65,3 +64,5 @@ search.addEventListener("input", () => {
   clearTimeout(typing);
   typing = setTimeout(loadRules, 150);
 });
+// Applications bring new inline limits at any time.
+setInterval(() => document.hidden || find("dialog[open]") || loadRules(true), 10_000);

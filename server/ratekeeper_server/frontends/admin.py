@@ -10,7 +10,6 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel
 
 from ratekeeper_server.control import Unavailable
-from ratekeeper_server.control.account_reader import key_names
 from ratekeeper_server.control.accounts import (
     AccountChange,
     AccountImport,
@@ -19,20 +18,18 @@ from ratekeeper_server.control.accounts import (
     Accounts,
 )
 from ratekeeper_server.control.callers import Caller, NotFound
+from ratekeeper_server.control.catalog import Catalog
 from ratekeeper_server.control.counters import Check, Counters, Reset
 from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.control.overrides import NewOverride, Overrides, Removal
 from ratekeeper_server.control.records import BadRecord, Import, Page, cause_of
 from ratekeeper_server.control.usage import UsagePage, Usages
 from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, Request, in_task
-from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.matcher import TooLarge
-from ratekeeper_server.rules.wording.description import settings_of, settings_text
 from ratekeeper_server.settings import is_loopback
 from ratekeeper_server.text import suggest, text_of
 
 PUBLIC: Final = "", "static"  # the page holds no data, and asks for the token
-MOST_RULES: Final = 200
 
 _HEADERS: Final = (
     ("Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'; base-uri 'none'"),
@@ -51,6 +48,7 @@ class _Since(BaseModel):
 
 class _Search(BaseModel):
     search: str = ""
+    domain: str | None = None
 
 
 def _reading(kind: type[M], read: Callable[[M], Awaitable[dict[str, Any]]]) -> _Operation:
@@ -66,7 +64,7 @@ class Admin:
 
     def __init__(
         self,
-        rules: LiveRules,
+        catalog: Catalog,
         examine: Callable[[], Awaitable[object]],
         fleet: Fleet,
         counters: Counters,
@@ -75,10 +73,10 @@ class Admin:
         usages: Usages,
         has_token: bool,
     ) -> None:
-        self._rules, self._findings, self._has_token = rules, examine, has_token
+        self._findings, self._has_token = examine, has_token
         self._operations: dict[bytes, _Operation] = {
             b"overview": _reading(_Since, lambda asked: fleet.overview(asked.since)),
-            b"rules": _reading(_Search, self._list_rules),
+            b"rules": _reading(_Search, lambda asked: catalog.listed(asked.search, asked.domain)),
             b"doctor": lambda fields, by: self._examine(),
             b"check": _reading(Check, counters.check),
             b"inspect": _reading(Caller, counters.inspect),
@@ -144,26 +142,6 @@ class Admin:
         if not self._has_token and not is_loopback(host):
             return "without --admin-token, use the address 127.0.0.1 or localhost"
         return ""
-
-    async def _list_rules(self, asked: _Search) -> dict[str, Any]:
-        rules, search = self._rules.current, asked.search.lower()
-        found = [each for name, each in rules.limits.items() if search in "/".join(name).lower()]
-        return {
-            "version": rules.version,
-            "total": len(found),
-            "domains": [each.decode() for each in rules.domains],
-            "accounts": key_names(rules),
-            "limits": [
-                {
-                    "domain": each.domain,
-                    "limit": each.label,
-                    "terms": settings_text(settings_of(each)),
-                    "per": list(map(text_of, each.per or ())),
-                    "shadow": each.shadow,
-                }
-                for each in found[:MOST_RULES]
-            ],
-        }
 
     async def _examine(self) -> dict[str, Any]:
         return {"findings": await self._findings()}

@@ -24,6 +24,7 @@ from ratekeeper_server.limiter.listeners import Checks, Inspections
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.limiter.receipts import Receipt
 from ratekeeper_server.limiter.request import Options, Replier, Request
+from ratekeeper_server.limiter.sightings import Sightings
 from ratekeeper_server.limiter.tally import Tally
 from ratekeeper_server.limiter.tickets import MAX_ITEMS
 from ratekeeper_server.limiter.verdict import (
@@ -42,7 +43,7 @@ from ratekeeper_server.model import (
     Response,
 )
 from ratekeeper_server.notices import notice
-from ratekeeper_server.rules.inline import inline_subject
+from ratekeeper_server.rules.inline import inline_subject, use_of
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.matching.matcher import (
@@ -79,6 +80,7 @@ class Limiter:
     ) -> None:
         """A request without a timeout is delayed for `max_delay` seconds at most."""
         self.tally = Tally()
+        self.sightings = Sightings()
         self._rules = rules
         self._overrides = overrides
         self._backend = backend
@@ -160,7 +162,7 @@ class Limiter:
     def _match_inline(self, request: Request, options: Options, may_deny: bool) -> Charges:
         """Match a request that brings limits of its own, in place of the rules or beside them."""
         if options.inline_limit:
-            first = _inline_charges(options.inline_limit, request.parts, request.cost)
+            first = self._inline_charges(options.inline_limit, request.parts, request.cost)
         else:
             plain = Request(
                 request.abilities,
@@ -173,11 +175,19 @@ class Limiter:
             first, _ = self._match(plain, may_deny)
         if not options.together:
             return first
-        others = [_inline_charges(*each, request.cost) for each in options.together]
+        others = [self._inline_charges(*each, request.cost) for each in options.together]
         charges = combining.joined([first, *others])
         if len(charges[1]) >= MAX_CHARGES:
             raise TooLarge(f"{MAX_CHARGES - 1} limits that apply")
         return charges
+
+    def _inline_charges(self, limit: Limit, pairs: Sequence[Hashable], cost: int) -> Charges:
+        if len(pairs) > MAX_ENTRIES:
+            raise TooLarge(f"{MAX_ENTRIES} attributes")
+        use = use_of(limit, pairs)
+        self.sightings.note(use)
+        plan = plan_of((use.limit,))
+        return plan, [inline_subject(pairs)], plan.costs(cost)
 
     def reads(self, domain: bytes) -> Reads | None:
         """Return the attributes that a domain's rules read, if it has any rules."""
@@ -246,13 +256,6 @@ class Limiter:
 @lru_cache(maxsize=4096)
 def _read_only(limit: Limit) -> Limit:
     return replace(limit, read_only=True, beneath=tuple(map(_read_only, limit.beneath)))
-
-
-def _inline_charges(limit: Limit, pairs: Sequence[Hashable], cost: int) -> Charges:
-    if len(pairs) > MAX_ENTRIES:
-        raise TooLarge(f"{MAX_ENTRIES} attributes")
-    plan = plan_of((limit,))
-    return plan, [inline_subject(pairs)], plan.costs(cost)
 
 
 def _with_named_costs(request: Request, charges: Charges) -> Charges:

@@ -37,7 +37,7 @@ class _Second:
 
 def _name(limit: Limit) -> tuple[str, str]:
     # Callers choose their own limits' names, so those cannot be labels.
-    return (limit.domain, limit.label) if limit.label else ("", "(inline)")
+    return (limit.domain, limit.label) if limit.label and not limit.source else ("", "(inline)")
 
 
 class Reporter:
@@ -91,9 +91,7 @@ class Reporter:
                 second.shadow += row.shadow
         for (limit, subject), count in nlargest(MOST_CALLERS, taken.refused.items(), itemgetter(1)):
             caller = caller_label(limit, subject, self._secret)[:500]
-            self._callers[
-                limit.domain, limit.label or f"(inline) {limit.name}".strip(), caller
-            ] += count
+            self._callers[limit.domain, limit.label or "(inline)", caller] += count
             for attribute in lacking(limit, subject):
                 notices.notice(
                     f"{limit.domain}/{limit.label} refused requests that lack {attribute}, which "

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Final, Self
 
 from pydantic import ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
-from ratekeeper_server.model import Algorithm, Calendar, Limit
+from ratekeeper_server.model import INLINE, Algorithm, Calendar, Limit
 from ratekeeper_server.rules.files.case_spec import CASE_SETTINGS, Case
 from ratekeeper_server.rules.files.condition_spec import PerText, WhenText
 from ratekeeper_server.rules.files.limit_settings import LimitSettings
@@ -263,6 +263,8 @@ class LimitFile(Spec):
         for key, most in ("ipv4_prefix", 32), ("ipv6_prefix", 128):
             if getattr(self, key) > most:
                 raise BadKey(key, f"`{key}` must be from 0 to {most}")
+        if any(each.name.startswith(INLINE) for each in self.limits):
+            raise BadKey("limits", f"only an inline limit's name starts with `{INLINE.strip()}`")
         if self.client_ip_header and not self.trusted_proxies:
             message = (
                 "anyone can send that header, so list the proxies that do in `trusted_proxies`"

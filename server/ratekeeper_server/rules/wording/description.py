@@ -52,7 +52,7 @@ def settings_of(limit: Limit) -> dict[str, object]:
         "block_for": " then ".join(
             map(duration_text, filter(None, limit.growing_bans_us or [limit.block_us]))
         ),
-        "pausable": limit.pausable,
+        "pausable": limit.pausable and not limit.source,  # Every inline limit is.
         "count_denied": limit.count_denied,
         "shadow": limit.shadow,
         "quota_mode": limit.quota,

@@ -6,6 +6,7 @@ from typing import Final
 
 from ratekeeper_server.model import Limit, split
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address, address_text
+from ratekeeper_server.rules.values.django_keys import KEY, TEXT, form_of
 from ratekeeper_server.text import printable, text_of
 
 _ADDRESSES: Final = b"client_ip", b"remote_address"
@@ -33,7 +34,10 @@ def lacking(limit: Limit, subject: bytes) -> list[str]:
 def _pairs(limit: Limit, subject: bytes) -> Iterable[tuple[bytes, bytes]]:
     parts = split(subject)
     if limit.per is None:
-        return zip(parts[::2], parts[1::2], strict=True)
+        # The limit's label already has its site.
+        return (
+            pair for pair in zip(parts[::2], parts[1::2], strict=True) if pair not in limit.site
+        )
     if len(parts) > len(limit.per):  # An OPTIONS request is counted by its address.
         return zip((*limit.per, b"client_ip"), parts, strict=True)
     return zip(limit.per, parts, strict=True)
@@ -44,6 +48,8 @@ def _value(limit: Limit, name: bytes, value: bytes, secret: bytes) -> str:
     if name == b"client_ip" and len(value) == 17 and (number := int.from_bytes(value)) < UNKNOWN:
         return address_text(number)
     if limit.show_values or not value or (name in _ADDRESSES and address(value) != UNKNOWN):
+        return _text(value)
+    if limit.site and name == KEY and form_of(value) != TEXT:
         return _text(value)
     return "#" + blake2b(value, digest_size=4, key=secret).hexdigest()
 
