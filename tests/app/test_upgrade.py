@@ -6,6 +6,7 @@ import pytest
 
 from harness.processes import wait_until
 from harness.releases import FORMAT_1, release
+from ratekeeper import Client, Limit
 from tests.admin import run
 from tests.calls import ask, at_once, check, on_lease, passes, remaining, settle
 
@@ -95,3 +96,17 @@ def test_an_old_and_a_new_instance_together_admit_exactly_the_limit(old, service
         attributes = f"limit={limit} user=kim"
         assert together(lambda each, sent=attributes: check(each, sent, hold=True).allowed) == 40
     assert together(lambda each: passes(each, "user=kim", domain="tree")) == 40
+
+
+def test_inline_limits_keep_their_keys(old, service):
+    limit = Limit("5/86400s", algorithm="fixed_window", count_denied=True)
+    callers = (
+        {"user": "kim"},
+        {"group": "login", "methods": "POST", "key": "192.0.2.7/32"},
+        {"route": "/search search", "client_ip": "192.0.2.7"},
+    )
+    with Client(old.grpc, domain="app", timeout=10) as before:
+        for caller in callers:
+            before.check(caller, 3, limit=limit)
+    with Client(service.grpc, domain="app", timeout=10) as after:
+        assert [after.check(each, limit=limit).remaining for each in callers] == [1, 1, 1]
