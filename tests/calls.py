@@ -112,3 +112,8 @@ def settle(service, receipt, cost):
     return api(
         service, "Settle", pb.SettleRequest(receipt=receipt, cost=cost), pb.SettleResponse
     ).settled
+
+
+def counters_in(db):
+    """The number of keys but for the named ones, such as the list of inline limits."""
+    return len(db.keys("*}[^:]*"))

@@ -11,7 +11,7 @@ import pytest
 from harness.processes import wait_until
 from ratekeeper import AsyncClient, Client, ConfigurationError, Limit, RateLimited, Reason, _cache
 from ratekeeper._transport import Transport
-from tests.calls import metric
+from tests.calls import counters_in, metric
 
 RULES = """
 domain: test
@@ -166,7 +166,7 @@ def test_a_cancelled_hold_is_released(service, db, turns):
         await asyncio.sleep(0.1)
 
     asyncio.run(cancel())
-    wait_until(lambda: db.dbsize() == 0)
+    wait_until(lambda: counters_in(db) == 0)
 
 
 def test_a_delay_is_slept(limiter):

@@ -9,6 +9,7 @@ from harness.processes import wait_until
 from ratekeeper import ConfigurationError, Limit, Reason
 from ratekeeper.testing import FakeClient, Pause
 from tests.admin import run
+from tests.calls import counters_in
 
 RULES = """
 domain: test
@@ -94,7 +95,7 @@ def test_a_pause_ends_and_leaves_no_key(connect, service, db):
 
     assert limiter.wait(KIM, timeout=5, limit=Limit("9/d")).remaining == 8
     assert time.monotonic() - began >= 0.3
-    wait_until(lambda: len(db.keys("*}[^:]*")) == 1)  # This leaves out the list of limits.
+    wait_until(lambda: counters_in(db) == 1)
 
 
 def test_a_rule_is_paused_only_if_it_says_so(limiter, on_any_topology):

@@ -11,7 +11,7 @@ import pytest
 
 from harness.processes import ROOT, wait_until
 from ratekeeper import Client
-from tests.calls import check
+from tests.calls import check, counters_in
 from tests.docs import code_blocks
 
 RULES = """
@@ -140,7 +140,7 @@ def test_a_mistake_is_named_and_takes_nothing(service, db, body, named):
 
     assert error_in(reply) == (400, "invalid_argument")
     assert named in reply.json()["message"]
-    assert db.dbsize() == 0
+    assert counters_in(db) == 0
 
 
 @pytest.mark.parametrize(
