@@ -155,6 +155,7 @@ def test_the_doctor_hears_of_mistakes_that_only_traffic_shows(serve):
     shown = run(service, "doctor").stdout
     for words in "the domain `tset`", "test/api refused requests that lack user", "secrets differ":
         assert words in shown
+    assert shown.count("To fix the traffic") == 1
 
 
 @pytest.mark.parametrize("kind", ["account", "override"])

@@ -28,10 +28,10 @@ def doctor(remote: Remote, as_json: bool, redis: str | None, prefix: str) -> Non
         print_table(
             ["check", "", "finding"], [(f["check"], f["level"], f["finding"]) for f in findings]
         )
-        if fixes := [each for each in findings if each["fix"]]:
+        if fixes := dict.fromkeys((f["check"], f["fix"]) for f in findings if f["fix"]):
             print_line()
-        for each in fixes:
-            print_line(f"To fix the {each['check']}: {each['fix']}.")
+        for check, fix in fixes:
+            print_line(f"To fix the {check}: {fix}.")
     raise SystemExit(int(any(each["level"] == "problem" for each in findings)))
 
 
