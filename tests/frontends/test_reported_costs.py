@@ -43,3 +43,20 @@ def test_both_read_the_same_costs(header, expected):
 def test_a_number_too_large_for_a_float_counts_as_the_most():
     assert costs_in(["a=1e999"]) == {"a": MAX_AMOUNT}
     assert reported_costs(b"a=1e999") == {"a": MAX_COST}
+
+
+@pytest.mark.parametrize(
+    ("header", "reason"),
+    [
+        ("output=1, usd=-5", "the cost 'usd' is negative"),
+        ("usd=$5", "the cost 'usd' is not a plain number"),
+        ("usd=", "the cost 'usd' has no number"),
+        ("input tokens=5", "the cost 'input tokens' has a space in its name"),
+        ("usd=" + "1" * 300, "the cost 'usd' is too long"),
+        ("5", "is not NAME=NUMBER"),
+    ],
+)
+def test_the_notice_gives_the_cost_and_the_reason(header, reason, caplog, monkeypatch):
+    monkeypatch.setattr("ratekeeper_server.notices._last_seen", {})
+    reported_costs(header.encode())
+    assert reason in caplog.text

@@ -15,9 +15,24 @@ def costs_in_header(text: str) -> dict[str, float]:
     costs = {}
     for each in filter(None, map(str.strip, text.split(","))):
         if not (named := len(each) < _MAX_LENGTH and _NAMED.fullmatch(each)):
-            raise ValueError("write it as in `output=312, usd=0.007`")
+            raise ValueError(f"{_fault(each)}; write it as in `output=312, usd=0.007`")
         # A number too large for a float must still count, and infinity would be refused.
         costs[named[1]] = min(float(named[2]), sys.float_info.max)
         if len(costs) > MAX_NAMES:
             raise ValueError(f"it may name {MAX_NAMES} costs at most")
     return costs
+
+
+def _fault(item: str) -> str:
+    """Say what is wrong, but not the number, since each new text would be logged anew."""
+    name, equals, number = map(str.strip, item.partition("="))
+    if not (name and equals):
+        return "one of its items is not NAME=NUMBER"
+    cost = f"the cost {name[:64]!r}"
+    if len(item) >= _MAX_LENGTH:
+        return f"{cost} is too long"
+    if len(name.split()) > 1:
+        return f"{cost} has a space in its name"
+    if re.fullmatch(f"-{_NUMBER}", number):
+        return f"{cost} is negative"
+    return f"{cost} is not a plain number" if number else f"{cost} has no number"
