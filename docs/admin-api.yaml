@@ -37,9 +37,10 @@ paths:
             application/json:
               schema:
                 type: object
-                required: [account, warnings]
+                required: [account, created, warnings]
                 properties:
                   account: {$ref: "#/components/schemas/ListedAccount"}
+                  created: {type: boolean, description: The caller had no account before.}
                   warnings: {$ref: "#/components/schemas/Warnings"}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}

@@ -85,3 +85,9 @@ def test_replay_reads_accounts(write):
 
     assert result(None, words)["refused"] == 8
     assert result(None, words, "--accounts", write(ROWS, "accounts.csv"))["refused"] == 3
+
+
+def test_a_file_without_domains_asks_for_one_if_several_have_accounts(serve):
+    service = serve(f"{RULES}\n---\n{RULES.replace('saas', 'other')}")
+    error = run(service, "account import -", input=ROWS).stderr
+    assert "give `saas` or `other` before the file's name" in error and "line" not in error

@@ -34,6 +34,19 @@ def test_a_change_of_plan_keeps_the_other_attributes_and_what_was_used(service):
     assert [each["attributes"] for each in listed(service)] == [{"org": "other"}]
 
 
+def test_set_says_whether_the_account_is_new_and_quotes_its_values(service):
+    first = run(service, f"account set saas {KEY}=k1", "org=Acme Inc").stdout
+    assert first.startswith("Created") and "org='Acme Inc'" in first
+    assert run(service, f"account set saas {KEY}=k1 org=b --replace").stdout.startswith("Changed")
+
+
+def test_unknown_keys_that_use_up_their_bucket_are_not_blamed_on_the_gateway(serve):
+    service = serve(RULES)
+    assert not spend(service, "unknown", 10**7).allowed
+    wait_until(lambda: f"their {KEY} is unknown" in service.log)
+    assert "have the gateway" not in service.log
+
+
 def test_changes_at_the_same_time_are_all_kept(service):
     names = [f"label{n}" for n in range(8)]
     with ThreadPoolExecutor(8) as pool:

@@ -2,6 +2,8 @@
 
 import gc
 import json
+import re
+import shlex
 from functools import partial
 from typing import Any, BinaryIO, Final
 
@@ -54,6 +56,8 @@ def set_account(
     answer = remote.call("account_set", domain=domain, attributes=attributes, replace=replace)
     if as_json:
         return print_json(answer)
+    print_line("Created a new account." if answer["created"] else "Changed an existing account.")
+    print_line()
     _print([answer["account"]])
     for each in answer["warnings"]:
         print_warning(each)
@@ -179,12 +183,17 @@ def _all(remote: Remote, domain: str | None) -> list[dict[str, Any]]:
     return sorted(found, key=lambda a: (a["domain"], sorted(a["attributes"].items()), a["id"]))
 
 
+def _word(value: str) -> str:
+    """Quote a value as a shell needs it, but leave plain words of any alphabet as they are."""
+    return value if re.fullmatch(r"[\w@%+:,./-]+", value) else shlex.quote(value)
+
+
 def _print(accounts: list[dict[str, Any]]) -> None:
     rows = [
         (
             each["domain"],
             each["caller"],
-            " ".join(f"{name}={value}" for name, value in each["attributes"].items()),
+            " ".join(f"{name}={_word(value)}" for name, value in each["attributes"].items()),
             each["state"],
             each["id"],
         )

@@ -33,6 +33,10 @@ def read_accounts(file: BinaryIO, keys: Mapping[str, str], domain: str | None) -
     if not lines:
         print_warning("the file has no accounts")
     usual = domain or (next(iter(keys)) if len(keys) == 1 else None)
+    if usual is None and lines and not any(fields.get("domain") for _, fields in lines):
+        choices = listing([quoted(each) for each in keys], " or ")
+        message = f"several domains have accounts; give {choices} before the file's name"
+        raise Mistake(printable(message))
     return [(number, _record(number, fields, usual)) for number, fields in lines]
 
 

@@ -91,7 +91,7 @@ class Accounts:
         audit.record(by, f"set {_words(account)}")
         await self._table.refresh()
         warnings = sorted(reader.warnings(entry.pairs))
-        return {"account": _shown(account, readers), "warnings": warnings}
+        return {"account": _shown(account, readers), "created": not record, "warnings": warnings}
 
     async def load(self, asked: AccountImport, by: str) -> dict[str, Any]:
         """Write whole accounts. Each record is an exported one, or else has the caller's value."""

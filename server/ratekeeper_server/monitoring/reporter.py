@@ -16,7 +16,10 @@ from ratekeeper_server.model import Algorithm, Limit
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
 from ratekeeper_server.monitoring.totals import EXTRA_HITS, RESULTS, Totals
 from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.rules.matching.limit_list import LimitList
+from ratekeeper_server.rules.values.attributes import comes_from_end_user
 from ratekeeper_server.rules.wording.masking import caller_label, lacking
+from ratekeeper_server.text import text_of
 
 MOST_LIMITS: Final = 200  # in one report
 MOST_CALLERS: Final = 20
@@ -95,8 +98,20 @@ class Reporter:
             for attribute in lacking(limit, subject):
                 notices.notice(
                     f"{limit.domain}/{limit.label} refused requests that lack {attribute}, which "
-                    "share one bucket; if they do have it, have the gateway or the client send it"
+                    f"share one bucket; {self._remedy(limit, attribute)}"
                 )
+
+    def _remedy(self, limit: Limit, attribute: str) -> str:
+        """Say how requests can get an attribute that they lack."""
+        domain = self._rules.current.domains.get(limit.domain.encode())
+        accounts = domain.accounts if isinstance(domain, LimitList) else None
+        name = attribute.encode()
+        if accounts and name != accounts.by and not comes_from_end_user(name):
+            return (
+                f"if it comes from accounts, their {text_of(accounts.by)} is unknown or its "
+                "account lacks it, which `account set` mends for a real customer"
+            )
+        return "if they do have it, have the gateway or the client send it"
 
     async def report(self, **more: Any) -> None:
         self.gather()
