@@ -16,7 +16,8 @@ from ratekeeper_server.text import text_of
 _READER: Final = AttributeReader([])
 _DJANGO: Final = b"group", KEY, b"methods"
 _FASTAPI: Final = CLIENT_IP, b"route"
-_ROUTE: Final = re.compile(rb"/\S* .+")  # This is a path's template, and then its function.
+# A route has perhaps its methods, then its path's template, which may be empty, and its function.
+_ROUTE: Final = re.compile(rb"(?:[A-Z,]+ )?((?:[^\s/]*/\S*)?) .+")
 _LONGEST_SITE: Final = 400
 
 
@@ -76,6 +77,12 @@ def use_of(limit: Limit, pairs: Sequence[Any]) -> Use:
         if len(route[1]) <= _LONGEST_SITE and _ROUTE.fullmatch(route[1]):
             return Use(_at_site(limit, (route,)), names)
     return Use(limit, names)
+
+
+def path_of(limit: Limit) -> bytes | None:
+    """Return the path of a limit's route, since an operator seldom knows the function."""
+    found = _ROUTE.fullmatch(dict(limit.site).get(b"route", b""))
+    return found[1] if found else None
 
 
 @lru_cache(maxsize=4096)
