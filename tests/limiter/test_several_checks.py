@@ -66,8 +66,8 @@ def test_inline_limits_can_go_together_with_the_rules(service):
 
 def test_a_check_that_may_lack_attributes_counts_nothing_and_learns_which(service):
     (answer,) = check_many(service, [check_request("user=kim", covers=[0])])
-    names = "client_ip cookie:s header:cf-connecting-ip header:x-key ip method path user"
+    names = "client_ip,cookie:s,header:cf-connecting-ip,header:x-key,inner path,ip,method,path,user"
 
-    assert (answer.reason, answer.reads.names) == (pb.Decision.INCOMPLETE, names.split())
+    assert (answer.reason, answer.reads.names) == (pb.Decision.INCOMPLETE, names.split(","))
     assert check(service, "user=kim", covers=[7]) == answer
     assert check(service, "user=kim", covers=[7, answer.reads.version]).limit.remaining == 9

@@ -41,6 +41,7 @@ from ratekeeper_server.rules.problems import Problem
 from ratekeeper_server.rules.values.addresses import UNKNOWN, Network
 from ratekeeper_server.rules.values.attributes import (
     CLIENT_IP,
+    INNER_PATH,
     STATED_CLIENT_IP,
     AttributeReader,
     Attributes,
@@ -59,6 +60,7 @@ _Stated: TypeAlias = tuple[set[bytes], tuple[int, int]]
 """A descriptor states an action and a cost for the attributes that it carries."""
 
 _PATH: Final = b"path"
+_PATHS: Final = _PATH, INNER_PATH
 _STORED: Final = Sign.STORED  # Reading an enum's member is slow.
 
 
@@ -183,7 +185,7 @@ class LimitList:
                     facts.append(Sign.EMPTY)
                 buckets.append(LENGTHS[len(bucket)] + bucket)  # This is `join`, but faster.
         # Paths seldom repeat, nor do the values that no rule reads, such as a request's id.
-        if name and key != _PATH and not terms and not CALLERS.is_spent():
+        if name and key not in _PATHS and not terms and not CALLERS.is_spent():
             reading = tuple(facts[first_fact:]), tuple(buckets[first_bucket:])
             size = 200 + 50 * len(reading[0]) + sum(map(len, reading[1])) + size_of(part)
             self._readings.keep(part, reading, size)

@@ -20,6 +20,7 @@ from ratekeeper_server.rules.matching.matcher import Bucket, TooLarge
 from ratekeeper_server.rules.values.addresses import UNKNOWN, Network, Networks
 from ratekeeper_server.rules.values.attributes import (
     CLIENT_IP,
+    INNER_PATH,
     STATED_CLIENT_IP,
     believe_stated_client,
 )
@@ -154,6 +155,7 @@ class Selector:
             for _, name in path.parameters:
                 self.tests[path.own_name(name)] = self.tests.get(name, [])
         self.tests[STATED_CLIENT_IP] = self.tests.get(CLIENT_IP, [])
+        self.tests[INNER_PATH] = self.tests.get(b"path", [])
 
     def access_item(self, address: int) -> tuple[int, str] | None:
         """Return the position and verdict of the first item of `access` that covers an address."""
@@ -245,7 +247,28 @@ def _values_in(shape: Shape) -> dict[bytes, list[_Value]]:
             value.facts.append(each)
     values = sent | values
     believe_stated_client(values)
+    _join_inner_paths(values)
     return values
+
+
+def _join_inner_paths(values: dict[bytes, list[_Value]]) -> None:
+    """Let a path meet the conditions that any of its names meets, and keep its one bucket.
+
+    A path with several readings gains nothing so: its other names are then repeats of it.
+    """
+    if not (inner := values.pop(INNER_PATH, None)):
+        return
+    paths = values.setdefault(b"path", [])
+    if len(paths) != 1:
+        paths += inner
+        return
+    paths[0].facts += [fact for each in inner for fact in each.facts]
+    # A template such as /{tenant}/* fits several names, and takes its parameters from the first.
+    for name, own in values.items():
+        if (shared := shared_name(name)) != name:
+            for later in own[1:]:
+                values[shared].remove(later)
+            del own[1:]
 
 
 def _listings(values: dict[bytes, list[_Value]], index: Index) -> Listings:

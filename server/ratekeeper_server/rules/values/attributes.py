@@ -24,6 +24,8 @@ CLIENT_IP: Final = b"client_ip"
 # These two serve `client_ip_header`. No rule can name them, since they have a space.
 STATED_CLIENT_IP: Final = b"stated client_ip"
 _FROM_A_PROXY: Final = b"from a proxy"
+# This is another name for `path`, such as the one that a mounted application knows it by.
+INNER_PATH: Final = b"inner path"
 _BUILT_IN: Final = {
     **{name: name for name in ("method", "host", "path", "client_ip")},
     "remote_address": "client_ip",
@@ -126,12 +128,15 @@ class AttributeReader:
             self._special[b"host"] = AttributeReader._host
         if b"path" in self._names or self._wants_query:
             self._special[b"path"] = AttributeReader._path
+        if b"path" in self._names:
+            self._special[INNER_PATH] = AttributeReader._inner_path
 
     @property
     def needs(self) -> set[bytes]:
         """The attributes that a caller must send. Of a query or a cookie, the named parts do."""
         sent = {name for name in self._names if not name.startswith(b"param:")}
         sent |= {b"path"} if self._wants_query or self._templates else set()
+        sent |= {INNER_PATH} if INNER_PATH in self._special else set()
         return sent | ({self._client_ip_header} if self._client_ip_header else set())
 
     def read(self, pairs: Pairs) -> Attributes:
@@ -199,6 +204,13 @@ class AttributeReader:
                 if (key := b"query:" + unquote_to_bytes(key)) in self._names:
                     text = unquote_to_bytes(text)
                     found.append((key, text, text))
+        return found
+
+    def _inner_path(self, name: bytes, target: bytes) -> list[Value]:
+        """Read another name of the path. If servers disagree on it, it is a repeated path."""
+        found = self._path(b"path", target.partition(b"?")[0])
+        if sum(each[0] == b"path" for each in found) == 1:
+            found[0] = name, *found[0][1:]
         return found
 
     def _parameters(self, templates: Templates[Template], path: bytes) -> list[Value]:
