@@ -6,15 +6,12 @@ from contextlib import contextmanager
 from typing import Final
 
 from ratekeeper._costs import amounts_of
-from ratekeeper._types import ConfigurationError, Decision
+from ratekeeper._types import ConfigurationError
 from ratekeeper.shared.cost_header import costs_in_header
 
 log = logging.getLogger("ratekeeper")
 
 COST_HEADER: Final = "ratekeeper-cost"
-# The outermost middleware keeps a list under this key of the scope or environ. Every limiter
-# within it adds its client and decision, since only one of them can read and strip the header.
-UNREPORTED: Final = "ratekeeper.unreported"
 
 
 def costs_in(values: Iterable[str]) -> dict[str, float]:
@@ -28,10 +25,8 @@ def costs_in(values: Iterable[str]) -> dict[str, float]:
 
 
 @contextmanager
-def reporting(decision: Decision, costs: dict[str, float]) -> Iterator[None]:
+def reporting() -> Iterator[None]:
     """Surround the report of a response, which must reach its user whatever the report does."""
-    if decision._used is not None:  # Only a settlement can replace an estimate.
-        decision._used.update(costs)
     try:
         yield
     except (ConfigurationError, ValueError) as error:

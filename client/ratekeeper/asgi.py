@@ -3,16 +3,22 @@
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Collection, Iterable, MutableMapping
 from contextlib import AsyncExitStack
+from functools import partial
 from typing import Any, Final, TypeAlias
-from urllib.parse import quote
 
+from ratekeeper import _cors
 from ratekeeper._async import AsyncClient
-from ratekeeper._responses import COST_HEADER, UNREPORTED, costs_in, reporting
+from ratekeeper._layers import own_prefix
+from ratekeeper._passage import PASSAGE, Passage, Passed
+from ratekeeper._request_attributes import cap_of, wanted_by
+from ratekeeper._responses import COST_HEADER, reporting
+from ratekeeper._scope import RawHeaders, Scope, encoded, read_scope, with_limit_headers
 from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._types import Attributes, Decision, RateLimited
-from ratekeeper._web import Options, refusal_page, request_attributes
+from ratekeeper._web import Options, refusal_page
 
-Scope: TypeAlias = MutableMapping[str, Any]
+__all__ = ["RateLimitMiddleware", "ReportMiddleware", "Scope", "scope_attributes"]
+
 _Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
 _Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
 _App: TypeAlias = Callable[[Scope, _Receive, _Send], Awaitable[None]]
@@ -23,17 +29,12 @@ _HANDSHAKE_STATUSES: Final = {"websocket.accept": 101, "websocket.close": 403}
 
 
 def scope_attributes(scope: Scope, headers: Collection[str] | None = None) -> Attributes:
-    """What the middleware sends for a request. Header names are in lower case."""
-    target = scope.get("raw_path") or quote(scope["path"], errors="replace").encode()
-    if scope.get("query_string"):
-        target += b"?" + scope["query_string"]
-    fields = [(name.decode("latin-1").lower(), value) for name, value in scope["headers"]]
-    peer = scope["client"][0] if scope.get("client") else None
-    return request_attributes(peer, scope.get("method", "GET"), target, fields, headers)
+    """Return all of a request's attributes, with every header unless `headers` names some."""
+    return read_scope(scope, wanted_by(None, cap_of(headers)))
 
 
 class ReportMiddleware:
-    """Reports each response for the limiters within it, and strips its Ratekeeper-Cost header.
+    """Reports each response for the limiters within it, sets its headers and strips its costs.
 
     It checks nothing itself. RateLimitMiddleware includes it, so add it only to an application that
     has the FastAPI dependency alone.
@@ -43,47 +44,48 @@ class ReportMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: _Receive, send: _Send) -> None:
-        if scope["type"] == "lifespan" or UNREPORTED in scope:
+        if scope["type"] == "lifespan" or PASSAGE in scope:
             return await self._app(scope, receive, send)
-        unreported: list[tuple[AsyncClient, Decision]] = []
-        scope[UNREPORTED] = unreported
+        passage = scope[PASSAGE] = Passage()
         # An application that echoes or forwards headers must not turn the user's into its own.
         scope["headers"], _ = _without_costs(scope["headers"])
 
-        async def report(status: int, stated: list[str]) -> None:
-            costs = costs_in(stated) if stated else {}
-            while unreported:
-                client, decision = unreported.pop()
-                with reporting(decision, costs):
-                    if decision._ticket:
-                        await client.report(decision, status, costs)
-
         async def send_on(message: MutableMapping[str, Any]) -> None:
-            stated: list[str] = []
-            if message.get("headers"):
-                headers, stated = _without_costs(message["headers"])
-                message = {**message, "headers": headers}
-            if status := message.get("status") or _HANDSHAKE_STATUSES.get(message["type"]):
-                await report(status, stated)  # It goes first, or the next request could beat it.
+            if message["type"] != "http.response.body":
+                stated: list[str] = []
+                status = message.get("status")
+                if status or message.get("headers"):
+                    headers, stated = _without_costs(message.get("headers") or ())
+                    if status:
+                        headers = with_limit_headers(headers, passage.decisions)
+                    message = {**message, "headers": headers}
+                if status := status or _HANDSHAKE_STATUSES.get(message["type"]):
+                    # The report goes first, or the caller's next request could beat it.
+                    await _report(passage, status, stated)
             await send(message)
 
         try:
             await self._app(scope, receive, send_on)
         except Exception:
-            await report(500, [])
+            await _report(passage, 500, [])
             raise
         except CancelledError:
-            await report(_ABANDONED, [])
+            await _report(passage, _ABANDONED, [])
             raise
-        else:  # Django returns without a response when its client has left.
-            await report(_ABANDONED, [])
+        else:
+            if not passage.is_reported:  # Django returns no response when its client has left.
+                await _report(passage, _ABANDONED, [])
         finally:
-            scope.pop(UNREPORTED, None)  # An outer layer may run the same scope again.
+            scope.pop(PASSAGE, None)  # An outer layer may run the same scope again.
 
 
-def _without_costs(
-    headers: Iterable[tuple[bytes, bytes]],
-) -> tuple[list[tuple[bytes, bytes]], list[str]]:
+async def _report(passage: Passage, status: int, stated: list[str]) -> None:
+    for client, decision, costs in passage.reports(stated):
+        with reporting():
+            await client.report(decision, status, costs)
+
+
+def _without_costs(headers: Iterable[tuple[bytes, bytes]]) -> tuple[RawHeaders, list[str]]:
     """Return the other headers, and the values of Ratekeeper-Cost."""
     others, stated = [], []
     for name, value in headers:
@@ -109,7 +111,7 @@ class RateLimitMiddleware:
     ) -> None:
         """
         attributes: gives more of them, such as the user.
-        headers: the names of those to send. The default is all.
+        headers: the names of the only ones that may be sent, even if the rules read others.
         priority: for the shedder. By default the method makes a request a read or a write.
         """
         if client is not None and not isinstance(client, AsyncClient):
@@ -118,6 +120,8 @@ class RateLimitMiddleware:
         self._options = Options(
             client, attributes=attributes, headers=headers, shedder=shedder, priority=priority
         )
+        prefix = own_prefix(app)
+        self._read = partial(read_scope, own_prefix=prefix) if prefix else read_scope
         # Without a client, the Ratekeeper-Cost header is left for a gateway to read.
         self._serve: _App = ReportMiddleware(self._limit) if client else self._limit
 
@@ -128,48 +132,62 @@ class RateLimitMiddleware:
         options = self._options
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
-        if (shed := options.shed(scope, scope.get("method", "GET"))) is not None:
-            return await _refuse(scope, send, shed)
+        if (
+            options.shedder
+            and (shed := options.shed(scope, scope.get("method", "GET"))) is not None
+        ):
+            return await self._refuse(scope, send, shed)
 
-        added: list[tuple[bytes, bytes]] = []
+        slots = None
+        if client := options.client:
+            passage: Passage = scope[PASSAGE]
+            own = options.attributes(scope) if options.attributes else None
+            sent, more = passage.rule_check(client, self._read, scope, options.cap, own)
+            holding = client._hold(sent, 1, None, None, False, None, more)
+            try:
+                decision = await holding.__aenter__()
+            except RateLimited as refusal:
+                passage.decisions.append(refusal.decision)
+                return await self._refuse(scope, send, refusal.decision)
+            passage.add(Passed(client, decision, True, own))
+            if decision._lease:
+                slots = holding
+            else:
+                await holding.__aexit__(None, None, None)
+        if not (slots or options.shedder):
+            return await self._app(scope, receive, send)
+
         async with AsyncExitStack() as held:
-            if options.client:
-                sent = options.attributes(scope, scope_attributes(scope, options.headers))
-                try:
-                    decision = await held.enter_async_context(options.client.hold(sent))
-                except RateLimited as refusal:
-                    return await _refuse(scope, send, refusal.decision)
-                scope[UNREPORTED].append((options.client, decision))
-                added = _encoded(decision.headers().items())
+            if slots:
+                held.push_async_exit(slots)
             if options.shedder and scope["type"] == "http":
                 held.enter_context(options.shedder.working())
+            await self._run_holding(held, scope, receive, send)
 
-            async def send_on(message: MutableMapping[str, Any]) -> None:
-                if message["type"] == "http.response.start":
-                    message = {**message, "headers": [*message.get("headers", ()), *added]}
-                elif message["type"] == "http.response.body" and not message.get("more_body"):
-                    await held.aclose()  # first, or the caller's next request could beat it
-                await send(message)
+    async def _run_holding(
+        self, held: AsyncExitStack, scope: Scope, receive: _Receive, send: _Send
+    ) -> None:
+        """Run the application, and let go as soon as the response ends or the client leaves."""
 
-            async def receive_on() -> MutableMapping[str, Any]:
-                message = await receive()
-                if message["type"] == "http.disconnect":
-                    await held.aclose()
-                return message
+        async def send_on(message: MutableMapping[str, Any]) -> None:
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                await held.aclose()  # This goes first, or the caller's next request could beat it.
+            await send(message)
 
-            await self._app(scope, receive_on, send_on)
+        async def receive_on() -> MutableMapping[str, Any]:
+            message = await receive()
+            if message["type"] == "http.disconnect":
+                await held.aclose()
+            return message
 
+        await self._app(scope, receive_on, send_on)
 
-def _encoded(headers: Collection[tuple[str, str]]) -> list[tuple[bytes, bytes]]:
-    return [(name.lower().encode(), value.encode()) for name, value in headers]
-
-
-async def _refuse(scope: Scope, send: _Send, decision: Decision) -> None:
-    kind = "http.response"
-    if scope["type"] == "websocket":
-        kind = "websocket.http.response"
-        if kind not in (scope.get("extensions") or ()):
-            return await send({"type": "websocket.close", "code": 1008})
-    status, headers, body = refusal_page(decision)
-    await send({"type": f"{kind}.start", "status": status, "headers": _encoded(headers)})
-    await send({"type": f"{kind}.body", "body": body})
+    async def _refuse(self, scope: Scope, send: _Send, decision: Decision) -> None:
+        kind = "http.response"
+        if scope["type"] == "websocket":
+            kind = "websocket.http.response"
+            if kind not in (scope.get("extensions") or ()):
+                return await send({"type": "websocket.close", "code": 1008})
+        status, headers, body = await _cors.for_asgi(self._app, scope, refusal_page(decision))
+        await send({"type": f"{kind}.start", "status": status, "headers": encoded(headers)})
+        await send({"type": f"{kind}.body", "body": body})

@@ -2,37 +2,29 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
-from urllib.parse import quote_from_bytes
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from ratekeeper._responses import COST_HEADER, UNREPORTED, costs_in, reporting
+from ratekeeper import _cors
+from ratekeeper._environ import read_environ
+from ratekeeper._layers import own_prefix
+from ratekeeper._passage import PASSAGE, Passage, Passed
+from ratekeeper._request_attributes import cap_of, wanted_by
+from ratekeeper._responses import COST_HEADER, reporting
 from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._sync import Client
+from ratekeeper._tightest import LIMIT_HEADERS, tightest_headers, with_tighter
 from ratekeeper._types import Attributes, Decision, RateLimited
-from ratekeeper._web import Options, refusal_page, request_attributes
+from ratekeeper._web import Headers, Options, refusal_page
 from ratekeeper.shared.pages import status_phrase
-
-
-def _raw(text: str) -> bytes:
-    return text.encode("latin-1", "backslashreplace")  # WSGI's strings stand for bytes
 
 
 def environ_attributes(
     environ: WSGIEnvironment, headers: Collection[str] | None = None
 ) -> Attributes:
-    """What the middleware sends for a request. Header names are in lower case."""
-    path = _raw(environ.get("SCRIPT_NAME", "") + environ.get("PATH_INFO", ""))
-    target = quote_from_bytes(path).encode()
-    if query := environ.get("QUERY_STRING"):
-        target += b"?" + _raw(query)
-    fields = [
-        (key.removeprefix("HTTP_").replace("_", "-").lower(), _raw(value))
-        for key, value in environ.items()
-        if key.startswith("HTTP_") or key == "CONTENT_TYPE"
-    ]
-    peer = environ.get("REMOTE_ADDR")
-    return request_attributes(peer, environ["REQUEST_METHOD"], target, fields, headers)
+    """Return all of a request's attributes, with every header unless `headers` names some."""
+    return read_environ(environ, wanted_by(None, cap_of(headers)))
 
 
 class _Body:
@@ -47,48 +39,61 @@ class _Body:
 
 
 class _Reporter:
-    """Reports one response for the limiters within it, and strips its Ratekeeper-Cost header.
+    """Reports one response for the limiters within it, sets its headers and strips its costs.
 
     An application may change its status until the first byte of the body, so the report is made
     then. The user has got nothing yet, so their next request cannot beat it.
     """
 
+    __slots__ = ("_passage", "_start_response", "_stated", "_status", "_write")
+
     def __init__(self, start_response: StartResponse) -> None:
         self._start_response = start_response
-        self._unreported: list[tuple[Client, Decision]] = []
-        self._status: int | None = None
+        self._passage = Passage()
+        self._status = ""
         self._stated: list[str] = []
 
     def run(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterable[bytes]:
         # An application that echoes or forwards headers must not turn the user's into its own.
         environ.pop("HTTP_RATEKEEPER_COST", None)
-        environ[UNREPORTED] = self._unreported
+        environ[PASSAGE] = self._passage
         try:
             chunks = app(environ, self._start)
         except Exception:
-            self._report(500)
+            self._report("500")
             raise
         finally:
-            environ.pop(UNREPORTED, None)  # An outer layer may run the same environ again.
-        if not self._unreported:
-            return chunks
+            environ.pop(PASSAGE, None)  # An outer layer may run the same environ again.
+        for check in self._passage.passed:
+            if check.decision._ticket:
+                return self._reporting_body(chunks)
+        return chunks
+
+    def _reporting_body(self, chunks: Iterable[bytes]) -> _Body:
         closing = ExitStack()
         if hasattr(chunks, "close"):
             closing.callback(chunks.close)
         closing.callback(lambda: self._report(self._status))  # A server need not read the body.
         return _Body(self._reported(chunks), closing)
 
-    def _start(self, status: str, headers: list[tuple[str, str]], *exc_info: Any) -> Any:
-        self._status = int(status[:3])
-        self._stated = [value for name, value in headers if name.lower() == COST_HEADER]
-        others = [each for each in headers if each[0].lower() != COST_HEADER]
-        write = self._start_response(status, others, *exc_info)
+    def _start(self, status: str, headers: Headers, *exc_info: Any) -> Any:
+        self._status, self._stated = status, []
+        others, has_limit = [], False
+        for header in headers:
+            name = header[0].lower()
+            if name == COST_HEADER:
+                self._stated.append(header[1])
+            else:
+                others.append(header)
+                has_limit = has_limit or name in LIMIT_HEADERS
+        ours = tightest_headers(self._passage.decisions)
+        others = with_tighter(others, ours) if has_limit else others + ours
+        self._write = self._start_response(status, others, *exc_info)
+        return self._write_on
 
-        def write_on(chunk: bytes) -> object:
-            self._report(self._status)
-            return write(chunk)
-
-        return write_on
+    def _write_on(self, chunk: bytes) -> object:
+        self._report(self._status)
+        return self._write(chunk)
 
     def _reported(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         try:
@@ -96,16 +101,15 @@ class _Reporter:
                 self._report(self._status)
                 yield chunk
         except Exception:
-            self._report(500)
+            self._report("500")
             raise
         self._report(self._status)
 
-    def _report(self, status: int | None) -> None:
-        while status and self._unreported:
-            client, decision = self._unreported.pop()
-            costs = costs_in(self._stated)
-            with reporting(decision, costs):
-                client.report(decision, status, costs)
+    def _report(self, status: str) -> None:
+        if status:
+            for client, decision, costs in self._passage.reports(self._stated):
+                with reporting():
+                    client.report(decision, int(status[:3]), costs)
 
 
 class RateLimitMiddleware:
@@ -128,45 +132,61 @@ class RateLimitMiddleware:
         self._options = Options(
             client, attributes=attributes, headers=headers, shedder=shedder, priority=priority
         )
+        prefix = own_prefix(app)
+        self._read = partial(read_environ, own_prefix=prefix) if prefix else read_environ
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         # Without a client, the Ratekeeper-Cost header is left for a gateway to read.
-        if not self._options.client or UNREPORTED in environ:
+        if not self._options.client or PASSAGE in environ:
             return self._limit(environ, start_response)
         return _Reporter(start_response).run(self._limit, environ)
 
     def _limit(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         options = self._options
+        if not options.shedder:
+            return self._check(environ, start_response)
         if (shed := options.shed(environ, environ["REQUEST_METHOD"])) is not None:
-            return _refuse(start_response, shed)
+            return self._refuse(environ, start_response, shed)
+        held = ExitStack()
+        held.enter_context(options.shedder.working())  # The thread is busy while it asks, too.
+        app = self._check if options.client else self._app
+        return _run_holding(held, app, environ, start_response)
 
-        added: dict[str, str] = {}
-        with ExitStack() as held:
-            must_wait = bool(options.shedder)
-            if options.shedder:  # from here, since the thread is busy while it asks, too
-                held.enter_context(options.shedder.working())
-            if options.client:
-                sent = options.attributes(environ, environ_attributes(environ, options.headers))
-                try:
-                    decision = held.enter_context(options.client.hold(sent))
-                except RateLimited as refusal:
-                    return _refuse(start_response, refusal.decision)
-                if decision._ticket:
-                    environ[UNREPORTED].append((options.client, decision))
-                added, must_wait = decision.headers(), must_wait or bool(decision._lease)
+    def _check(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        options = self._options
+        client = options.client
+        assert client
+        passage: Passage = environ[PASSAGE]
+        own = options.attributes(environ) if options.attributes else None
+        sent, more = passage.rule_check(client, self._read, environ, options.cap, own)
+        holding = client._hold(sent, 1, None, None, False, None, more)
+        try:
+            decision = holding.__enter__()
+        except RateLimited as refusal:
+            passage.decisions.append(refusal.decision)
+            return self._refuse(environ, start_response, refusal.decision)
+        passage.add(Passed(client, decision, True, own))
+        if decision._lease:
+            held = ExitStack()
+            held.push(holding)
+            return _run_holding(held, self._app, environ, start_response)
+        holding.__exit__(None, None, None)
+        return self._app(environ, start_response)  # Unwrapped, it can still go by sendfile.
 
-            def start(status: str, headers: list[tuple[str, str]], *exc_info: Any) -> Any:
-                return start_response(status, [*headers, *added.items()], *exc_info)
-
-            chunks = self._app(environ, start)
-            if not must_wait:
-                return chunks  # unwrapped, so that the server can still use sendfile
-            if hasattr(chunks, "close"):
-                held.callback(chunks.close)
-            return _Body(chunks, held.pop_all())
+    def _refuse(
+        self, environ: WSGIEnvironment, start_response: StartResponse, decision: Decision
+    ) -> list[bytes]:
+        status, headers, body = _cors.for_wsgi(self._app, environ, refusal_page(decision))
+        start_response(f"{status} {status_phrase(status)}", headers)
+        return [body]
 
 
-def _refuse(start_response: StartResponse, decision: Decision) -> list[bytes]:
-    status, headers, body = refusal_page(decision)
-    start_response(f"{status} {status_phrase(status)}", headers)
-    return [body]
+def _run_holding(
+    held: ExitStack, app: WSGIApplication, environ: WSGIEnvironment, start_response: StartResponse
+) -> _Body:
+    """Run an application, and let go of what is held once it fails or its response is closed."""
+    with held:
+        chunks = app(environ, start_response)
+        if hasattr(chunks, "close"):
+            held.callback(chunks.close)
+        return _Body(chunks, held.pop_all())

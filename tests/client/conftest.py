@@ -79,3 +79,16 @@ def impostor(stack):
         return f"127.0.0.1:{port}"
 
     return impostor
+
+
+@pytest.fixture
+def limiter(service, stack):
+    """An AsyncClient of the module's service."""
+    client = AsyncClient(service.grpc, domain="test", timeout=10)
+    stack.callback(client._close)
+    return client
+
+
+@pytest.fixture
+def blocking_limiter(service, stack):
+    return stack.enter_context(Client(service.grpc, domain="test", timeout=10))

@@ -1,5 +1,6 @@
 """The Django decorator, under real servers."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import django.conf
@@ -9,9 +10,9 @@ from django.test import RequestFactory, override_settings
 
 from harness.processes import free_port, wait_until
 from ratekeeper.django._arguments import ALL, Rule
-from tests.client.web import web_server
+from tests.client.web import shown, web_server
 
-RULES = "domain: unused"
+RULES = "domain: test\nlimits: [{name: loose, rate: 100/d}]"
 SERVERS = {"wsgi": ("gunicorn", "django_app:wsgi"), "asgi": ("uvicorn", "django_app:asgi")}
 TWO_THEN_BLOCKED = [200, 200, 403]
 
@@ -63,6 +64,25 @@ def test_get_usage(http):
     assert [(each["count"], each["limit"], each["should_limit"]) for each in usages] == [
         *((0, 2, False), (1, 2, False), (1, 2, False), (2, 2, False), (3, 2, True))
     ]
+
+
+def test_rates_that_are_beyond_the_services_range(http):
+    assert three(http.get, "/endless") == [200] * 3
+    assert three(http.get, "/forever") == TWO_THEN_BLOCKED
+    assert three(http.get, "/negative") == [403] * 3
+    for count in sys.maxsize, -1:
+        usage = http.get(f"/stated?count={count}").json()
+        assert (usage["count"], usage["limit"], usage["should_limit"]) == (0, count, count < 0)
+
+
+@pytest.mark.parametrize("kind", SERVERS)
+def test_the_rules_middleware_shows_a_tighter_decorator(service, tmp_path, kind):
+    server, app = SERVERS[kind]
+    middleware = "ratekeeper.django.RatelimitMiddleware"
+    with web_server(
+        tmp_path, server, f"{app}_with_rules", service.grpc, MIDDLEWARE=middleware
+    ) as http:
+        assert [shown(http.get("/function"))[1] for _ in range(3)] == [1, 0, 0]
 
 
 def test_the_middleware_answers_with_the_chosen_view(service, tmp_path):
@@ -131,6 +151,16 @@ def test_addresses(resolve):
         "192.0.2.1/32",
         "",
     ]
+    for spelling in (
+        "203.0.113.1:5001",
+        '"203.0.113.1"',
+        "203.000.113.001",
+        "[::ffff:203.0.113.1]:80",
+    ):
+        assert bucket(spelling) == "203.0.113.1/32"
+    assert {bucket(each) for each in ("[fe80::1]:5001", "[fe80::1%eth0]", "fe80::1%1")} == {
+        "fe80::/64"
+    }
     with override_settings(RATELIMIT_IP_META_KEY="HTTP_X_FORWARDED_FOR", RATELIMIT_IPV4_MASK=24):
         assert resolve(HTTP_X_FORWARDED_FOR="1.1.1.1, 192.0.2.9")[0]["key"] == "192.0.2.0/24"
     with override_settings(RATELIMIT_ENABLE=False):

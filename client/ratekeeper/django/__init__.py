@@ -13,6 +13,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.deprecation import MiddlewareMixin
 
 from ratekeeper import AsyncClient, Client, Decision
+from ratekeeper._passage import PASSAGE
 from ratekeeper.django._arguments import ALL, UNSAFE, Key, Methods, Rate, Rule, imported
 
 __all__ = [
@@ -48,9 +49,9 @@ def _clients() -> tuple[Client, AsyncClient]:
 setting_changed.connect(lambda **_: _clients.cache_clear(), weak=False)
 
 
-def _check(rule: Rule, request: HttpRequest, cost: int = 1) -> Decision | None:
+def _check(rule: Rule, request: HttpRequest) -> Decision | None:
     found = rule.resolve(request)
-    return _clients()[0].check(found[0], cost, limit=found[1]) if found else None
+    return _clients()[0].check(found[0], limit=found[1]) if found else None
 
 
 async def _check_async(rule: Rule, request: HttpRequest) -> Decision | None:
@@ -61,6 +62,11 @@ async def _check_async(rule: Rule, request: HttpRequest) -> Decision | None:
 def _enforce(decision: Decision | None, request: Any, block: bool) -> None:
     is_limited = decision is not None and not decision.allowed
     request.limited = is_limited or getattr(request, "limited", False)
+    if decision is not None and block:
+        # Within our ASGI or WSGI middleware, this limit may be the one that its headers show.
+        passage = getattr(request, "scope", request.META).get(PASSAGE)
+        if passage:
+            passage.decisions.append(decision)
     if is_limited and block:
         error = imported(getattr(settings, "RATELIMIT_EXCEPTION_CLASS", Ratelimited))()
         error.decision = decision
@@ -115,13 +121,18 @@ def get_usage(
     method: Methods = ALL,
     increment: bool = False,
 ) -> dict[str, Any] | None:
-    decision = _check(Rule(group, fn, key, rate, method), request, int(increment))
-    if decision is None or (decision.degraded and decision.allowed):
+    found = Rule(group, fn, key, rate, method).resolve(request)
+    if found is None:
+        return None
+    attributes, inline, stated = found
+    decision = _clients()[0].check(attributes, int(increment), limit=inline)
+    if decision.degraded and decision.allowed:
         return None
     limit = decision._rate[0]
     return {
         "count": limit - int(decision.remaining or 0) + (increment and not decision.allowed),
-        "limit": limit,
+        # A count that the service cannot take is shown as stated, unless an operator has set one.
+        "limit": stated if inline.rate.startswith(f"{limit}/") else limit,
         "should_limit": not decision.allowed,
         "time_left": -1 if decision.limit is None else ceil(decision.reset_after),
     }

@@ -21,7 +21,11 @@ ALL: Final = (None,)
 UNSAFE: Final = ["DELETE", "PATCH", "POST", "PUT"]
 
 _RATE: Final = re.compile(r"(\d+)/(\d*)([smhd]?)")
+_LEADING_ZEROS: Final = re.compile(r"\b0{1,2}(?=\d)")
 _SECONDS: Final = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+# The service takes nothing larger, and no caller can tell these from more.
+_MAX_COUNT: Final = 10**14
+_MAX_SECONDS: Final = 5 * 365 * 86_400
 
 
 def imported(thing: Any) -> Any:
@@ -57,8 +61,8 @@ class Rule:
         is_plain = isinstance(self._key, str) and (self._key == "ip" or ":" in self._key)
         return not is_plain or self._is_rate_called or callable(_address_source())
 
-    def resolve(self, request: HttpRequest) -> tuple[dict[str, str], Limit] | None:
-        """The attributes and the limit; None if it does not apply."""
+    def resolve(self, request: HttpRequest) -> tuple[dict[str, str], Limit, int] | None:
+        """Return the attributes, the limit and its stated count, or None if it does not apply."""
         if not getattr(settings, "RATELIMIT_ENABLE", True):
             return None
         if not self._is_for_all and request.method not in self._methods:
@@ -68,11 +72,11 @@ class Rule:
             return None
         value = str(_value(self._key, self._group, request))
         attributes = {"group": self._group, "methods": " ".join(self._methods), "key": value}
-        return attributes, _limit(rate)
+        return attributes, *_limit(rate)
 
 
 @lru_cache(maxsize=1024)
-def _limit(rate: str | tuple[int, int]) -> Limit:
+def _limit(rate: str | tuple[int, int]) -> tuple[Limit, int]:
     if isinstance(rate, tuple):
         count, seconds = rate
     elif found := _RATE.match(rate):
@@ -81,7 +85,8 @@ def _limit(rate: str | tuple[int, int]) -> Limit:
         raise ImproperlyConfigured(f"{rate!r} is not a rate such as 5/m or 100/5m")
     if seconds <= 0:
         raise ImproperlyConfigured(f"the period of the rate {rate!r} must be above 0")
-    return Limit(f"{count}/{seconds}s", algorithm="fixed_window", count_denied=True)
+    nearest = f"{int(min(max(count, 0), _MAX_COUNT))}/{min(seconds, _MAX_SECONDS)}s"
+    return Limit(nearest, algorithm="fixed_window", count_denied=True), count
 
 
 def _dotted_name(view: Any) -> str:
@@ -114,6 +119,17 @@ def _address_source() -> Any:
     return import_string(source) if isinstance(source, str) and "." in source else source
 
 
+def _bare_address(text: str) -> str:
+    """Drop what proxies add to an address: quotes, a port, brackets, a zone and leading zeros."""
+    text = text.strip().strip('"')
+    if text.startswith("["):
+        text = text[1:].partition("]")[0]
+    elif text.count(":") == 1:
+        text = text.partition(":")[0]
+    text = text.partition("%")[0]
+    return text if ":" in text else _LEADING_ZEROS.sub("", text)
+
+
 def _network(request: HttpRequest) -> str:
     source = _address_source()
     if not callable(source) and source != "REMOTE_ADDR" and source not in request.META:
@@ -121,7 +137,7 @@ def _network(request: HttpRequest) -> str:
     text = source(request) if callable(source) else request.META.get(source, "")
     try:
         # Of a list, only the last was written by our own proxy.
-        address = ip_address(str(text).rpartition(",")[2].strip().partition("%")[0])
+        address = ip_address(_bare_address(str(text).rpartition(",")[2]))
     except ValueError:
         return ""  # all unknown addresses share one bucket
     if isinstance(address, IPv6Address):

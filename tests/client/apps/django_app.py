@@ -1,4 +1,5 @@
 import os
+import sys
 from types import SimpleNamespace
 
 from django.conf import settings
@@ -25,6 +26,8 @@ settings.configure(
     RATEKEEPER={"address": ADDRESS, "timeout": 10},
     RATELIMIT_VIEW=f"{__name__}.too_many",
     RATELIMIT_FAIL_OPEN="FAIL_OPEN" in os.environ,
+    FORCE_SCRIPT_NAME=os.environ.get("FORCED"),
+    CORS_ALLOWED_ORIGINS=["https://page.example"],
 )
 
 
@@ -104,6 +107,13 @@ views = {
     "callables": ratelimit("callables", tenant, plan)(hello),
     "dotted": ratelimit("callables", f"{__name__}.tenant", f"{__name__}.plan")(hello_async),
     "usage": usage,
+    "endless": ratelimit("endless", "ip", (sys.maxsize, 60))(hello),
+    "forever": ratelimit("forever", "ip", (2, sys.maxsize))(hello),
+    "negative": ratelimit("negative", "ip", (-1, 60))(hello),
+    "stated": lambda request: JsonResponse(
+        get_usage(request, "stated", key="ip", rate=(int(request.GET["count"]), 60))
+    ),
+    "<path:rest>": lambda request, rest: HttpResponse(),
 }
 urlpatterns = [path(name, view) for name, view in views.items()]
 wsgi, asgi = get_wsgi_application(), get_asgi_application()

@@ -1,0 +1,44 @@
+"""A FastAPI dependency, for limits on single routes."""
+
+from collections.abc import AsyncIterator, Callable, Collection
+
+from fastapi import Response
+from fastapi.requests import HTTPConnection
+
+from ratekeeper._async import AsyncClient
+from ratekeeper._codec import first_and_others
+from ratekeeper._costs import Cost, amounts_of
+from ratekeeper._request_attributes import cap_of
+from ratekeeper._types import Attributes, Decision, Limit, Limits, Policy
+from ratekeeper.fastapi._dependency import Dependency
+
+__all__ = ["rate_limit"]
+
+
+def rate_limit(
+    client: AsyncClient,
+    attributes: Callable[[HTTPConnection], Attributes] | None = None,
+    *,
+    cost: Cost = 1,
+    estimate: bool = False,
+    limit: Limits | None = None,
+    headers: Collection[str] | None = None,
+    on_failure: Policy | None = None,
+) -> Callable[[HTTPConnection, Response], AsyncIterator[Decision]]:
+    """Make a function for `Depends`. It gives the Decision, and holds slots through the response.
+
+    attributes: adds to the request's own. With `limit`, they alone name the bucket; the default
+        is then the route and the peer's address.
+    estimate: the route replaces the cost through `Decision.used_so_far`.
+    limit: used instead of the domain's rules. All of a list are charged, or none.
+
+    FastAPI shows a dependency what a route raises, but not what it returns. To have that reported
+    too, add ratekeeper.asgi.ReportMiddleware.
+    """
+    if not isinstance(client, AsyncClient):
+        raise TypeError("FastAPI needs an AsyncClient")
+    # A bad cost or list then fails at start-up, and not with each request.
+    amounts_of(cost)
+    first_and_others({}, limit)
+    limits = (limit,) if isinstance(limit, Limit) else tuple(limit or ())
+    return Dependency(client, attributes, cost, estimate, limits, cap_of(headers), on_failure)
