@@ -287,5 +287,5 @@ def test_each_route_has_its_own_bucket_under_its_shortest_distinct_name():
 
     assert [call.attributes["route"] for call in limiter.calls] == [
         *("/users/ index", "/v1/ index", "/v2/ index", "/alone index"),
-        *("/t/{tenant}/ index", "/t/{tenant}/ index", "GET /both index", "POST /both index"),
+        *("/t/{tenant}/ index", "/t/{tenant}/ index", "/both index GET", "/both index POST"),
     ]

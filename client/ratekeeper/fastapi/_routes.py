@@ -43,10 +43,11 @@ def bucket_name(scope: Scope) -> str:
 
 
 def _names(prefix: str, route: Any) -> list[str]:
+    """Return ever longer names. Each starts with a path, by which the on-call commands find it."""
     original = getattr(route, "original_route", route)
     declared = original if isinstance(original, routing.APIRoute) else route
     whole = f"{prefix}{route.path} {route.name}"
-    with_methods = f"{','.join(sorted(getattr(route, 'methods', None) or ['WS']))} {whole}"
+    with_methods = f"{whole} {','.join(sorted(getattr(route, 'methods', None) or ['WS']))}"
     module = getattr(route.endpoint, "__module__", "")
     return [f"{declared.path} {route.name}", whole, with_methods, f"{with_methods} {module}"]
 
@@ -61,7 +62,7 @@ def _routes_under(prefix: str, routes: Iterable[Any]) -> Iterator[tuple[str, Any
     for route in getattr(routing, "iter_route_contexts", iter)(routes):
         original = getattr(route, "original_route", route)
         if isinstance(original, Mount | Host):
-            place = route.path if isinstance(original, Mount) else original.host
+            place = route.path if isinstance(original, Mount) else f"//{original.host}"
             inner = (each.routes for each in layers_of(original.app) if hasattr(each, "routes"))
             yield from _routes_under(prefix + place, next(inner, ()))
         elif getattr(route, "dependant", None):
