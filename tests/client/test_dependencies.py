@@ -12,6 +12,7 @@ from starlette.testclient import WebSocketDenialResponse
 from ratekeeper import AsyncClient, Decision, Limit, asgi, wsgi
 from ratekeeper.fastapi import rate_limit
 from ratekeeper.testing import FakeAsyncClient
+from tests.calls import counters_in
 from tests.client.web import hello_wsgi, shown, statuses, visit, visit_wsgi
 
 RULES = """
@@ -80,7 +81,7 @@ def test_a_refused_request_takes_nothing_from_an_earlier_inline_limit(limiter, d
 
     assert statuses(build(*dependencies), *"//////") == [200] * 2 + [429] * 4
     assert used(limiter, "5/y") == pytest.approx(2, abs=0.01)
-    assert db.dbsize() == 2  # No receipt is left.
+    assert counters_in(db) == 2  # No receipt is left.
 
 
 def test_a_rule_with_refund_on_gets_back_what_a_dependency_refuses(limiter):

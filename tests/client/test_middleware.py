@@ -5,6 +5,7 @@ from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 from harness.processes import wait_until
+from tests.calls import counters_in
 from tests.client.web import web_server
 
 RULES = """
@@ -69,12 +70,12 @@ def test_a_slot_is_held_for_as_long_as_a_stream(http, db, ending):
             http.finish.touch()
             list(lines)
 
-    wait_until(lambda: db.dbsize() == 0)
+    wait_until(lambda: counters_in(db) == 0)
 
 
 def test_a_crash_frees_its_slot(http, db):
     assert http.get("/crash").status_code == 500
-    wait_until(lambda: db.dbsize() == 0)
+    wait_until(lambda: counters_in(db) == 0)
 
 
 def test_fastapis_own_features(shared_instance, db, tmp_path):
