@@ -232,7 +232,7 @@ def test_an_address_is_unblocked_on_fastapi_routes_without_naming_them(serve, st
 def test_a_route_is_found_in_each_of_its_spellings(serve, connect):
     service = serve("domain: test")
     client = connect(service)
-    for route in "/a index", " index", "GET,PUT /a index shop.views", "api.test/a index":
+    for route in "/a index", " index", "/a index GET,PUT shop.views", "//api.test/a index":
         passes(client, {"route": route, "client_ip": "192.0.2.7"}, 1)
     address = {"client_ip": "192.0.2.7"}
     assert [e["used"] for e in call(service, "inspect", attributes=address)["limits"]] == [1] * 4

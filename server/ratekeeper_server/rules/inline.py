@@ -16,8 +16,8 @@ from ratekeeper_server.text import text_of
 _READER: Final = AttributeReader([])
 _DJANGO: Final = b"group", KEY, b"methods"
 _FASTAPI: Final = CLIENT_IP, b"route"
-# A route has perhaps its methods, then its path's template, which may be empty, and its function.
-_ROUTE: Final = re.compile(rb"(?:[A-Z,]+ )?((?:[^\s/]*/\S*)?) .+")
+# A route has its path's template, which may be empty, and then its function.
+_ROUTE: Final = re.compile(rb"(/\S*|) .+")
 _LONGEST_SITE: Final = 400
 
 
