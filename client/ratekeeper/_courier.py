@@ -4,9 +4,9 @@ For a call that does not block, grpcio starts a thread, which ends when no call 
 request of a lightly loaded application would pay for one, which is a third of a check's time.
 """
 
+import queue  # gevent may patch its classes after our import, so they are looked up at each use.
 import threading
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
 from typing import Final
 
 _IDLE_SECONDS: Final = 20.0  # The thread ends after this long without a call.
@@ -16,7 +16,7 @@ class Courier:
     """Runs one blocking job at a time, and turns away those that would have to wait."""
 
     def __init__(self) -> None:
-        self._jobs = SimpleQueue[Callable[[], Callable[[], object]]]()
+        self._jobs = queue.SimpleQueue[Callable[[], Callable[[], object]]]()
         self._busy = threading.Lock()
         self._has_thread = False
 
@@ -38,7 +38,7 @@ class Courier:
         while True:
             try:
                 finish = self._jobs.get(timeout=_IDLE_SECONDS)()
-            except Empty:
+            except queue.Empty:
                 if self._busy.acquire(blocking=False):
                     self._has_thread = False
                     return self._busy.release()
