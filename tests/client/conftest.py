@@ -2,12 +2,13 @@ import asyncio
 import inspect
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import grpc
 import pytest
 
 from ratekeeper import AsyncClient, Client
+from tests.client.vendor import Vendor
 
 
 class Blocking:
@@ -92,3 +93,8 @@ def limiter(service, stack):
 @pytest.fixture
 def blocking_limiter(service, stack):
     return stack.enter_context(Client(service.grpc, domain="test", timeout=10))
+
+
+@pytest.fixture
+def vendor(stack):
+    return stack.enter_context(closing(Vendor()))
