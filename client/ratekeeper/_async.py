@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
 from ratekeeper._batcher import Batcher, abandon, from_thread
 from ratekeeper._costs import Amount, Cost, no_cost
-from ratekeeper._hold import Hold
+from ratekeeper._hold import Hold, owes_nothing
 from ratekeeper._reads import Filtered
 from ratekeeper._types import Attributes, Decision, Limits, Policy, Reason, Usage
 
@@ -81,6 +81,9 @@ class AsyncClient(BaseClient):
         """As `hold`, with what the framework adapters add. `_prepare` describes that."""
         check = self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay, more)
         decision = await self._acquire(check)
+        if owes_nothing(decision):
+            yield decision
+            return
         hold = Hold(check, decision)
         try:
             if decision.delay:

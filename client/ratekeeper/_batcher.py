@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Final, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from ratekeeper._base import MAX_REQUEST_BYTES, Check, Session
-from ratekeeper._codec import encode_many, parse_many
+from ratekeeper._codec import encode_many, parse_many, parse_one
 from ratekeeper._costs import nothing_of
 from ratekeeper._follow_ups import release, settlement
 from ratekeeper.v1 import limiter_pb2 as pb
@@ -35,12 +35,12 @@ class Batcher:
         self._queues: WeakValueDictionary[tuple[asyncio.AbstractEventLoop, Session], _Queue] = (
             WeakValueDictionary()
         )
+        self._last: _Queue | None = None  # This one is kept, or each lone check would make its own.
 
     def add(self, check: Check) -> asyncio.Future[Answer]:
-        key = asyncio.get_running_loop(), check.session
-        queue = self._queues.get(key)
-        if queue is None:
-            queue = self._queues[key] = _Queue(*key, self._window)
+        key, queue = (asyncio.get_running_loop(), check.session), self._last
+        if queue is None or queue.key != key:
+            queue = self._last = self._queues.setdefault(key, _Queue(*key, self._window))
         return queue.add(check)
 
 
@@ -52,6 +52,7 @@ class _Queue:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, session: Session, window: float) -> None:
         self._loop, self._transport = loop, session.transport
+        self.key = loop, session
         self._room = window
         self._waiting: deque[_Waiter] = deque()
 
@@ -63,12 +64,16 @@ class _Queue:
         return future
 
     def _flush(self) -> None:
+        parse: Callable[[bytes], Sequence[Answer]]
         while self._room > 0 and (batch := self._next_batch()):
-            request = encode_many([check.request for check, _ in batch])
+            if len(batch) == 1:
+                method, request, parse = "Check", batch[0][0].request, _parse_lone
+            else:
+                method, parse = "CheckMany", partial(parse_many, len(batch))
+                request = encode_many([check.request for check, _ in batch])
             weight = max(len(batch), len(request) // _BYTES_PER_CHECK)
             self._room -= weight
-            parse, done = partial(parse_many, len(batch)), partial(self._answered, batch, weight)
-            self._transport.start("CheckMany", request, parse, done)
+            self._transport.start(method, request, parse, partial(self._answered, batch, weight))
 
     def _next_batch(self) -> list[_Waiter]:
         batch: list[_Waiter] = []
@@ -101,7 +106,12 @@ class _Queue:
             else:
                 future.set_result(answer)
         self._room += weight
-        self._flush()
+        if self._waiting:
+            self._flush()
+
+
+def _parse_lone(reply: bytes) -> Sequence[Answer]:
+    return [parse_one(reply)]
 
 
 def abandon(check: Check, answer: Answer) -> None:

@@ -17,6 +17,13 @@ log = logging.getLogger("ratekeeper")
 Start: TypeAlias = Callable[[Done], object]
 
 
+def owes_nothing(decision: Decision) -> bool:
+    """Return whether a request has passed with no slot, estimate or delay, and so needs no Hold."""
+    return (
+        decision.allowed and decision._receipt is None and not (decision._lease or decision.delay)
+    )
+
+
 class Hold:
     """Renews an allowed request's slots, and finally releases them and settles its estimate."""
 

@@ -10,7 +10,7 @@ from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated,
 from ratekeeper._codec import parse_one
 from ratekeeper._costs import Amount, Cost, no_cost
 from ratekeeper._failures import Unavailable
-from ratekeeper._hold import Hold
+from ratekeeper._hold import Hold, owes_nothing
 from ratekeeper._lag import MAX_ALLOWANCE
 from ratekeeper._reads import Filtered
 from ratekeeper._types import Attributes, Decision, Limits, Policy, Reason, Usage
@@ -76,6 +76,9 @@ class Client(BaseClient):
         """As `hold`, with what the framework adapters add. `_prepare` describes that."""
         check = self._prepare(attributes, cost, limit, on_failure, True, estimate, max_delay, more)
         decision = _decide(check)
+        if owes_nothing(decision):
+            yield decision
+            return
         hold = Hold(check, decision)
         try:
             if decision.delay:
