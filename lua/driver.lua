@@ -28,7 +28,7 @@ local sources, modules, keys, requests, now_us = ...
 local call, unpack_fields = redis.call, struct.unpack
 
 local TAKE = 0
-local OVER, REFUSED, NEVER = 1, 2, 4
+local OVER, REFUSED, NEVER, NO_ROOM = 1, 2, 4, 16
 local MAX_USED = 2 ^ 47
 
 local numbers = { unpack_fields('<' .. string.rep('d', #requests / 8), requests) }
@@ -66,7 +66,7 @@ local function read_limit(packed)
     limit.provisional, limit.inherits, limit.bans_grow = flags % 32 >= 16, flags % 64 >= 32, flags >= 64
     limit.follows, limit.read_only = role % 2 >= 1, role % 4 >= 2
     limit.has_cases, limit.has_start_day = role % 8 >= 4, role % 16 >= 8
-    limit.pausable = role >= 16
+    limit.pausable, limit.on_standby, limit.is_closed = role % 32 >= 16, role % 64 >= 32, role >= 64
   end
   if algorithm.prepare then
     algorithm.prepare(limit, now_us)
@@ -83,7 +83,8 @@ local function read_plan(place)
     action, packed, depth, at = unpack_fields('<BBc0B', text, at)
     local limit = limits[packed] or read_limit(packed)
     plan[#plan + 1] = limit
-    if action ~= TAKE or depth > 0 or limit.block_us > 0 or limit.pausable or limit.algorithm.has_note then
+    local is_plain = not (limit.block_us > 0 or limit.pausable or limit.is_closed or limit.algorithm.has_note)
+    if action ~= TAKE or depth > 0 or not is_plain then
       local beneath = {}
       for i = 1, depth do
         packed, at = unpack_fields('Bc0', text, at)
@@ -234,8 +235,11 @@ local function apply(plan, at, last_key, extras, refused)
     if left < 0 and not limit.read_only then
       left = 0
     end
-    if extra and extra.action == TAKE then
-      flags, left, wait_us, reset_us, delay_us = extras.finish(extra, denied, flags, left, wait_us, reset_us)
+    if extra then
+      if extra.action == TAKE then
+        flags, left, wait_us, reset_us, delay_us = extras.finish(extra, denied, flags, left, wait_us, reset_us)
+      end
+      flags = extra.has_no_room and flags + NO_ROOM or flags
     end
     reply[last + 1] = flags
     reply[last + 2] = left

@@ -1,5 +1,5 @@
--- Handles the charges that are more than a plain take: bans, pauses, delays, leases, refunds, receipts and
--- layers. It is loaded only for a batch that has such a charge, so that the others cost less.
+-- Handles the charges that are more than a plain take: bans, pauses, delays, leases, refunds, receipts,
+-- layers and closed limits. It is loaded only for a batch that has such a charge, so that the others cost less.
 --
 -- After the request's own keys and costs, each such charge adds, in this order:
 -- keys    its ban's, if its limit bans or can be paused, and the action is TAKE, FORCE, CONFIRM,
@@ -12,6 +12,7 @@ local _, module = ...
 local TAKE, REFUND, FORCE, REDEEM, UNDO, CONFIRM, ABANDON = 0, 1, 2, 3, 4, 5, 6
 local CLEAR, ONCE, PAUSE, RELEASE = 7, 8, 9, 10 -- RENEW is the last.
 local BANNED = 8
+local CHANGES_A_COUNT = { [TAKE] = true, [REFUND] = true, [FORCE] = true, [UNDO] = true, [CLEAR] = true, [ONCE] = true }
 local HAS_BAN_KEY = { [TAKE] = true, [FORCE] = true, [CONFIRM] = true, [ABANDON] = true, [PAUSE] = true }
 
 return function(numbers, state_of_key, counters, now_us)
@@ -19,6 +20,10 @@ return function(numbers, state_of_key, counters, now_us)
 
   local function judge(extra, over)
     local state, limit, cost, action = extra.state, extra.limit, extra.cost, extra.action
+    -- A closed limit makes no new key. Its caller's charge then does nothing, and says so.
+    if limit.is_closed and state.used == 0 and CHANGES_A_COUNT[action] then
+      extra.has_no_room, extra.cost, cost, numbers[extra.place] = true, 0, 0, 0
+    end
     if action == REDEEM or action == ONCE then
       receipt = state
       return (state.used == 0) == (action == REDEEM)
@@ -79,7 +84,7 @@ return function(numbers, state_of_key, counters, now_us)
       for i, lower in ipairs(extra.beneath) do
         clear(extra.lower[i], lower)
       end
-    elseif action == ONCE then
+    elseif action == ONCE and not extra.has_no_room then
       state.used, state.dirty = 1, true
     elseif action == REFUND or action == UNDO then
       local taken_us = extra.taken_us or (receipt and receipt.taken_us)
@@ -156,6 +161,7 @@ return function(numbers, state_of_key, counters, now_us)
           state = state_of_key[last_key + i],
           limit = limit,
           cost = numbers[at + i],
+          place = at + i,
           action = action,
           beneath = beneath,
           ban = false,

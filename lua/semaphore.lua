@@ -60,7 +60,13 @@ end
 local function release(state, note)
   local name = read_note(state, note)
   if call('ZREM', state.key, name) == 0 then
-    return false
+    -- Standbys cannot hear of each other. Each frees a slot of its own for a release that belongs
+    -- to another, so that together they hold about as many as are in use.
+    name = state.limit.on_standby and call('ZRANGE', state.key, '1', '1')[1]
+    if not name then
+      return false
+    end
+    call('ZREM', state.key, name)
   end
   state.used = state.used - slots(name)
   return changed(state)
@@ -69,7 +75,7 @@ end
 local function renew(state, note)
   local name, end_us = read_note(state, note)
   if not call('ZSCORE', state.key, name) then
-    return false
+    return state.limit.on_standby -- Another standby may hold it.
   end
   call('ZADD', state.key, end_us, name)
   return changed(state)

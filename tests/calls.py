@@ -117,3 +117,9 @@ def settle(service, receipt, cost):
 def counters_in(db):
     """The number of keys but for the named ones, such as the list of inline limits."""
     return len(db.keys("*}[^:]*"))
+
+
+def used(service, attributes, domain="test"):
+    """What a caller has used of each of its limits, in the shared Redis."""
+    asked = pb.UsageRequest(domain=domain, attributes=check_request(attributes).attributes)
+    return [each.used for each in api(service, "Usage", asked, pb.UsageResponse).limits]

@@ -95,9 +95,13 @@ class Check:
                 self.entry.forget_denial()
             return self.by_policy(monotonic())
         decision = _codec.decision_of(answer)
-        if decision.reason is _UNAVAILABLE:  # the limits' own policy
+        if decision.reason is _UNAVAILABLE or answer.degraded:
             self.entry.forget_denial()
-            decision = self.entry.standing_refusal(self.cost, monotonic()) or decision
+            # A refusal from the shared Redis, perhaps through another instance, still stands.
+            known = self.entry.standing_refusal(self.cost, monotonic())
+            if known is not None and not decision._lease:
+                known.degraded = True
+                return known
             decision.degraded = True
         else:
             is_counted = not decision.allowed and answer.counts_refusals  # Each read takes time.
@@ -138,6 +142,7 @@ class BaseClient:
         """
         address: HOST:PORT, or several. Calls are spread over all that they resolve to.
         on_failure: whether to allow ("open") or refuse ("closed") when the service gives no answer.
+            "strict" refuses then, and also if only the standby or a limit's policy would allow.
         timeout: the seconds to wait for one, from when the call is sent.
         """
         addresses = address.split(",") if isinstance(address, str) else list(address)
@@ -154,7 +159,7 @@ class BaseClient:
         ):
             raise ValueError("the token must be printable ASCII")
         self.domain = domain
-        self._is_open = _is_open(on_failure)
+        self._policy = _checked(on_failure)
         metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
         self._target = Target(addresses, timeout, tls._credentials() if tls else None, metadata)
         self._session: Session | None = None
@@ -203,7 +208,7 @@ class BaseClient:
         limit, others = _codec.first_and_others(attributes, limits)
         entry = session.cache.entry(_codec.pairs_of(attributes), limit, more + others)
         now = monotonic()
-        is_open = self._is_open if on_failure is None else _is_open(on_failure)
+        policy = self._policy if on_failure is None else _checked(on_failure)
         decision = entry.recent(cost, now)
         if decision is not None:
             decision._receipt = b"" if estimate else None
@@ -212,11 +217,14 @@ class BaseClient:
             return Decision(False, Reason.TOO_LARGE, retry_after=1.0, response=Response())
 
         check = Check()
-        check.entry, check.cost, check.estimate, check.is_open = entry, cost, estimate, is_open
+        check.entry, check.cost, check.estimate = entry, cost, estimate
+        check.is_open = policy == "open"
         if session.transport.is_away:
             return check.by_policy(now)
         max_delay_ms = None if max_delay is None else int(min(max(max_delay, 0), 1e9) * 1000)
-        head = _codec.encode_terms(self.domain, limit, cost, hold, estimate, max_delay_ms)
+        head = _codec.encode_terms(
+            self.domain, limit, cost, hold, estimate, max_delay_ms, policy == "strict"
+        )
         check.session, check.request, check.sent_at = session, head + entry.encoded, now
         check.again, check.reads = again, reads
         return check
@@ -301,10 +309,10 @@ def check_decorated(function: Callable[..., object], is_async: bool) -> None:
         raise TypeError("use AsyncClient for `async def` functions, and Client for the others")
 
 
-def _is_open(policy: str) -> bool:
-    if policy not in ("open", "closed"):
-        raise ValueError(f'on_failure must be "open" or "closed", not {policy!r}')
-    return policy == "open"
+def _checked(policy: Policy) -> Policy:
+    if policy not in ("open", "closed", "strict"):
+        raise ValueError(f'on_failure must be "open", "closed" or "strict", not {policy!r}')
+    return policy
 
 
 _clients: weakref.WeakSet[BaseClient] = weakref.WeakSet()

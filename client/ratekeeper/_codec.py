@@ -82,6 +82,7 @@ def encode_terms(
     hold: bool,
     estimate: bool,
     max_delay_ms: int | None,
+    strict: bool,
 ) -> bytes:
     return pb.CheckRequest(
         domain=domain,
@@ -89,6 +90,7 @@ def encode_terms(
         hold=hold,
         estimate=estimate,
         max_delay_ms=max_delay_ms,
+        strict=strict,
         **cost_fields(cost),
     ).SerializeToString()
 

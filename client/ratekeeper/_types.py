@@ -12,7 +12,8 @@ from ratekeeper.shared.headers import limit_headers, with_others, with_own
 Value: TypeAlias = str | bytes | int | UUID
 Attributes: TypeAlias = Mapping[str, Value | Sequence[Value] | None]
 """A list is a repeated attribute, and None a missing one."""
-Policy: TypeAlias = Literal["open", "closed"]
+Policy: TypeAlias = Literal["open", "closed", "strict"]
+"""Without a verdict a client allows or refuses. A strict one also refuses any degraded answer."""
 
 
 class Reason(StrEnum):
@@ -45,6 +46,7 @@ class Limit:
     count_denied: bool = False
     block_for: str = ""
     shadow: bool = False
+    on_failure: str = ""
 
 
 Limits: TypeAlias = Limit | Sequence[Limit]
@@ -93,7 +95,7 @@ class Decision:
 
     allowed: bool
     reason: Reason
-    degraded: bool = False  # a failure policy decided: the client's, or the limits' own
+    degraded: bool = False  # The standby has decided, or the client's or a limit's policy.
     limit: str | None = None  # the name of the one that refused, or that has the least left
     remaining: float | None = None  # None without a limit; an int unless it has a fraction
     retry_after: float = 0.0

@@ -28,6 +28,8 @@ OVER: Final = 1  # This limit has no room, or the lease or receipt was gone.
 REFUSED: Final = 2  # The request is refused, by this limit or by another.
 NEVER: Final = 4  # The cost is above the limit's size, so no wait will help.
 BANNED: Final = 8
+NO_ROOM: Final = 16  # The limit is closed and has no key for this caller, so nothing was charged.
+UNJUDGED: Final = 32  # Neither Redis nor the standby has judged this charge.
 
 # These are plain tuples because every request makes them. Unpack them by name.
 Charge: TypeAlias = tuple[Limit, bytes, int, int]
@@ -42,6 +44,7 @@ that a request which passed must wait for its turn.
 """
 
 NO_OUTCOME: Final[Outcome] = 0, 0, 0, 0, 0
+UNJUDGED_OUTCOME: Final[Outcome] = UNJUDGED, 0, 0, 0, 0
 
 
 class Kind(Enum):
@@ -67,6 +70,7 @@ class Plan:
         "has_slots",
         "kind",
         "limits",
+        "local",
         "on_failure",
         "ones",
         "reporting",
@@ -98,7 +102,13 @@ class Plan:
             if not limit.shadow and limit.algorithm is not Algorithm.receipt
         ]
         self.kind = _kind(set(actions))
-        policies = [limits[position].on_failure for position in self.enforced]
+        # The standby judges the charges at these positions, and `on_failure` sums up the others.
+        self.local = [
+            at
+            for at in self.enforced
+            if limits[at].on_failure is OnFailure.local and not actions[at]
+        ]
+        policies = [limits[at].on_failure for at in self.enforced if at not in self.local]
         self.on_failure = (
             OnFailure.error if any(actions) else max(policies, default=OnFailure.allow)
         )

@@ -73,8 +73,13 @@ class OnFailure(IntEnum):
     """What a limit says when Redis cannot. Among a request's limits, the highest wins."""
 
     allow = 0
-    error = 1
-    deny = 2
+    local = 1  # The standby grants this instance's share.
+    error = 2
+    deny = 3
+
+
+LimitName: TypeAlias = tuple[str, str]
+"""A limit's name for operators is its domain and its label."""
 
 
 @dataclass(frozen=True, slots=True, eq=False, kw_only=True)
@@ -125,12 +130,19 @@ class Limit:
     beneath: "tuple[Limit, ...]" = ()
     follows: bool = False  # It lies beneath another.
     is_hashed: bool = False  # Its subjects are a key's digest, and then an override's id.
+    on_standby: bool = False  # It is an instance's share, whose slots any release may free.
+    reads_accounts: bool = False  # Its bucket or its size may depend on an account.
     read_only: bool = False  # A look at it changes nothing, and may show less than 0 remaining.
 
     @property
     def follows_cost(self) -> bool:
         """Whether refunds and late charges apply. A slot goes back only by its lease."""
         return self.algorithm is not Algorithm.semaphore and not self.fixed_cost
+
+    @property
+    def full_name(self) -> LimitName:
+        unnamed = "(receipts)" if self.algorithm is Algorithm.receipt else "(limits from Envoy)"
+        return self.domain, self.label or unnamed
 
     @property
     def has_ban_key(self) -> bool:

@@ -63,6 +63,8 @@ class Settings:
     rules: "Sources"
     redis: str
     redis_timeout: float
+    redis_memory: int | None  # This and the next are in megabytes.
+    standby_memory: int
     max_delay: float
     data_dir: Path
     prefix: str

@@ -140,20 +140,23 @@ def test_the_embedded_redis_keeps_its_data_and_never_outlives_the_server(serve, 
     assert remaining(serve(RULES, redis="embedded"), "user=kim") == 3
 
 
-def test_the_embedded_redis_is_private_and_capped(serve, failed_start):
+def test_the_embedded_redis_and_the_standby_are_private_and_capped(serve, failed_start):
     children = psutil.Process(serve(RULES, redis="embedded").process.pid).children(recursive=True)
-    [path] = {each.laddr for child in children for each in child.net_connections("all")} - {""}
+    paths = {each.laddr for child in children for each in child.net_connections("all")} - {""}
+    settings = [redis.Redis(unix_socket_path=path).config_get("maxmemory*") for path in paths]
 
-    assert redis.Redis(unix_socket_path=path).config_get("maxmemory*").items() >= {
-        *(("maxmemory", str(256 << 20)), ("maxmemory-policy", "volatile-lru"))
-    }
+    assert sorted(
+        (int(each["maxmemory"]) >> 20, each["maxmemory-policy"]) for each in settings
+    ) == [*((64, "volatile-lru"), (256, "volatile-lru"))]
     assert "another Ratekeeper is using" in failed_start("--redis", "embedded")
 
 
 def test_the_server_stops_if_its_embedded_redis_dies(serve):
     service = serve(RULES, redis="embedded")
     children = psutil.Process(service.process.pid).children(recursive=True)
-    next(each for each in children if each.name() != "sh").kill()
+    for each in children:
+        if each.name() != "sh":
+            each.kill()
 
     assert service.process.wait(20) == 1
     assert "has stopped" in service.log

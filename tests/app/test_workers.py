@@ -17,7 +17,9 @@ RULES = "{domain: test, limits: [{name: all, rate: %d/d}]}"
 
 def workers(service):
     return {
-        each for each in psutil.Process(service.process.pid).children() if each.status() != "zombie"
+        each
+        for each in psutil.Process(service.process.pid).children()
+        if each.status() != "zombie" and each.name() != "sh"
     }
 
 

@@ -145,7 +145,8 @@ def test_a_redis_that_cannot_write_gives_no_verdicts(serve, stack, tmp_path, fau
 
 def test_evictions_show_in_the_metrics(serve, stack, tmp_path):
     options = "--maxmemory", "3mb", "--maxmemory-policy", "volatile-lru"
-    service = serve(RULES, redis=stack.enter_context(local_redis(tmp_path / "redis", *options)))
+    url = stack.enter_context(local_redis(tmp_path / "redis", *options))
+    service = serve(RULES, "--redis-memory", "0", redis=url)
 
     for start in range(0, 25_000, 250):
         assert passes(service, *[f"many={n}" for n in range(start, start + 250)])

@@ -8,7 +8,7 @@ import pytest
 from harness.processes import wait_until
 from ratekeeper.v1 import limiter_pb2 as pb
 from tests.admin import result, run
-from tests.calls import api, ask, at_once, check, check_request, descriptor, error_of
+from tests.calls import api, ask, at_once, check, descriptor, error_of, used
 
 ALGORITHMS = "token_bucket", "fixed_window", "sliding_log", "sliding_window"
 RULES = """
@@ -31,11 +31,6 @@ limits:
 @pytest.fixture
 def service(on_any_topology):
     return on_any_topology
-
-
-def used(service, attributes):
-    asked = pb.UsageRequest(domain="test", attributes=check_request(attributes).attributes)
-    return [each.used for each in api(service, "Usage", asked, pb.UsageResponse).limits]
 
 
 def settle(service, decision, **costs):

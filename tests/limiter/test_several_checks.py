@@ -4,7 +4,7 @@ import pytest
 
 from harness.processes import wait_until
 from ratekeeper.v1 import limiter_pb2 as pb
-from tests.calls import api, check, check_many, check_request, settle
+from tests.calls import check, check_many, check_request, settle, used
 
 RULES = """
 domain: test
@@ -23,11 +23,6 @@ def service(on_any_topology):
     return on_any_topology
 
 
-def used(service, attributes="ip=1 user=kim"):
-    asked = pb.UsageRequest(domain="test", attributes=check_request(attributes).attributes)
-    return [each.used for each in api(service, "Usage", asked, pb.UsageResponse).limits]
-
-
 def twice(service, attributes, **fields):
     first = check_request("ip=1", hold=True)
     assert check(service, "ip=1", hold=True).allowed
@@ -36,7 +31,7 @@ def twice(service, attributes, **fields):
 
 def test_a_second_check_takes_only_what_the_first_did_not(service):
     assert [twice(service, "ip=1 user=kim").allowed for _ in range(4)] == [True] * 4
-    assert used(service) == [4, 4, 4]
+    assert used(service, "ip=1 user=kim") == [4, 4, 4]
 
 
 def test_a_second_check_that_meets_nothing_new_has_no_limit(service):
@@ -45,7 +40,7 @@ def test_a_second_check_that_meets_nothing_new_has_no_limit(service):
 
 def test_a_second_check_with_a_larger_cost_takes_the_difference(service):
     assert twice(service, "ip=1 user=kim", cost=3).allowed
-    assert used(service) == [3, 3, 3]
+    assert used(service, "ip=1 user=kim") == [3, 3, 3]
 
 
 def test_a_second_check_can_settle_a_limit_that_the_first_has_filled(service):
@@ -53,7 +48,7 @@ def test_a_second_check_can_settle_a_limit_that_the_first_has_filled(service):
     decision = twice(service, "ip=1 user=kim", estimate=True)
 
     assert decision.allowed and settle(service, decision.receipt, 6)
-    assert used(service) == [9, 1, 6]
+    assert used(service, "ip=1 user=kim") == [9, 1, 6]
 
 
 def test_inline_limits_can_go_together_with_the_rules(service):

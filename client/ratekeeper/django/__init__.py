@@ -126,7 +126,7 @@ def get_usage(
         return None
     attributes, inline, stated = found
     decision = _clients()[0].check(attributes, int(increment), limit=inline)
-    if decision.degraded and decision.allowed:
+    if decision.degraded and decision.allowed and decision.limit is None:
         return None
     limit = decision._rate[0]
     return {

@@ -50,6 +50,7 @@ class CheckRequest(google.protobuf.message.Message):
     TOGETHER_FIELD_NUMBER: builtins.int
     EARLIER_FIELD_NUMBER: builtins.int
     COVERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
     domain: builtins.str
     cost: builtins.int
     """1 if absent. 0 looks without spending."""
@@ -59,6 +60,8 @@ class CheckRequest(google.protobuf.message.Message):
     """The cost is an estimate: return a receipt for Settle."""
     max_delay_ms: builtins.int
     """Refuse rather than ask for a longer delay than this."""
+    strict: builtins.bool
+    """Give the error UNAVAILABLE rather than allow the request with a degraded answer."""
     @property
     def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]:
         """A name may repeat. For rules with `descriptors`, these are one descriptor's entries, in order."""
@@ -101,9 +104,10 @@ class CheckRequest(google.protobuf.message.Message):
         together: collections.abc.Iterable[global___Part] | None = ...,
         earlier: collections.abc.Iterable[global___CheckRequest] | None = ...,
         covers: collections.abc.Iterable[builtins.int] | None = ...,
+        strict: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "cost", b"cost", "limit", b"limit", "max_delay_ms", b"max_delay_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "costs", b"costs", "covers", b"covers", "domain", b"domain", "earlier", b"earlier", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms", "together", b"together"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "costs", b"costs", "covers", b"covers", "domain", b"domain", "earlier", b"earlier", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms", "strict", b"strict", "together", b"together"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
     @typing.overload
@@ -194,6 +198,7 @@ class InlineLimit(google.protobuf.message.Message):
     BLOCK_FOR_FIELD_NUMBER: builtins.int
     SHADOW_FIELD_NUMBER: builtins.int
     TIMEZONE_FIELD_NUMBER: builtins.int
+    ON_FAILURE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Limits with the same domain, name and algorithm share their counts. The default is the rate."""
     rate: builtins.str
@@ -205,6 +210,7 @@ class InlineLimit(google.protobuf.message.Message):
     block_for: builtins.str
     shadow: builtins.bool
     timezone: builtins.str
+    on_failure: builtins.str
     def __init__(
         self,
         *,
@@ -218,9 +224,10 @@ class InlineLimit(google.protobuf.message.Message):
         block_for: builtins.str = ...,
         shadow: builtins.bool = ...,
         timezone: builtins.str = ...,
+        on_failure: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_burst", b"_burst", "_concurrency", b"_concurrency", "burst", b"burst", "concurrency", b"concurrency"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_burst", b"_burst", "_concurrency", b"_concurrency", "algorithm", b"algorithm", "block_for", b"block_for", "burst", b"burst", "concurrency", b"concurrency", "count_denied", b"count_denied", "lease", b"lease", "name", b"name", "rate", b"rate", "shadow", b"shadow", "timezone", b"timezone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_burst", b"_burst", "_concurrency", b"_concurrency", "algorithm", b"algorithm", "block_for", b"block_for", "burst", b"burst", "concurrency", b"concurrency", "count_denied", b"count_denied", "lease", b"lease", "name", b"name", "on_failure", b"on_failure", "rate", b"rate", "shadow", b"shadow", "timezone", b"timezone"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_burst", b"_burst"]) -> typing.Literal["burst"] | None: ...
     @typing.overload
@@ -297,6 +304,7 @@ class Decision(google.protobuf.message.Message):
     OTHERS_FIELD_NUMBER: builtins.int
     HIDES_LIMITS_FIELD_NUMBER: builtins.int
     READS_FIELD_NUMBER: builtins.int
+    DEGRADED_FIELD_NUMBER: builtins.int
     allowed: builtins.bool
     reason: global___Decision.Reason.ValueType
     retry_after_ms: builtins.int
@@ -318,6 +326,8 @@ class Decision(google.protobuf.message.Message):
     """If the response can change what the request is charged: for Report."""
     hides_limits: builtins.bool
     """With `headers: none` in the rules: the end user gets no RateLimit headers."""
+    degraded: builtins.bool
+    """The shared Redis has not judged it: the standby has, or the limits' `on_failure`. Do not cache it."""
     @property
     def limit(self) -> global___LimitState:
         """The enforced limit that refused for longest or, if none did, has the least left."""
@@ -361,9 +371,10 @@ class Decision(google.protobuf.message.Message):
         others: collections.abc.Iterable[global___LimitState] | None = ...,
         hides_limits: builtins.bool = ...,
         reads: global___Reads | None = ...,
+        degraded: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "limit", b"limit", "reads", b"reads", "response", b"response"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "counts_refusals", b"counts_refusals", "delay_ms", b"delay_ms", "error", b"error", "hides_limits", b"hides_limits", "lease", b"lease", "lease_ms", b"lease_ms", "limit", b"limit", "others", b"others", "reads", b"reads", "reason", b"reason", "receipt", b"receipt", "response", b"response", "retry_after_ms", b"retry_after_ms", "shadow", b"shadow", "ticket", b"ticket"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "counts_refusals", b"counts_refusals", "degraded", b"degraded", "delay_ms", b"delay_ms", "error", b"error", "hides_limits", b"hides_limits", "lease", b"lease", "lease_ms", b"lease_ms", "limit", b"limit", "others", b"others", "reads", b"reads", "reason", b"reason", "receipt", b"receipt", "response", b"response", "retry_after_ms", b"retry_after_ms", "shadow", b"shadow", "ticket", b"ticket"]) -> None: ...
 
 global___Decision = Decision
 

@@ -2,6 +2,7 @@
 
 import logging
 import resource
+import secrets
 import signal
 import sys
 from contextlib import ExitStack, suppress
@@ -12,12 +13,13 @@ import uvloop
 from ratekeeper_server.app import ports
 from ratekeeper_server.app.service import Shared, run_service
 from ratekeeper_server.app.workers import supervise
+from ratekeeper_server.model import OnFailure
 from ratekeeper_server.monitoring.totals import new_slots
 from ratekeeper_server.rpc.security import Certificates
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.settings import Settings, is_loopback
 from ratekeeper_server.store.connection import StoreUnfit
-from ratekeeper_server.store.embedded import embedded_redis
+from ratekeeper_server.store.embedded import embedded_redis, standby_redis
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +80,25 @@ def _prepare(stack: ExitStack, settings: Settings) -> Shared:
         url = stack.enter_context(embedded_redis(settings.data_dir))
         log.info("the embedded Redis keeps its data in %s", settings.data_dir.resolve())
     ready, totals = RawArray("b", settings.workers), new_slots(settings.workers)
-    return Shared(settings, rules, url, sockets, haproxy_log, tls, ready, totals)
+    standby_url, instance = _start_standby(stack, settings, rules), secrets.token_hex(8)
+    return Shared(
+        settings, rules, url, standby_url, instance, sockets, haproxy_log, tls, ready, totals
+    )
+
+
+def _start_standby(stack: ExitStack, settings: Settings, rules: LiveRules) -> str | None:
+    """Return the standby's URL. Only rules with `on_failure: local` cannot do without one."""
+    try:
+        return stack.enter_context(standby_redis(settings.standby_memory))
+    except (StoreUnfit, OSError) as error:
+        if any(each.on_failure is OnFailure.local for each in rules.current.limits.values()):
+            raise StoreUnfit(f"`on_failure: local` needs a standby Redis: {error}") from None
+        log.warning(
+            "there is no standby Redis, so `on_failure: local` would act as `error`, and a limit "
+            "whose new keys fill Redis gives no verdict on new callers: %s",
+            error,
+        )
+        return None
 
 
 def _allow_more_files() -> None:

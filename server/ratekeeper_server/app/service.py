@@ -37,7 +37,7 @@ from ratekeeper_server.limiter import Limiter
 from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.monitoring import envoy_metrics
-from ratekeeper_server.monitoring.metrics import Metrics
+from ratekeeper_server.monitoring.metrics import Condition, Metrics
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
 from ratekeeper_server.monitoring.reporter import Reporter
 from ratekeeper_server.monitoring.totals import Key, Totals
@@ -49,13 +49,16 @@ from ratekeeper_server.rpc.reflection import reflection
 from ratekeeper_server.rpc.spop import SpopServer
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.settings import Settings
+from ratekeeper_server.standby import Standby
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.script import Script
 
 log = logging.getLogger(__name__)
 
+MOST_CLOSED: Final = 100  # A report names this many closed limits at most.
 START_SECONDS: Final = 3
+STANDBY_TIMEOUT: Final = 2.0
 GRACE_SECONDS: Final = 6  # above the default of --max-delay
 
 
@@ -66,6 +69,8 @@ class Shared:
     settings: Settings
     rules: LiveRules
     redis_url: str
+    standby_url: str | None
+    instance: str  # This tells instances apart even if they have one name.
     sockets: dict[str, list[socket.socket]]  # for each port, one for each worker
     haproxy_log: socket.socket | None
     tls: dict[str, ssl.SSLContext]
@@ -87,15 +92,20 @@ class _Service:
         self.settings = settings = shared.settings
         self.rules = shared.rules
         self.keys = Keys(settings.prefix, settings.secret)
-        self.store = Store(shared.redis_url, Script(self.keys), settings.redis_timeout)
-        self.engine = Engine(self.store)
+        script, megabytes = Script(self.keys), settings.redis_memory
+        cap = None if megabytes is None else megabytes << 20
+        self.store = Store(shared.redis_url, script, settings.redis_timeout, cap)
+        self.fleet = Fleet(self.store)
+        self.standby = None
+        if shared.standby_url:
+            self.standby = Standby(Store(shared.standby_url, script, STANDBY_TIMEOUT), self.fleet)
+        self.engine = Engine(self.store, self.standby, self.fleet)
         self.accounts = AccountTable(self.store, self.engine)
         self.overrides = OverrideTable(self.store, self.engine, self.accounts)
         self.limiter = Limiter(
-            self.rules, self.overrides, self.engine, settings.max_delay, self.accounts
+            self.rules, self.overrides, self.engine, settings.max_delay, self.accounts, self.standby
         )
         self.inline = InlineRegistry(self.store, self.engine, self.limiter.sightings)
-        self.fleet = Fleet(self.store)
         self.totals = Totals(shared.totals, worker)
         name = settings.name or f"{socket.gethostname()}:{address_of(self._sockets['gRPC']).port}"
         self.reporter = Reporter(
@@ -105,11 +115,29 @@ class _Service:
             RefusalLog(settings.log_refusals),
             self.fleet,
             self.rules,
-            {"name": name, "worker": worker, "keys": self.keys.fingerprint},
+            partial(self._state, name),
             self.keys.secret,
         )
         self.health = Health(["ratelimit", envoy.SERVICE, api.SERVICE])
         self.servers = self._decision_servers() | {"admin": self._admin_server()}
+
+    def _state(self, name: str) -> dict[str, Any]:
+        """Return what this worker says of itself in each report."""
+        return {
+            "name": name,
+            "instance": self._shared.instance,
+            "worker": self._worker,
+            "keys": self.keys.fingerprint,
+            "closed_here": sorted(self.engine.closed_limits(only_own=True))[:MOST_CLOSED],
+        }
+
+    def _condition(self) -> Condition:
+        return Condition(
+            redis_up=not self.engine.is_down,
+            standby_up=bool(self.standby and self.standby.is_up),
+            instances=self.fleet.instance_count,
+            closed_limits=len(self.engine.closed_limits()),
+        )
 
     def _decision_servers(self) -> dict[str, Listener[Any]]:
         settings, rules, engine, limiter = self.settings, self.rules, self.engine, self.limiter
@@ -122,7 +150,7 @@ class _Service:
         methods = for_envoy.methods | api.ApiService(limiter).methods
         methods |= self.health.methods | reflection(described)
         more = envoy_metrics.families if settings.envoy_metrics else None
-        metrics = Metrics(self._summed, rules, self.store, lambda: not engine.is_down, more)
+        metrics = Metrics(self._summed, rules, self.store, self._condition, more)
         routes = ForwardAuth(limiter).routes | probes.routes(self.health, metrics.scrape)
         routes["json"] = partial(envoy_json.should_rate_limit, for_envoy)
         routes[api.SERVICE] = Connect(api.ApiService(limiter))
@@ -167,7 +195,10 @@ class _Service:
                 partial(spoe.LogReader, self.limiter), sock=shared.haproxy_log
             )
         while not all(shared.ready):
-            shared.ready[self._worker] = self.overrides.are_known and self.engine.is_ready
+            # In an outage the limits' policies answer. The wait is for a Redis that starts with us.
+            is_outage = self.engine.is_down and time.monotonic() > give_up_at
+            is_connected = self.overrides.are_known and self.engine.is_ready
+            shared.ready[self._worker] = is_connected or is_outage
             await asyncio.sleep(0.005)
         self.health.set_serving(True)
         if self._worker == 0 and not is_replacement:
@@ -181,6 +212,8 @@ class _Service:
         log.info("stopping")
         self.health.close()
         await asyncio.gather(*[each.stop(GRACE_SECONDS) for each in self.servers.values()])
+        if self.standby:
+            await self.standby.drain(self.engine, GRACE_SECONDS)
         await self.engine.drain(GRACE_SECONDS)
         await self.reporter.report(stopped=True)
 
@@ -202,6 +235,7 @@ class _Service:
             self.inline.run(),
         ]
         jobs += [self.fleet.listen(), self.reporter.run(), self._serve_until(stopping)]
+        jobs += [self.standby.run(self.engine)] if self.standby else []
         running = set(map(asyncio.create_task, jobs))
         try:
             done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)

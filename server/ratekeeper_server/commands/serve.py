@@ -65,6 +65,19 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
     default=1.0,
     help="How long Redis may be silent before it counts as down.",
 )
+@option(
+    "--redis-memory",
+    type=click.IntRange(0),
+    metavar="MB",
+    help="Each server's cap, if its INFO does not say. With 0, no limit is closed to new keys.",
+)
+@option(
+    "--standby-memory",
+    type=click.IntRange(8),
+    metavar="MB",
+    default=64,
+    help="The cap of this instance's own Redis, for outages and floods of new keys.",
+)
 @max_delay_option("The longest that a leaky bucket holds a check that has no deadline.")
 @option(
     "--data-dir",

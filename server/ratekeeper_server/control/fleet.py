@@ -5,10 +5,11 @@ import json
 import time
 from collections import Counter, defaultdict, deque
 from contextlib import suppress
-from typing import Any, Final, NoReturn
+from typing import Any, Final, NamedTuple, NoReturn
 
 from redis import RedisError
 
+from ratekeeper_server.model import LimitName
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
 
@@ -17,7 +18,13 @@ CALLER_SECONDS: Final = 60
 MAX_BYTES: Final = 8 << 20
 SILENT_AFTER: Final = 3.0
 _OVERHEAD_BYTES: Final = 150  # roughly, of keeping one report
+_FORGOTTEN_AFTER: Final = 5  # A worker that misses this many reports in a row has gone.
 _FAILURES: Final = "unavailable", "degraded"
+
+
+class _Heard(NamedTuple):
+    turn: int  # This many of our own reports had been published by then.
+    closed: set[LimitName]
 
 
 class Fleet:
@@ -30,6 +37,12 @@ class Fleet:
         self._reports: deque[tuple[float, bytes]] = deque()  # read only when someone asks
         self._bytes = 0
         self.can_publish = True
+        # Each worker's last report through Redis. Their age is in our own reports, not in seconds,
+        # so that an outage leaves them as they were.
+        self._heard: dict[tuple[str, int], _Heard] = {}
+        self._published = 0
+        self.instance_count = self.worker_count = 1
+        self.closed_limits: set[LimitName] = set()
 
     async def publish(self, report: dict[str, Any]) -> None:
         encoded = json.dumps(report, separators=(",", ":")).encode()
@@ -38,6 +51,7 @@ class Fleet:
             async with self._store.attempt():
                 heard_by = await (await self._store.client()).publish(self.channel, encoded)
             self.can_publish = True
+            self._published += bool(heard_by)
         except StoreError:
             self.can_publish = False
         if not heard_by:
@@ -55,7 +69,24 @@ class Fleet:
                     while message := await channel.get_message(timeout=SILENT_AFTER):
                         if message["type"] == "message":
                             self._keep(message["data"])
+                            self._count(json.loads(message["data"]))
             await asyncio.sleep(0.25)
+
+    def _count(self, report: dict[str, Any]) -> None:
+        """Keep up with how many instances and workers there are, and what they have closed."""
+        worker = report.get("instance", report["name"]), report["worker"]
+        closed = {(domain, label) for domain, label in report.get("closed_here", ())}
+        known = self._heard.pop(worker, None)
+        if not report.get("stopped"):
+            self._heard[worker] = _Heard(self._published, closed)
+        oldest = next(iter(self._heard.values()), None)
+        is_stale = oldest and oldest.turn < self._published - _FORGOTTEN_AFTER
+        if is_stale or worker not in self._heard or not known or known.closed != closed:
+            since = self._published - _FORGOTTEN_AFTER
+            self._heard = {key: each for key, each in self._heard.items() if each.turn >= since}
+            self.worker_count = len(self._heard) or 1
+            self.instance_count = len({instance for instance, _ in self._heard}) or 1
+            self.closed_limits = {name for each in self._heard.values() for name in each.closed}
 
     def _keep(self, report: bytes) -> None:
         now, reports = time.time(), self._reports

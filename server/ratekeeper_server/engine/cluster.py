@@ -16,12 +16,11 @@ from typing import Final, NoReturn
 from ratekeeper_server.charges import PAUSE, Charges, Kind, plan_of
 from ratekeeper_server.engine.cross_slot import CrossSlotRequest, Home, has_receipt
 from ratekeeper_server.engine.job import UNROUTED, Job
-from ratekeeper_server.engine.overload import Overload
 from ratekeeper_server.engine.retry_queue import is_owed
 from ratekeeper_server.engine.shard_queue import ShardQueue, in_batches
-from ratekeeper_server.engine.stats import Stats
+from ratekeeper_server.engine.surroundings import Surroundings
 from ratekeeper_server.model import Limit
-from ratekeeper_server.store.connection import MOVE_CHECK_PAUSE, Store
+from ratekeeper_server.store.connection import MOVE_CHECK_PAUSE
 from ratekeeper_server.store.link import Link, Redirection, StoreError
 from ratekeeper_server.store.topology import Node
 
@@ -47,10 +46,10 @@ def _without_pauses(charges: Charges) -> Charges:
 
 
 class _Shard(ShardQueue):
+    node: Node
+
     def __init__(self, cluster: "Cluster", node: Node) -> None:
-        super().__init__(cluster.store, cluster.stats, cluster.overload, cluster)
-        self.name = f"the shard at {node[0]}:{node[1]}"
-        self.node = node
+        super().__init__(cluster.around, cluster, f"the shard at {node[0]}:{node[1]}", node)
         self.has_connected = cluster.is_ready  # from then on, no mistake stops the service
         self._cluster = cluster
         self.task = asyncio.create_task(self.run())
@@ -71,7 +70,7 @@ class _Shard(ShardQueue):
             else:
                 batches += in_batches(alike, charges)
         asking = {index for index, batch in enumerate(batches) if batch[0].route & _ASKING}
-        link.send([self._store.script.command(batch) for batch in batches], asking)
+        link.send([self._store.script.command(batch, self._closed) for batch in batches], asking)
         return batches
 
     def _redirected(self, batch: list[Job], redirection: Redirection) -> None:
@@ -104,8 +103,8 @@ class _Shard(ShardQueue):
 class Cluster:
     """The backend for Redis Cluster. It follows failovers and migrating slots."""
 
-    def __init__(self, store: Store, stats: Stats, overload: Overload) -> None:
-        self.store, self.stats, self.overload = store, stats, overload
+    def __init__(self, around: Surroundings) -> None:
+        self.around, self.store, self.fallback = around, around.store, around.fallback
         self.is_ready = False
         self.shards: dict[Node, _Shard] = {}
         self.owners: list[_Shard] = []  # They are by hash tag.

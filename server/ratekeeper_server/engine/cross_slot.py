@@ -16,15 +16,15 @@ from ratekeeper_server.charges import (
     OVER,
     REDEEM,
     REFUSED,
-    TAKE,
-    UNDO,
     Charge,
     Outcome,
     Plan,
     by_column,
     one_by_one,
 )
-from ratekeeper_server.engine.job import Backend, Job, release_claims
+from ratekeeper_server.engine.fallback import take_over
+from ratekeeper_server.engine.giving_back import endings
+from ratekeeper_server.engine.job import Backend, Job, Standing, release_claims
 from ratekeeper_server.model import Algorithm, Limit, OnFailure
 from ratekeeper_server.store.script import Script
 
@@ -72,6 +72,7 @@ class CrossSlotRequest:
         self._charges = one_by_one(job.charges)
         self._is_refused = False
         self._failure = ""
+        self._standing = job.standing
         parts: dict[Home, _Part] = {}
         for position, (limit, subject, cost, action) in enumerate(self._charges):
             if limit.algorithm is not _RECEIPT:
@@ -99,9 +100,9 @@ class CrossSlotRequest:
     def start(self) -> None:
         request = self._job
         for part in self._parts:
-            job = Job(by_column(part.charges.values()), self, part)
-            job.submitted, job.deadline = request.submitted, request.deadline
-            job.lease_us, job.max_delay_us = request.lease_us, request.max_delay_us
+            job = request.copy()
+            job.charges, job.listener, job.context = by_column(part.charges.values()), self, part
+            job.standing = request.standing
             if request.taken_us:
                 job.taken_us = [request.taken_us[position] for position in part.charges]
             self._shards.submit_to(part.tag, job)
@@ -109,6 +110,7 @@ class CrossSlotRequest:
     def decided(self, job: Job, outcomes: list[Outcome]) -> None:
         part, job.context = job.context, None  # A cycle would wait for the collector.
         part.outcomes = outcomes
+        self._standing = max(self._standing, job.standing)
         if outcomes[0][0] & REFUSED:
             self._is_refused = True
         else:
@@ -116,6 +118,11 @@ class CrossSlotRequest:
         self._part_ended()
 
     def failed(self, job: Job, reason: str) -> None:
+        if take_over(self._shards, job, self, reason):
+            return
+        # The other parts have their verdicts, so the standby must not judge the whole request.
+        is_unjudged = job.charges[0].local and job.standing is not Standing.LOCAL
+        self._standing = max(self._standing, Standing.UNJUDGED if is_unjudged else Standing.LOCAL)
         self._failure = reason
         self._part_ended()
 
@@ -140,6 +147,8 @@ class CrossSlotRequest:
                     job.claims = (job.claims or []) + part.job.claims
                 ending = ABANDON if has_failed else CONFIRM
                 self._follow_up(part, outcomes, must_undo, ending)
+        if job.standing is not Standing.SHARED_ONLY:
+            job.standing = self._standing
         if has_failed:
             job.fail(self._failure)
         elif listener := job.listener:
@@ -168,23 +177,9 @@ class CrossSlotRequest:
         self, part: _Part, outcomes: list[Outcome], must_undo: bool, ending: int
     ) -> None:
         """Give a part's costs back if need be, and end those that are pending."""
-        charges: list[Charge] = []
-        times: list[int] = []
-        for position, (limit, subject, cost, action) in part.charges.items():
-            flags, left, _, reset_us, _ = outcomes[position]
-            if action != TAKE or flags & OVER:
-                continue
-            if must_undo:
-                is_kept = limit.count_denied or not cost
-                outcomes[position] = flags, left if is_kept else left + cost, 0, reset_us, 0
-                if limit.algorithm is _RECEIPT:
-                    charges.append((limit, subject, 0, REDEEM))
-                elif not is_kept and limit.algorithm is not Algorithm.semaphore:
-                    charges.append((limit, subject, cost, UNDO))
-            if limit.provisional and cost:
-                charges.append((limit, subject, cost, ending))
-            times += [self._job.taken_us[position]] * (len(charges) - len(times))
-        if charges:
-            job = Job(by_column(charges))
-            job.taken_us = times
+        if not (job := endings(part.charges, outcomes, self._job, must_undo, ending)):
+            return
+        if part.job and part.job.standing is Standing.LOCAL and self._shards.fallback:
+            self._shards.fallback.adjust(job, range(len(job.charges[1])), is_unsent=True)
+        else:
             self._shards.submit_to(part.tag, job)

@@ -5,21 +5,32 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from ratekeeper_server.engine.cluster import Cluster
-from ratekeeper_server.engine.job import Job
-from ratekeeper_server.engine.overload import PAUSE_BACKLOG, Overload
+from ratekeeper_server.engine.job import Fallback, Job
+from ratekeeper_server.engine.overload import PAUSE_BACKLOG
+from ratekeeper_server.engine.room import Company
 from ratekeeper_server.engine.shard_queue import ShardQueue
-from ratekeeper_server.engine.stats import Stats
+from ratekeeper_server.engine.surroundings import Surroundings
+from ratekeeper_server.model import LimitName
 from ratekeeper_server.store.connection import IsCluster, Store
 
 
 class Engine:
     """The backend that starts out with one Redis, and moves on if that is part of a cluster."""
 
-    def __init__(self, store: Store) -> None:
-        self.stats = Stats()
-        self._store = store
-        self._overload = Overload()
-        self._single = ShardQueue(store, self.stats, self._overload, self)
+    def __init__(
+        self,
+        store: Store,
+        fallback: Fallback | None = None,
+        company: Company | None = None,
+        name: str = "Redis",
+    ) -> None:
+        self._around = Surroundings(store, fallback, company)
+        self.fallback, self.stats, self._overload = (
+            fallback,
+            self._around.stats,
+            self._around.overload,
+        )
+        self._single = ShardQueue(self._around, self, name)
         self._cluster: Cluster | None = None
         self.submit: Callable[[Job], None] = self._single.submit
 
@@ -41,6 +52,16 @@ class Engine:
         """Whether Redis, or one of its shards, is known not to answer."""
         queues = self._cluster.owners if self._cluster else self._queues
         return any(queue.is_down for queue in queues)
+
+    def answers(self, tag: int) -> bool:
+        """Return whether the server that has this hash tag is connected, as far as is known."""
+        queue = self._cluster.owners[tag] if self._cluster else self._single
+        return queue.has_connected and not queue.is_down
+
+    def closed_limits(self, only_own: bool = False) -> set[LimitName]:
+        """Return the limits that make no new keys on some server, or those that we have closed."""
+        rooms = [queue.room for queue in self._queues if queue.room]
+        return {name for room in rooms for name in (room.closed_here if only_own else room.closed)}
 
     @property
     def _backlog(self) -> int:
@@ -64,7 +85,7 @@ class Engine:
         try:
             await self._single.run()
         except IsCluster as found:
-            self._cluster = Cluster(self._store, self.stats, self._overload)
+            self._cluster = Cluster(self._around)
             self._cluster.assign(found.owners)
         self.submit = self._cluster.submit
         self._single.hand_over(self._cluster)

@@ -7,19 +7,23 @@ request waits for company: a lone one leaves at once.
 import asyncio
 import logging
 from collections import deque
+from functools import partial
 from itertools import chain
 from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
-from ratekeeper_server.charges import REFUSED, Kind
+from ratekeeper_server.charges import NO_ROOM, REFUSED, Kind, Outcome
+from ratekeeper_server.engine.fallback import adjust_locally, overflow
 from ratekeeper_server.engine.job import PATIENCE, Backend, Job, release_claims
-from ratekeeper_server.engine.overload import Overload
 from ratekeeper_server.engine.retry_queue import RetryQueue
-from ratekeeper_server.engine.stats import Stats
-from ratekeeper_server.store.connection import Store, StoreUnfit
+from ratekeeper_server.engine.room import Room
+from ratekeeper_server.engine.surroundings import Surroundings
+from ratekeeper_server.model import LimitName
+from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.store.link import Link, Redirection, Reply, StoreError
 from ratekeeper_server.store.script import outcomes
+from ratekeeper_server.store.topology import Node
 
 log = logging.getLogger(__name__)
 
@@ -33,16 +37,19 @@ STALLED_AFTER: Final = 0.25
 class ShardQueue:
     """The backend for one Redis server, which may be a shard of a cluster."""
 
-    name = "Redis"
-
-    def __init__(self, store: Store, stats: Stats, overload: Overload, backend: Backend) -> None:
+    def __init__(
+        self, around: Surroundings, backend: Backend, name: str, node: Node | None = None
+    ) -> None:
         """`backend` takes the releases that this queue's jobs give rise to."""
+        self.name, self.node = name, node
+        self.room = Room(around.company) if around.company else None
+        self._closed = frozenset[LimitName]()  # The round in flight has these limits closed.
         self.has_connected = False
         self.is_down = False  # This is the breaker: while it is true, jobs fail at once.
-        self._stats = stats
-        self._overload = overload
+        self._stats = around.stats
+        self._overload = around.overload
         self._backend = backend
-        self._store = store
+        self._store = around.store
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
         self._queue: deque[Job] = deque()
@@ -107,9 +114,13 @@ class ShardQueue:
             self.has_connected = True
             connected_at = monotonic()
             self._start_round()
+            memory = partial(self._store.memory, self.node)
+            watching = self.room and asyncio.create_task(self.room.watch(memory))
             try:
                 cause = await asyncio.shield(link.ended)
             finally:
+                if watching:
+                    watching.cancel()
                 link.end(StoreError("it is no longer needed"))
             if self._abandon_round(cause) and monotonic() < connected_at + RECONNECT_PAUSE:
                 await asyncio.sleep(RECONNECT_PAUSE)  # this Redis may fail every call
@@ -130,7 +141,9 @@ class ShardQueue:
 
     def _go_down(self, error: StoreError) -> None:
         if not self.is_down:
-            log.error("%s is unavailable, and calls fail until it answers: %s", self.name, error)
+            log.error(
+                "%s is unavailable, so `on_failure` decides until it answers: %s", self.name, error
+            )
             self.is_down = True
             jobs, self._queue = self._queue, deque()
             for job in jobs:
@@ -156,6 +169,8 @@ class ShardQueue:
         self._round_due = bool(jobs)
         if jobs:
             self._in_flight = [jobs]
+            if self.room:
+                self._closed = self.room.closed
             try:
                 self._in_flight = self._send(self._link, jobs, ROUND_CHARGES - room)
             except Exception as error:  # a bug, which must not leave the round open for ever
@@ -169,7 +184,7 @@ class ShardQueue:
     def _send(self, link: Link, jobs: list[Job], charges: int) -> list[list[Job]]:
         """Returns the jobs of each script call."""
         batches = in_batches(jobs, charges)
-        link.send([self._store.script.command(batch) for batch in batches])
+        link.send([self._store.script.command(batch, self._closed) for batch in batches])
         return batches
 
     def _redirected(self, batch: list[Job], redirection: Redirection) -> None:
@@ -178,15 +193,18 @@ class ShardQueue:
 
     def _finish_round(self, replies: list[Reply]) -> None:
         batches, self._in_flight, self._round_deadline = self._in_flight, [], inf
+        had_closed = bool(self._closed)
         self._start_round()  # first, so that Redis works while we answer
         for batch, reply in zip(batches, replies, strict=True):
             if isinstance(reply, bytes):
-                self._answer(batch, reply)
+                self._answer(batch, reply, had_closed)
             else:
                 self._redirected(batch, reply)
 
-    def _answer(self, batch: list[Job], reply: bytes) -> None:
+    def _answer(self, batch: list[Job], reply: bytes, had_closed: bool) -> None:
         results = outcomes(reply)
+        if self.room and self.room.is_watched:
+            self.room.note(batch, results)
         now_us, end = results[-1][0], 0
         self._stats.batches.observe(len(batch))
         # The jobs queued in order, so the one in the middle stands for all.
@@ -194,6 +212,10 @@ class ShardQueue:
         for job in batch:
             start = end
             end += len(job.charges[1])
+            if had_closed and _lacks_room(results[start:end]):
+                listener, job.listener, job.decided_us = job.listener, None, now_us
+                overflow(self._backend, job, listener, results[start:end])
+                continue
             if listener := job.listener:
                 job.listener, job.decided_us = None, now_us
                 try:
@@ -207,6 +229,7 @@ class ShardQueue:
 
     def _drop(self, job: Job, reason: str = "Redis is unavailable") -> None:
         """End a job that has not run."""
+        adjust_locally(self._backend, job)
         job.fail(reason)
         self.retries.keep(job)
 
@@ -236,6 +259,11 @@ class ShardQueue:
                 soonest = job.deadline
         if soonest < self._alarm_at:
             self._set_alarm(soonest)
+
+
+def _lacks_room(own: list[Outcome]) -> bool:
+    """Return whether a request has passed, but for a caller that a closed limit has no key for."""
+    return not own[0][0] & REFUSED and any(flags & NO_ROOM for flags, _, _, _, _ in own)
 
 
 def in_batches(jobs: list[Job], charges: int) -> list[list[Job]]:

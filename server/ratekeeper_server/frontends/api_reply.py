@@ -37,6 +37,8 @@ def encode(verdict: Verdict) -> bytes:
                 rare["counts_refusals"] = True
     elif verdict.delay_us:
         rare["delay_ms"] = _ms(verdict.delay_us)
+    if verdict.degraded:
+        rare["degraded"] = True
     if verdict.lease:
         rare |= {"lease": verdict.lease, "lease_ms": verdict.lease_ms}
     if verdict.receipt:

@@ -48,6 +48,7 @@ def read_check(check: pb.CheckRequest, replier: Replier, timeout: float) -> Requ
         or check.HasField("max_delay_ms")
         or check.together
         or check.earlier
+        or check.strict
     ):
         request.options = _options(check, request)
     return request
@@ -76,6 +77,7 @@ def _options(check: pb.CheckRequest, request: Request) -> Options:
     options = Options(
         is_look=not (request.cost or check.estimate or check.costs), costs=read_costs(check.costs)
     )
+    options.is_strict = check.strict
     if check.estimate:
         options.restated = check.SerializeToString()
     if check.HasField("max_delay_ms"):

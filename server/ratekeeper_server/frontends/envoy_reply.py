@@ -15,8 +15,8 @@ from ratekeeper.shared.wire import field, varint
 from ratekeeper.v1.envoy_pb2 import RateLimitResponse as _Reply
 from ratekeeper.v1.envoy_pb2 import Unit
 from ratekeeper_server.charges import NEVER, OVER, Outcome
-from ratekeeper_server.frontends.headers import Headers, headers_for
-from ratekeeper_server.limiter import Reason, Verdict
+from ratekeeper_server.frontends.headers import DEGRADED, Headers, headers_for
+from ratekeeper_server.limiter import Verdict
 from ratekeeper_server.memo import Budget, Memo
 from ratekeeper_server.model import SECOND_US, UNITS_US, Limit, Response
 from ratekeeper_server.rules.matching.matcher import DescriptorRule
@@ -55,6 +55,7 @@ def encode(verdict: Verdict, statuses: int) -> bytes:
             -wait_us // SECOND_US,
             -reset_us // SECOND_US,
             statuses,
+            verdict.degraded,
         )
         if not verdict.allowed:
             gist += flags, verdict.reason, -verdict.retry_us // SECOND_US
@@ -66,7 +67,8 @@ def encode(verdict: Verdict, statuses: int) -> bytes:
     else:
         reply = _code_and_headers(verdict.allowed, headers_for(verdict))
         reply += (_NO_LIMIT if verdict.allowed else _BARRED) * statuses
-        reply += _DEGRADED if verdict.reason is Reason.UNAVAILABLE else b""
+    if verdict.degraded:
+        reply += _DEGRADED
     if not verdict.allowed:
         return reply + _body_and_status(verdict.response)
     return reply + _lease(verdict.token) if verdict.lease or verdict.ticket else reply
@@ -74,8 +76,9 @@ def encode(verdict: Verdict, statuses: int) -> bytes:
 
 def _by_descriptor(verdict: Verdict, rules: Sequence[DescriptorRule]) -> bytes:
     reply = OK if verdict.allowed else _OVER_LIMIT
-    if verdict.response.headers:
-        reply = _code_and_headers(False, verdict.response.headers)
+    if verdict.response.headers or verdict.degraded:
+        marks = DEGRADED[:1] if verdict.degraded else ()
+        reply = _code_and_headers(verdict.allowed, verdict.response.headers + marks)
     limits, outcomes, position = verdict.charges[0].limits, verdict.outcomes, 0
     for rule in rules:
         if rule.limit:

@@ -4,21 +4,20 @@ from functools import lru_cache
 from typing import Final, TypeAlias
 
 from ratekeeper.shared.headers import limit_headers, with_others, with_own
-from ratekeeper_server.charges import Outcome
+from ratekeeper_server.charges import UNJUDGED, Outcome
 from ratekeeper_server.limiter import Reason, Verdict
 from ratekeeper_server.model import SECOND_US, Limit
 
 Headers: TypeAlias = tuple[tuple[str, str], ...]
 
 _MAX_OTHERS: Final = 15  # A gateway has little room for headers.
-_DEGRADED: Final = ("Ratekeeper-Degraded", "1"), ("Retry-After", "1")
+DEGRADED: Final = ("Ratekeeper-Degraded", "1"), ("Retry-After", "1")
 
 
 def headers_for(verdict: Verdict) -> Headers:
     limit = verdict.limit
     if limit is None:
-        is_degraded = verdict.reason is Reason.UNAVAILABLE
-        return _DEGRADED[: 1 if verdict.allowed else 2] if is_degraded else ()
+        return DEGRADED[: 1 if verdict.allowed else 2] if verdict.degraded else ()
     retry_after = None
     if not verdict.allowed:
         # A slot is mostly released long before its lease runs out.
@@ -29,6 +28,8 @@ def headers_for(verdict: Verdict) -> Headers:
         headers = headers[2:]
     elif limit.headers == "all":
         headers = with_others(headers, [_headers_of(*each) for each in others_of(verdict)])
+    if verdict.degraded:
+        headers += DEGRADED[:1]
     own = verdict.response.headers
     return tuple(with_own(headers, own)) if own else headers
 
@@ -37,7 +38,8 @@ def others_of(verdict: Verdict) -> list[tuple[Limit, Outcome]]:
     """Return the enforced limits beside the verdict's own, each once, with the tightest first."""
     plan, _, _ = verdict.charges
     found: dict[str, tuple[Limit, Outcome]] = {}
-    for at in sorted(plan.enforced, key=lambda at: verdict.outcomes[at][1] // plan.limits[at].unit):
+    judged = [at for at in plan.enforced if not verdict.outcomes[at][0] & UNJUDGED]
+    for at in sorted(judged, key=lambda at: verdict.outcomes[at][1] // plan.limits[at].unit):
         found.setdefault(plan.limits[at].name, (plan.limits[at], verdict.outcomes[at]))
     own = verdict.limit and verdict.limit.name
     return [each for name, each in found.items() if name != own][:_MAX_OTHERS]

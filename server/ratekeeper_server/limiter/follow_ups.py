@@ -5,6 +5,7 @@ from math import inf
 
 from ratekeeper_server.charges import (
     FORCE,
+    NO_CHARGES,
     OVER,
     REFUND,
     RELEASE,
@@ -17,6 +18,7 @@ from ratekeeper_server.charges import (
     one_by_one,
 )
 from ratekeeper_server.engine import Backend, Job
+from ratekeeper_server.engine.job import submit_claims
 from ratekeeper_server.limiter import tickets
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.limiter.receipts import Receipt, is_settled
@@ -27,7 +29,7 @@ from ratekeeper_server.model import MAX_CHARGES, NO_COSTS, Costs
 from ratekeeper_server.notices import notice
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.matcher import TooLarge
-from ratekeeper_server.store.leases import claim_charges, read_lease_id
+from ratekeeper_server.store.leases import read_lease_id
 from ratekeeper_server.text import quoted, text_of
 
 
@@ -87,7 +89,8 @@ class FollowUps:
         if len(claims) > MAX_CHARGES:
             raise TooLarge(f"{MAX_CHARGES} slots to release")
         if claims:
-            self.submit(claim_charges(claims, action), replier, timeout)
+            self._tally.requests += 1
+            submit_claims(self._backend, claims, action, Job(NO_CHARGES, self, replier, timeout))
         return bool(claims)
 
     def report(

@@ -17,7 +17,7 @@ from ratekeeper_server.charges import (
     one_by_one,
     plan_of,
 )
-from ratekeeper_server.engine import PATIENCE, Backend, Job
+from ratekeeper_server.engine import PATIENCE, Backend, Job, Standing
 from ratekeeper_server.limiter import combining, receipts
 from ratekeeper_server.limiter.follow_ups import FollowUps
 from ratekeeper_server.limiter.listeners import Checks, Inspections
@@ -40,6 +40,7 @@ from ratekeeper_server.model import (
     Algorithm,
     Costs,
     Limit,
+    OnFailure,
     Response,
 )
 from ratekeeper_server.notices import notice
@@ -57,6 +58,7 @@ from ratekeeper_server.rules.matching.matcher import (
     TooLarge,
 )
 from ratekeeper_server.rules.values.attributes import Pair
+from ratekeeper_server.standby import Standby
 from ratekeeper_server.text import printable, quoted, text_of
 
 _NOT_READ: Final = "Redis has not been read yet"
@@ -77,6 +79,7 @@ class Limiter:
         backend: Backend,
         max_delay: float,
         accounts: Accounts = NO_ACCOUNTS,
+        standby: Standby | None = None,
     ) -> None:
         """A request without a timeout is delayed for `max_delay` seconds at most."""
         self.tally = Tally()
@@ -85,7 +88,7 @@ class Limiter:
         self._overrides = overrides
         self._backend = backend
         self._max_delay = max_delay
-        self._checks = Checks(self.tally, backend, overrides)
+        self._checks = Checks(self.tally, backend, overrides, standby)
         self.accounts = accounts
         self.follow_ups = FollowUps(rules, overrides, backend, self.tally)
 
@@ -116,12 +119,15 @@ class Limiter:
         if plan.has_slots or request.options:
             charges = _as_asked(request, charges)
         job = Job(charges, self._checks, request, request.timeout, request.abilities.lease_us)
+        if request.options and request.options.is_strict:
+            job.standing = Standing.SHARED_ONLY
         if plan.has_delays:
             job.max_delay_us = self._max_delay_us(request)
         if self._overrides.are_known or plan.kind is not _CHECK:
             self.tally.requests += 1
             self._backend.submit(job)
         else:  # A verdict might be wrong.
+            job.charges = _without_accounts(charges)
             job.fail(_NOT_READ)
 
     def _priced(self, request: Request, options: Options, charges: Charges) -> Charges:
@@ -138,7 +144,9 @@ class Limiter:
         if not self._overrides.are_known and isinstance(domain, LimitList) and domain.accounts:
             # The request's account might have brought it any limit, so all of them set the policy.
             charges = plan_of(tuple(domain.limits)), (), ()
-            return Job(charges, self._checks, request).fail(_NOT_READ)
+            job = Job(charges, self._checks, request)
+            job.standing = Standing.LOCAL  # The standby has no bucket to judge.
+            return job.fail(_NOT_READ)
         self.tally.unmatched += 1
         request.replier.reply(no_limit(request.rules))
 
@@ -262,6 +270,18 @@ def _with_named_costs(request: Request, charges: Charges) -> Charges:
     plan, subjects, _ = charges
     named = request.options.costs if request.options else NO_COSTS
     return (plan, subjects, plan.costs(request.cost, named)) if named else charges
+
+
+def _without_accounts(charges: Charges) -> Charges:
+    """Let a request pass the `local` limits that would take every customer for an unknown one."""
+    plan, subjects, costs = charges
+    return plan_of(tuple(map(_open_without_accounts, plan.limits)), plan.actions), subjects, costs
+
+
+@lru_cache(maxsize=4096)
+def _open_without_accounts(limit: Limit) -> Limit:
+    is_blind = limit.reads_accounts and limit.on_failure is OnFailure.local
+    return replace(limit, on_failure=OnFailure.allow) if is_blind else limit
 
 
 def _without_rules(request: Request) -> Match:

@@ -3,22 +3,36 @@
 import asyncio
 from functools import partial
 from time import monotonic
+from typing import Final
 
-from ratekeeper_server.charges import OVER, Outcome
-from ratekeeper_server.engine import Backend, Job
+from ratekeeper_server.charges import OVER, UNJUDGED, Outcome
+from ratekeeper_server.engine import Backend, Job, Standing
+from ratekeeper_server.engine.fallback import take_over
 from ratekeeper_server.engine.job import release_claims
 from ratekeeper_server.limiter import receipts, tickets
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.limiter.request import Options, Replier, Request
 from ratekeeper_server.limiter.tally import Tally
 from ratekeeper_server.limiter.verdict import BY_POLICY, Verdict, sum_up, with_end_of_block
+from ratekeeper_server.model import OnFailure
+from ratekeeper_server.standby import Standby
 from ratekeeper_server.store.leases import lease_id, lease_ms
+
+_SHARED_ONLY: Final = Standing.SHARED_ONLY  # Reading an enum's member is slow.
+_EVENTS: Final = {
+    Standing.OVERFLOW: "overflowed",
+    Standing.LOCAL: "local",
+    Standing.UNJUDGED: "local",
+}
 
 
 class Checks:
     """Answers checks. A job's context is its request."""
 
-    def __init__(self, tally: Tally, backend: Backend, overrides: OverrideTable) -> None:
+    def __init__(
+        self, tally: Tally, backend: Backend, overrides: OverrideTable, standby: Standby | None
+    ) -> None:
+        self._standby = standby
         self._overrides = overrides
         self._tally = tally
         self._backend = backend
@@ -27,6 +41,11 @@ class Checks:
         request: Request = job.context
         self._tally.record(job.charges, outcomes)
         verdict = sum_up(job.charges, outcomes, request.rules)
+        if job.standing > _SHARED_ONLY:
+            verdict.degraded = True
+            self._tally.events.update(("degraded", _EVENTS[job.standing]))
+        elif not verdict.allowed and self._standby:
+            self._standby.note_refusal(job.charges, outcomes)
         if (
             job.claims or request.options or verdict.delay_us or job.charges[0].reporting
         ) and verdict.allowed:
@@ -39,7 +58,7 @@ class Checks:
         request: Request = job.context
         if job.claims:
             verdict.lease, verdict.lease_ms = lease_id(job.claims), lease_ms(job.claims)
-        if request.options and request.options.stub:
+        if request.options and request.options.stub and not outcomes[-1][0] & UNJUDGED:
             verdict.receipt = receipts.write(request.options.stub, job.charges, outcomes)
         if job.charges[0].reporting and request.abilities.can_report:
             verdict.ticket = self._ticket(job, outcomes)
@@ -56,7 +75,8 @@ class Checks:
         items = []
         for at in () if options.is_look else plan.reporting:
             limit, subject = plan.limits[at], subjects[at]
-            if limit.override == "exempt" or outcomes[at][0] & OVER:  # Nothing is counted.
+            if limit.override == "exempt" or outcomes[at][0] & (OVER | UNJUDGED):
+                # Nothing is counted.
                 continue
             cost = limit.price(request.cost, options.costs) if limit.count_on else taken[at]
             is_open = bool(limit.counts) and limit.counts not in options.costs
@@ -79,7 +99,14 @@ class Checks:
 
     def failed(self, job: Job, reason: str) -> None:
         request: Request = job.context
-        if verdict := BY_POLICY.get(job.charges[0].on_failure):
+        if take_over(self._backend, job, self, reason):
+            return
+        plan, _, _ = job.charges
+        is_unjudged = job.standing is _SHARED_ONLY or (
+            plan.local and job.standing is not Standing.LOCAL
+        )
+        policy = max(plan.on_failure, OnFailure.error if is_unjudged else OnFailure.allow)
+        if verdict := BY_POLICY.get(policy):
             self._tally.events["degraded"] += 1
             request.replier.reply(verdict)
         else:

@@ -10,7 +10,7 @@ import struct
 from typing import Final, NamedTuple
 from zlib import crc32
 
-from ratekeeper_server.charges import OVER, REDEEM, TAKE, Charge, Charges, Outcome
+from ratekeeper_server.charges import OVER, REDEEM, TAKE, UNJUDGED, Charge, Charges, Outcome
 from ratekeeper_server.model import DAY_US, Algorithm, Costs, Limit
 
 _RECEIPT: Final = Limit(counter=b"", algorithm=Algorithm.receipt, size=1, period_us=DAY_US)
@@ -62,7 +62,9 @@ def write(stub: bytes, charges: Charges, outcomes: list[Outcome]) -> bytes:
     return stub + b"".join(
         _mark(limit, subject)
         for limit, subject, outcome in zip(plan.limits, subjects, outcomes, strict=True)
-        if limit is not _RECEIPT and (limit.count_denied or not outcome[0] & OVER)
+        if limit is not _RECEIPT
+        and (limit.count_denied or not outcome[0] & OVER)
+        and not outcome[0] & UNJUDGED
     )
 
 

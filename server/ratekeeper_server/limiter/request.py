@@ -41,6 +41,7 @@ class Options:
     """What few requests ask for."""
 
     is_look: bool = False  # It spends nothing, not even a limit's fixed cost.
+    is_strict: bool = False  # Its caller would rather have no verdict than a degraded one.
     costs: Costs = field(default_factory=dict)  # These stand beside the request's plain cost.
     inline_limit: Limit | None = None  # This takes the place of the domain's rules.
     together: Sequence[tuple[Limit, Sequence[Hashable]]] = ()  # Each limit has its attributes.

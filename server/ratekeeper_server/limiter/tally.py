@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Final
 
-from ratekeeper_server.charges import FORCE, OVER, REFUSED, TAKE, Charges, Outcome, Plan
+from ratekeeper_server.charges import FORCE, OVER, REFUSED, TAKE, UNJUDGED, Charges, Outcome, Plan
 from ratekeeper_server.model import Limit
 
 _CALLER_BYTES: Final = 256 << 10
@@ -65,7 +65,7 @@ class Tally:
                 else:
                     row.allowed += 1
             elif not flags & OVER:
-                row.other += 1
+                row.other += not flags & UNJUDGED
             elif plan.limits[position].shadow or not flags & REFUSED:
                 row.shadow += 1
             else:
@@ -82,7 +82,7 @@ class Tally:
     def _record_hits(self, rows: list[Row], charges: Charges, outcomes: list[Outcome]) -> None:
         plan, _, costs = charges
         for row, action, cost, outcome in zip(rows, plan.actions, costs, outcomes, strict=True):
-            if action in (TAKE, FORCE):
+            if action in (TAKE, FORCE) and not outcome[0] & UNJUDGED:
                 flags, left, _, _, _ = outcome
                 row.hits[2 if flags & OVER else left < row.near_below] += cost - (action == TAKE)
 

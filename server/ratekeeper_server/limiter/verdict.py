@@ -44,7 +44,17 @@ class Verdict:
     """The answer to one request. Most requests pass, so the defaults are those of one that does."""
 
     __slots__ = (
-        *("allowed", "charges", "delay_us", "lease", "lease_ms", "limit", "outcome", "outcomes"),
+        *(
+            "allowed",
+            "charges",
+            "degraded",
+            "delay_us",
+            "lease",
+            "lease_ms",
+            "limit",
+            "outcome",
+            "outcomes",
+        ),
         *("reason", "receipt", "response", "retry_us", "rules", "ticket"),
     )
 
@@ -58,6 +68,7 @@ class Verdict:
     ) -> None:
         self.allowed = True
         self.reason = _WITHIN_LIMITS
+        self.degraded = False  # The standby or a failure policy has decided.
         self.retry_us = 0  # A refused request would pass after this long.
         self.delay_us = 0  # An allowed request must wait this long for its turn.
         self.response = _USUAL_RESPONSE
@@ -92,7 +103,7 @@ def refusal(reason: Reason, response: Response) -> Verdict:
 
 def _degraded(allowed: bool) -> Verdict:
     verdict = refusal(Reason.UNAVAILABLE, Response(503))
-    verdict.allowed = allowed
+    verdict.allowed, verdict.degraded = allowed, True
     verdict.retry_us = 0 if allowed else SECOND_US
     return verdict
 

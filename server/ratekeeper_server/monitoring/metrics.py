@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Final
+from typing import Final, NamedTuple
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import (
@@ -28,7 +28,9 @@ _EVENTS: Final = {
     "denied": "Requests that the access list refused",
     "too_large": "Requests refused for being past a size limit",
     "unavailable": "Requests that got no verdict",
-    "degraded": "Requests that on_failure decided",
+    "degraded": "Requests that on_failure or the standby decided",
+    "local": "Requests that the standby decided because Redis gave no verdict",
+    "overflowed": "Requests that the standby decided because Redis had no room for their caller",
     "redis_errors": "Failed calls to Redis, and failed attempts to connect",
     "shed_connections": "Connections whose unread calls were refused under overload",
 }
@@ -36,6 +38,23 @@ _HISTOGRAMS: Final = {
     "latency": ("latency_seconds", "From a request's queueing to its verdict", LATENCY_BOUNDS),
     "batch": ("batch_size", "Requests in one script call", BATCH_BOUNDS),
 }
+
+
+_GAUGES: Final = {
+    "redis_up": "Whether every shard answers",
+    "standby_up": "Whether this instance's standby answers",
+    "instances": "The instances last heard of, among which the standbys divide a limit",
+    "closed_limits": "Limits that make no new keys, because Redis is nearly full",
+}
+
+
+class Condition(NamedTuple):
+    """How the worker that answers a scrape finds things. `_GAUGES` describes each."""
+
+    redis_up: bool
+    standby_up: bool
+    instances: int
+    closed_limits: int
 
 
 @dataclass
@@ -74,19 +93,22 @@ class Metrics:
     summed: Callable[[], Counter[Key]]
     rules: LiveRules
     store: Store
-    is_up: Callable[[], bool]
+    condition: Callable[[], Condition]
     more: Callable[[Snapshot], Iterable[Metric]] | None
 
     async def scrape(self) -> bytes:
+        condition = self.condition()
         try:
-            evicted = await self.store.evicted_keys() if self.is_up() else None
+            evicted = await self.store.evicted_keys() if condition.redis_up else None
         except StoreError:
             evicted = None
-        families = self._families(Snapshot(self.summed(), self.rules), self.is_up(), evicted)
+        families = self._families(Snapshot(self.summed(), self.rules), condition, evicted)
         # With thousands of limits this would stall decisions.
         return await asyncio.to_thread(generate_latest, _Families(families))
 
-    def _families(self, now: Snapshot, is_up: bool, evicted: int | None) -> Iterator[Metric]:
+    def _families(
+        self, now: Snapshot, condition: Condition, evicted: int | None
+    ) -> Iterator[Metric]:
         decisions = CounterMetricFamily(
             "ratekeeper_decisions", "What each limit said", labels=["domain", "limit", "result"]
         )
@@ -104,7 +126,8 @@ class Metrics:
         yield CounterMetricFamily(
             "ratekeeper_reload_failures", "Reloads refused for bad rules", self.rules.failed_reloads
         )
-        yield GaugeMetricFamily("ratekeeper_redis_up", "Whether every shard answers", is_up)
+        for gauge, value in condition._asdict().items():
+            yield GaugeMetricFamily(f"ratekeeper_{gauge}", _GAUGES[gauge], value)
         if evicted is not None:
             yield CounterMetricFamily(
                 "ratekeeper_redis_evicted_keys",

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
@@ -54,12 +55,12 @@ class Reporter:
         refusals: RefusalLog,
         fleet: Fleet,
         rules: LiveRules,
-        identity: dict[str, Any],
+        state: Callable[[], dict[str, Any]],
         secret: bytes,
     ) -> None:
         self._tally, self._totals, self._refusals = tally, totals, refusals
         self._stats = stats
-        self._fleet, self._rules, self._identity, self._secret = fleet, rules, identity, secret
+        self._fleet, self._rules, self._state, self._secret = fleet, rules, state, secret
         self._began = time.monotonic()
         self._start_second()
 
@@ -123,7 +124,7 @@ class Reporter:
         busiest = nlargest(MOST_LIMITS, limits.items(), lambda each: each[1].rank())
         await self._fleet.publish(
             {
-                **self._identity,
+                **self._state(),
                 "at": round(time.time()) - 1,
                 "uptime": round(time.monotonic() - self._began),
                 "rules": self._rules.current.version,

@@ -34,7 +34,11 @@ class IsCluster(StoreUnfit):
 class Store:
     """Opens connections to Redis, and sends it the commands that are no decisions."""
 
-    def __init__(self, url: str, script: Script, timeout: float) -> None:
+    def __init__(
+        self, url: str, script: Script, timeout: float, memory_cap: int | None = None
+    ) -> None:
+        """`memory_cap` is in bytes, and takes the place of what each server says."""
+        self._memory_cap = memory_cap
         self.script = script
         self.timeout = timeout
         try:
@@ -154,6 +158,13 @@ class Store:
                 elsewhere.execute_command("ASKING")
                 elsewhere.execute_command(*command)
                 return (await elsewhere.execute())[1]
+
+    async def memory(self, node: Node | None) -> tuple[int, int]:
+        """Return the bytes that count towards a server's cap, and that cap, or 0 if it has none."""
+        async with self.attempt():
+            info = await self.topology.client(node or await self.topology.owner(0)).info("memory")
+        used = info.get("used_memory", 0) - info.get("mem_not_counted_for_evict", 0)
+        return used, info.get("maxmemory", 0) if self._memory_cap is None else self._memory_cap
 
     async def evicted_keys(self) -> int:
         total = 0

@@ -1,4 +1,4 @@
-"""A Redis of our own, as a child process: for `--redis embedded`, tests and benchmarks."""
+"""A Redis of our own, as a child process: for `--redis embedded`, the standby and tests."""
 
 import fcntl
 import os
@@ -30,6 +30,18 @@ kill $! 2>/dev/null
 command -p rm -rf "$0"
 """
 
+# This starts Redis again whenever a signal has killed it, as the kernel does when memory is short.
+_RESTARTER: Final = """
+trap 'kill $redis; wait; exit' TERM
+while :; do
+  "$@" & redis=$!
+  wait $redis
+  [ $? -gt 128 ] || exit 1
+  command -p sleep 1
+done
+"""
+_SHARED_MEMORY: Final = Path("/dev/shm")  # A container can write here even on a read-only root.
+
 
 def find_server() -> str:
     for found in filter(None, map(shutil.which, ("valkey-server", "redis-server"))):
@@ -48,18 +60,21 @@ def find_server() -> str:
 @contextmanager
 def run_server(
     binary: str,
-    folder: Path,
+    folder: Path | None,
     options: Sequence[str] = (),
     lock: IO[str] | None = None,
     on_death: Callable[[], object] = lambda: None,
+    wrapper: Sequence[str] = (),
+    scratch: Path | None = None,
 ) -> Iterator[str]:
     """Run Redis on a private Unix socket, and give its URL."""
     # Not in `folder`: a socket's path may have only about 100 bytes.
-    socket = Path(tempfile.mkdtemp(prefix="ratekeeper-"), "redis.sock")
+    socket = Path(tempfile.mkdtemp(prefix="ratekeeper-", dir=scratch), "redis.sock")
+    folder = folder or socket.parent
     log = folder / "redis.log"
-    command = [binary, "--port", "0", "--unixsocket", str(socket), "--dir", str(folder)]
+    command = [*wrapper, binary, "--port", "0", "--unixsocket", str(socket), "--dir", str(folder)]
     with (
-        log.open("w") as output,
+        log.open("w+", errors="replace") as output,
         subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, str(socket.parent), *command, "--save", "", *options],
             stdin=subprocess.PIPE,
@@ -72,7 +87,7 @@ def run_server(
         url = f"unix://{socket}"
         while not _answers(url):
             if guard.poll() is not None:
-                raise _stopped(binary, log)
+                raise _stopped(binary, output)
             time.sleep(0.01)
         in_use = True
 
@@ -87,11 +102,12 @@ def run_server(
         finally:
             in_use = False
         if guard.returncode is not None:
-            raise _stopped(binary, log)
+            raise _stopped(binary, output)
 
 
-def _stopped(binary: str, log: Path) -> StoreUnfit:
-    last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-5:])
+def _stopped(binary: str, log: IO[str]) -> StoreUnfit:
+    log.seek(0)  # Its folder may be gone already.
+    last_lines = "\n".join(log.read().splitlines()[-5:])
     return StoreUnfit(f"{binary} has stopped. Its log ends:\n{last_lines}")
 
 
@@ -119,6 +135,16 @@ def embedded_redis(folder: Path) -> Iterator[str]:
         # Redis inherits the lock, and so holds it until its last write.
         with run_server(find_server(), folder.resolve(), options, lock, _stop_serving) as url:
             yield url
+
+
+@contextmanager
+def standby_redis(megabytes: int) -> Iterator[str]:
+    """Run a Redis that keeps nothing on disk, and give its URL. Raises StoreUnfit or OSError."""
+    scratch = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
+    options = "--maxmemory", f"{megabytes}mb", "--maxmemory-policy", "volatile-lru"
+    wrapper = "/bin/sh", "-c", _RESTARTER, "standby"
+    with run_server(find_server(), None, options, wrapper=wrapper, scratch=scratch) as url:
+        yield url
 
 
 def _stop_serving() -> None:

@@ -60,6 +60,10 @@ class Keys:
         banned = digest[:-1] + bytes([digest[-1] ^ limit.shadow])
         return key_name(self.heads[Algorithm.ban], banned)
 
+    def tag_of(self, digest: bytes) -> int:
+        """Return the number of the hash tag under which this digest's keys are."""
+        return self._tag_numbers[self.heads[Algorithm.ban][digest[0]]]
+
     def tag(self, key: bytes) -> int:
         """Return the number of a counter key's hash tag."""
         return self._tag_numbers[key[:-_HASH_LENGTH]]

@@ -11,15 +11,21 @@ from ratekeeper_server.model import MAX_CHARGES, Algorithm, Limit
 from ratekeeper_server.store.keys import DIGEST_SIZE
 
 # A claim is one limit's part in a lease: the key's digest, then the note for semaphore.lua.
-_CLAIM: Final = struct.Struct(f"{DIGEST_SIZE}s6s6s11s?")  # the last: whether it is in shadow
+_CLAIM: Final = struct.Struct(f"{DIGEST_SIZE}s6s6s11sB")
+_IN_SHADOW, _ON_STANDBY = 1, 2  # A claim's last byte has these flags.
 _SEMAPHORES: Final = [
     Limit(counter=b"", algorithm=Algorithm.semaphore, size=0, shadow=each) for each in (False, True)
 ]
 
 
-def new_claim(digest: bytes, slots: int, lease_us: int, shadow: bool) -> bytes:
+def new_claim(digest: bytes, slots: int, lease_us: int, limit: Limit) -> bytes:
     lease_ms = (lease_us // 1000).to_bytes(6, "little")
-    return _CLAIM.pack(digest, lease_ms, slots.to_bytes(6, "little"), os.urandom(11), shadow)
+    flags = limit.shadow * _IN_SHADOW | limit.on_standby * _ON_STANDBY
+    return _CLAIM.pack(digest, lease_ms, slots.to_bytes(6, "little"), os.urandom(11), flags)
+
+
+def is_on_standby(claim: bytes) -> bool:
+    return bool(claim[-1] & _ON_STANDBY)
 
 
 def lease_id(claims: list[bytes]) -> str:
@@ -50,4 +56,4 @@ def complete_part(cut_lease: bytes) -> bytes:
 
 def claim_charges(claims: list[bytes], action: int) -> Charges:
     """Charges that release or renew these claims."""
-    return by_column((_SEMAPHORES[claim[-1] & 1], claim, 0, action) for claim in claims)
+    return by_column((_SEMAPHORES[claim[-1] & _IN_SHADOW], claim, 0, action) for claim in claims)

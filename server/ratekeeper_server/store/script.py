@@ -26,7 +26,7 @@ from ratekeeper_server.charges import (
     by_column,
 )
 from ratekeeper_server.memo import PLANS, Memo
-from ratekeeper_server.model import SECOND_US, Algorithm, Limit
+from ratekeeper_server.model import SECOND_US, Algorithm, Limit, LimitName
 from ratekeeper_server.store.calendar import boundaries
 from ratekeeper_server.store.keys import DIGEST_SIZE, Keys, digest_in, key_name
 from ratekeeper_server.store.leases import new_claim
@@ -69,6 +69,9 @@ _LEAKY_BUCKET: Final = Algorithm.leaky_bucket
 _PROBE: Final = Limit(counter=b"", algorithm=Algorithm.receipt, size=1)
 
 Command = tuple[bytes, ...]
+Closed: TypeAlias = frozenset[LimitName]
+"""The limits of these names make no new keys (see engine/room.py)."""
+_NONE_CLOSED: Final[Closed] = frozenset()
 
 
 class Request(Protocol):
@@ -134,10 +137,10 @@ class Script:
         self._prepared = Memo[Plan, _Prepared](PLANS)
         self._namer = lru_cache(maxsize=16_384)(self._new_namer)
 
-    def command(self, batch: Iterable[Request]) -> Command:
+    def command(self, batch: Iterable[Request], closed: Closed = _NONE_CLOSED) -> Command:
         """Return the command that decides these requests."""
         call = _Call()
-        self._add(call, batch, {}, time.time())
+        self._add(call, batch, {}, time.time(), closed)
         return call.command(_SHA)
 
     def replay_command(self, runs: Mapping[int, Iterable[Request]], expiry_base_us: int) -> Command:
@@ -160,6 +163,10 @@ class Script:
         keys: list[bytes] = []
         _add_keys(keys, prepared.namers, subjects)
         return keys
+
+    def digests(self, charges: Charges) -> list[bytes]:
+        """Return the digest in each charge's key, which names its bucket without any values."""
+        return list(map(digest_in, self.counter_keys(charges)))
 
     def tags(self, charges: Charges) -> list[int]:
         return list(map(self.keys.tag, self.counter_keys(charges)))
@@ -185,7 +192,9 @@ class Script:
             if has_note or limit.has_ban_key or limit.beneath:
                 with_extras.append(position)
             has_calendar = has_calendar or bool(limit.calendar or limit.beneath)
-        prepared = _Prepared(b"" if has_calendar else _pack(plan, 0), namers, with_extras)
+        prepared = _Prepared(
+            b"" if has_calendar else _pack(plan, 0, _NONE_CLOSED), namers, with_extras
+        )
         return self._prepared.keep(plan, prepared, 300 + 80 * len(namers))
 
     def _add(
@@ -194,6 +203,7 @@ class Script:
         batch: Iterable[Request],
         places: dict[Plan, tuple[int, _Prepared]],
         now: float,
+        closed: Closed = _NONE_CLOSED,
     ) -> None:
         """`places` has the plans that are in the call already, with their places in ARGV."""
         keys, numbers = call.keys, call.numbers
@@ -203,7 +213,8 @@ class Script:
             if plan is not last_plan:
                 if plan not in places:
                     prepared = self._prepared.get(plan) or self._prepare(plan)
-                    call.arguments.append(prepared.packed or _pack_for_hour(plan, int(now // 3600)))
+                    packed = b"" if closed else prepared.packed
+                    call.arguments.append(packed or _pack_for_hour(plan, int(now // 3600), closed))
                     places[plan] = len(call.arguments) + 1, prepared
                 place, (_, namers, with_extras) = places[plan]
                 last_plan = plan
@@ -236,7 +247,7 @@ class Script:
                 call.add_note(_DOUBLE.pack(request.max_delay_us))
             elif limit.algorithm is _SEMAPHORE:
                 slots, lease_us = costs[position], limit.lease_us or request.lease_us
-                claim = new_claim(digest_in(key), slots, lease_us, limit.shadow)
+                claim = new_claim(digest_in(key), slots, lease_us, limit)
                 call.add_note(claim[DIGEST_SIZE:])
                 if slots and action == TAKE:
                     request.claims = [*(request.claims or ()), claim]
@@ -260,30 +271,31 @@ def _add_keys(keys: list[bytes], namers: list[_Namer], subjects: Sequence[bytes]
             keys.append(key_name(heads, hasher.digest()))
 
 
-_packed_by_hour: Final = Memo[tuple[Plan, int], bytes](PLANS)
+_packed_by_hour: Final = Memo[tuple[Plan, int, Closed], bytes](PLANS)
 
 
-def _pack_for_hour(plan: Plan, hour: int) -> bytes:
-    if packed := _packed_by_hour.get((plan, hour)):
+def _pack_for_hour(plan: Plan, hour: int, closed: Closed) -> bytes:
+    if packed := _packed_by_hour.get((plan, hour, closed)):
         return packed
-    packed = _pack(plan, hour)
-    return _packed_by_hour.keep((plan, hour), packed, 200 + len(packed))
+    packed = _pack(plan, hour, closed)
+    return _packed_by_hour.keep((plan, hour, closed), packed, 200 + len(packed))
 
 
-def _pack(plan: Plan, hour: int) -> bytes:
+def _pack(plan: Plan, hour: int, closed: Closed) -> bytes:
     """Pack a plan, with its calendars' windows around this hour of Unix time."""
     parts = []
     for limit, action in zip(plan.limits, plan.actions, strict=True):
-        parts.append(b"%c%b%c" % (action, _pack_limit(limit, hour), len(limit.beneath)))
+        packed = _pack_limit(limit, hour, limit.full_name in closed)
+        parts.append(b"%c%b%c" % (action, packed, len(limit.beneath)))
         parts += [_pack_limit(lower, hour) for lower in limit.beneath]
     return b"".join(parts)
 
 
-def _pack_limit(limit: Limit, hour: int) -> bytes:
+def _pack_limit(limit: Limit, hour: int, is_closed: bool = False) -> bytes:
     flags = limit.count_denied | limit.shadow << 1 | limit.quota << 2 | limit.peer << 3
     flags |= limit.provisional << 4 | bool(limit.layer) << 5 | bool(limit.growing_bans_us) << 6
     role = limit.follows | limit.read_only << 1 | limit.has_cases << 2 | limit.has_start_day << 3
-    role |= limit.pausable << 4
+    role |= limit.pausable << 4 | limit.on_standby << 5 | is_closed << 6
     letter = limit.algorithm.value
     packed = _LIMIT.pack(
         limit.size, limit.block_us, flags, letter, role, limit.count, limit.period_us

@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Final, Self
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from ratekeeper_server.model import UNITS_US, Algorithm
-from ratekeeper_server.rules.files.limit_settings import LimitSettings
+from ratekeeper_server.rules.files.limit_settings import LimitSettings, OnFailureText
 from ratekeeper_server.rules.files.quantities import MAX_PERIOD_US, Rate, whole_number
 from ratekeeper_server.rules.files.spec import WHOLE, BadKey, Count, Spec, Text, from_text, one_of
 
@@ -127,3 +127,15 @@ class DescriptorFile(_PeerSpec):
 
     domain: Text = Field(min_length=1)
     descriptors: list[Descriptor] = Field(default_factory=list)
+    on_failure: OnFailureText = "error"
+    """What this file's limits answer when Redis cannot, unless they say otherwise."""
+
+    @model_validator(mode="after")
+    def _pass_policy_on(self) -> Self:
+        nodes = list(self.descriptors) if "on_failure" in self.model_fields_set else []
+        while nodes:
+            node = nodes.pop()
+            nodes += node.descriptors
+            if node.rate_limit:
+                node.rate_limit.inherit_policy(self.on_failure)
+        return self

@@ -69,6 +69,9 @@ _BanLengths = Annotated[
 ]
 
 
+OnFailureText = Annotated[str, one_of(OnFailure.__members__)]
+
+
 class Reserve(Spec):
     """A share of a limit that only some requests may use."""
 
@@ -109,10 +112,15 @@ class LimitSettings(Spec):
     """Count and report, but never refuse."""
     response: ResponseText | None = None
     """What a refused request gets."""
-    on_failure: Annotated[str, one_of(OnFailure.__members__)] = "error"
-    """What to answer when Redis cannot. `error` leaves it to the caller."""
+    on_failure: OnFailureText = "error"
+    """What to answer when Redis cannot. `local` grants a share; `error` leaves it to the caller."""
     show_values: bool = False
     """Show callers' values in logs and on the dashboard. Otherwise only addresses are shown."""
+
+    def inherit_policy(self, on_failure: str) -> None:
+        """Take the file's `on_failure`, unless this limit has its own."""
+        if "on_failure" not in self.model_fields_set:
+            self.on_failure = on_failure
 
     def stated_rate(self) -> Rate | None:
         return self.rate

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, PlainValidator, WithJsonSchema, model_va
 from ratekeeper_server.model import INLINE, Algorithm, Calendar, Limit
 from ratekeeper_server.rules.files.case_spec import CASE_SETTINGS, Case
 from ratekeeper_server.rules.files.condition_spec import PerText, WhenText
-from ratekeeper_server.rules.files.limit_settings import LimitSettings
+from ratekeeper_server.rules.files.limit_settings import LimitSettings, OnFailureText
 from ratekeeper_server.rules.files.quantities import Rate, day_of_month, statuses
 from ratekeeper_server.rules.files.spec import (
     WHOLE,
@@ -251,6 +251,8 @@ class LimitFile(Spec):
     """IPv6 clients that share this many bits share a bucket."""
     headers: Annotated[str, one_of(("all", "tightest", "none"))] = "tightest"
     """Which of a request's limits the RateLimit headers list."""
+    on_failure: OnFailureText = "error"
+    """What this file's limits answer when Redis cannot, unless they say otherwise."""
     accounts: Accounts | None = None
     """Whose stored attributes join a request."""
     access: list[Access] = Field(default_factory=list)
@@ -270,4 +272,6 @@ class LimitFile(Spec):
                 "anyone can send that header, so list the proxies that do in `trusted_proxies`"
             )
             raise BadKey("client_ip_header", message)
+        for limit in self.limits:
+            limit.inherit_policy(self.on_failure)
         return self

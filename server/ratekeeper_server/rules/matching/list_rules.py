@@ -40,7 +40,17 @@ class ListRule:
     """A limit, with the requests that it applies to."""
 
     __slots__ = (
-        *("_domain", "_headers", "_limits", "_spec", "cases", "id", "ignore_case", "limit"),
+        *(
+            "_by_account",
+            "_domain",
+            "_headers",
+            "_limits",
+            "_spec",
+            "cases",
+            "id",
+            "ignore_case",
+            "limit",
+        ),
         *("per", "reserved_for", "starts", "unless", "when"),
     )
 
@@ -54,6 +64,7 @@ class ListRule:
             join(file.domain.encode(), spec.name.encode()), digest_size=ID_SIZE
         ).digest()
         self._domain, self._headers = file.domain, file.headers
+        self._by_account = bool(file.accounts) and not all(map(comes_from_end_user, self.names))
         self._limits: dict[Variant, Limit] = {}
         self._spec: LimitSpec | None = spec
         self.limit = self.variant(Variant(has_reserve=True))  # Operators see this one.
@@ -80,6 +91,7 @@ class ListRule:
                 counter,
                 domain=self._domain,
                 headers=self._headers,
+                reads_accounts=self._by_account,
                 reference=self.id + _VARIANT.pack(*variant.cases, *variant[1:]),
             )
             self._limits[variant] = limits[variant.has_reserve]
