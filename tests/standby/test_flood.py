@@ -8,7 +8,7 @@ from harness.servers import local_redis
 from harness.topologies import local_cluster
 from ratekeeper.v1 import limiter_pb2 as pb
 from tests.calls import api, check, check_many, check_request, metric, on_lease, settle, used
-from tests.standby.outages import passed
+from tests.standby.outages import passed, wait_for_company
 
 RULES = """
 domain: test
@@ -73,6 +73,8 @@ def test_a_flood_evicts_nothing_and_its_new_callers_are_still_limited(serve, nod
 
     later = serve(RULES, redis=url)
     wait_until(lambda: metric(later, "closed_limits") == 1)
+    wait_for_company(service, later)
+    assert used(later, "ip=unseen") == [0]
     for client in clients:
         client.config_set("maxmemory", "256mb")
     wait_until(lambda: metric(service, "closed_limits") == metric(later, "closed_limits") == 0)

@@ -2,19 +2,23 @@
 
 import os
 import time
+from collections import Counter
 
 import grpc
 import httpx
 import psutil
 import pytest
 
+from bench.load import Shape, drive
 from harness.processes import free_port, wait_until
 from harness.servers import local_redis
 from harness.topologies import local_cluster
 from ratekeeper import Client, Limit
 from ratekeeper.v1 import limiter_pb2 as pb
+from ratekeeper.v1.envoy_pb2 import RateLimitResponse
 from tests.admin import run
 from tests.calls import (
+    METHOD,
     OK,
     OVER,
     api,
@@ -26,6 +30,8 @@ from tests.calls import (
     error_of,
     metric,
     on_lease,
+    request,
+    settle,
     used,
 )
 from tests.standby.outages import frozen, passed, refusing_writes, wait_for_company
@@ -218,8 +224,26 @@ def test_reports_count_on_the_standby_and_later_in_redis(service, url):
     with refusing_writes(url, service):
         assert [report("misses=a", 404) for _ in "123"] == [True, True, False]
         assert all(report("login=a", 200) for _ in "1234")
+        assert check(service, "org=acme").allowed
 
-    wait_until(lambda: used(service, "misses=a") == [2])
+    wait_until(lambda: used(service, "misses=a org=acme") == [2, 1])
+    assert used(service, "login=a") == [0]
+
+
+def test_a_settlement_that_is_repeated_in_an_outage_spends_no_share(service, url):
+    receipt = check(service, "org=acme", estimate=True).receipt
+    with refusing_writes(url, service):
+        assert all(error_of(settle, service, receipt, 3) for _ in "123")
+        assert passed(service, 9, "org=acme") == 6
+
+
+def test_a_flood_in_an_outage_passes_no_spent_share(service, url):
+    with refusing_writes(url, service):
+        calls = [request("one=a").SerializeToString()] * 60_000
+        replies = drive(service.grpc_port, METHOD, Shape("", 12, 4000), calls).replies
+
+    codes = Counter(RateLimitResponse.FromString(each or b"").overall_code for each in replies)
+    assert codes == {OK: 1, OVER: 59_999}
 
 
 def test_an_instance_that_starts_in_an_outage_is_ready_and_answers_by_policy(

@@ -64,18 +64,20 @@ class Engine:
         return {name for room in rooms for name in (room.closed_here if only_own else room.closed)}
 
     @property
-    def _backlog(self) -> int:
+    def backlog(self) -> int:
+        """The requests that wait for lack of capacity, here or on the standby."""
+        own = self._single.backlog
         if self._cluster:  # One slow shard must not shut out the others' keys.
-            return min(each.backlog for each in self._cluster.owners) * len(self._cluster.shards)
-        return self._single.backlog
+            own = min(each.backlog for each in self._cluster.owners) * len(self._cluster.shards)
+        return own + self.fallback.backlog if self.fallback else own
 
     def must_pause(self) -> bool:
         """Return whether so much is waiting that no more calls should be read for now."""
-        return self._backlog > PAUSE_BACKLOG
+        return self.backlog > PAUSE_BACKLOG
 
     def must_shed(self, timeout: float) -> bool:
         """Return whether unread calls with this timeout could not be answered in time."""
-        return self._overload.must_shed(self._backlog, timeout)
+        return self._overload.must_shed(self.backlog, timeout)
 
     def count_shed(self) -> None:
         self.stats.events["shed_connections"] += 1

@@ -5,6 +5,7 @@ from functools import partial
 
 from ratekeeper_server.charges import (
     NO_ROOM,
+    REDEEM,
     REFUSED,
     TAKE,
     UNJUDGED_OUTCOME,
@@ -41,9 +42,10 @@ def take_over(backend: Backend, job: Job, listener: Listener, reason: str) -> bo
 
 def adjust_locally(backend: Backend, job: Job) -> None:
     """Let the standby learn of a report or a late charge that Redis cannot take now."""
-    if backend.fallback and job.charges[0].kind is not Kind.CHECK:
-        limits = job.charges[0].limits
-        local = [at for at, limit in enumerate(limits) if limit.on_failure is OnFailure.local]
+    plan = job.charges[0]
+    # Only Redis can tell whether a receipt is unspent, and a client repeats a failed settlement.
+    if backend.fallback and plan.kind is not Kind.CHECK and REDEEM not in plan.actions:
+        local = [at for at, limit in enumerate(plan.limits) if limit.on_failure is OnFailure.local]
         backend.fallback.adjust(job, local)
 
 

@@ -41,6 +41,10 @@ _SHARED: Final = Standing.SHARED  # Reading an enum's member is slow.
 class Fallback(Protocol):
     """The standby, as the engine needs it."""
 
+    @property
+    def backlog(self) -> int:
+        """The requests that wait for it."""
+
     def judge(
         self,
         job: "Job",

@@ -13,9 +13,15 @@ from ratekeeper_server.charges import (
     by_column,
 )
 from ratekeeper_server.engine import PATIENCE, Job
-from ratekeeper_server.model import SECOND_US, Algorithm
+from ratekeeper_server.model import SECOND_US
 from ratekeeper_server.standby.ledger import Ledger
-from ratekeeper_server.standby.shares import LONGEST_LEASE_US, refusal_of, share_of, unsent_of
+from ratekeeper_server.standby.shares import (
+    LONGEST_LEASE_US,
+    is_added_later,
+    refusal_of,
+    share_of,
+    unsent_of,
+)
 
 
 class Judgement:
@@ -44,7 +50,7 @@ class Judgement:
             charges += [
                 (unsent_of(limit, instances), digest, cost, TAKE)
                 for limit, digest, cost in own
-                if cost and limit.algorithm is not Algorithm.semaphore
+                if cost and is_added_later(limit)
             ]
         lease_us = min(job.lease_us, LONGEST_LEASE_US)
         local = Job(by_column(charges), self, None, lease_us=lease_us)
@@ -66,8 +72,13 @@ class Judgement:
             elif outcome[0] & NEVER and max(costs[at], 1) <= limit.size:
                 # The cost is only above the share, so it can pass when Redis is back.
                 outcome = outcome[0] & ~NEVER, outcome[1], SECOND_US, outcome[3], 0
-            elif self._ledger is not None and costs[at] and limit.period_us and not outcome[0]:
+            elif (
+                self._ledger is not None and costs[at] and not outcome[0] and is_added_later(limit)
+            ):
                 self._ledger.add(limit, digest)
+            elif limit.read_only:  # Whoever looks takes what is left from the whole limit's size.
+                others = limit.size - local.charges[0].limits[own].size
+                outcome = outcome[0], outcome[1] + others, *outcome[2:]
             judged.append(outcome)
         if local.claims and not outcomes[0][0] & REFUSED:
             job.claims = [*(job.claims or ()), *local.claims]

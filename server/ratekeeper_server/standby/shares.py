@@ -42,6 +42,16 @@ def share_of(limit: Limit, instances: int) -> Limit:
     )
 
 
+def is_added_later(limit: Limit) -> bool:
+    """Return whether Redis is told of what a share has admitted.
+
+    A limit on failures is not. Redis would get the reports of successes first, and the attempts
+    that they forgive afterwards, and so lock out users who did nothing wrong.
+    """
+    is_on_failures = 200 in limit.reset_on or 200 in limit.refund_on
+    return limit.algorithm is not Algorithm.semaphore and not is_on_failures
+
+
 @lru_cache(maxsize=16_384)
 def unsent_of(limit: Limit, instances: int) -> Limit:
     """Return the counter of what a share has admitted, and the shared Redis does not have yet.

@@ -61,6 +61,10 @@ class Standby:
     def is_up(self) -> bool:
         return self._engine.is_ready and not self._engine.is_down
 
+    @property
+    def backlog(self) -> int:
+        return self._engine.backlog
+
     def judge(
         self,
         job: Job,
