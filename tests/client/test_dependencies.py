@@ -9,7 +9,7 @@ from fastapi.responses import PlainTextResponse
 from fastapi.testclient import TestClient
 from starlette.testclient import WebSocketDenialResponse
 
-from ratekeeper import AsyncClient, Decision, Limit, asgi, wsgi
+from ratekeeper import AsyncClient, ConfigurationError, Decision, Limit, asgi, wsgi
 from ratekeeper.fastapi import rate_limit
 from ratekeeper.testing import FakeAsyncClient
 from tests.calls import counters_in
@@ -131,6 +131,54 @@ def test_different_limits_of_one_name_are_checked_apart(limiter):
 def test_an_inline_limit_that_is_stated_twice_counts_once(limiter, between):
     app = build(inline(limiter, "2/d"), *between, inline(limiter, "2/d"))
     assert statuses(app, *"///") == [200, 200, 429]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("between", [[], [sign_in]])
+@pytest.mark.parametrize("algorithm", ["", "Token-Bucket"])
+def test_different_limits_in_one_bucket_are_a_mistake(limiter, order, between, algorithm):
+    limits = [Limit("4/y", name="api"), Limit("100/y", name="api", algorithm=algorithm)][::order]
+    first, second = (rate_limit(limiter, lambda _: {"user": 1}, limit=each) for each in limits)
+    for app in build(first, *between, second), build(rate_limit(limiter, limit=limits)):
+        with pytest.raises(ConfigurationError, match="different inline limits have the name `api`"):
+            TestClient(app).get("/")
+    assert asyncio.run(limiter.usage({"user": 1}, limit=limits[0]))[0].used == 0
+
+
+def test_limits_of_one_name_and_two_algorithms_each_count(limiter):
+    limits = Limit("100/y", name="api", algorithm="sliding_log"), Limit("4/y", name="api")
+    app = build(*[rate_limit(limiter, limit=each) for each in limits])
+    assert statuses(app, *"/////") == [200] * 4 + [429]
+
+
+@pytest.mark.parametrize("costs", [(1, 3), (3, 1), (1, 3, 2), (2, 1, 3), (3, {"output": 9}, 3)])
+def test_one_limit_at_several_costs_is_charged_the_largest(limiter, costs):
+    app = build(*[inline(limiter, "9/y", cost=each) for each in costs])
+    replies = [visit(app) for _ in range(4)]
+
+    assert [each.status_code for each in replies] == [200] * 3 + [429]
+    assert [shown(each)[1] for each in replies] == [6, 3, 0, 0]
+
+
+def test_a_later_refusal_gives_back_no_more_than_was_taken(limiter):
+    asyncio.run(limiter.check({"user": "kim"}, 4, limit=Limit("9/y")))
+    app = build(inline(limiter, "9/y"), inline(limiter, "9/y", cost=3), inline(limiter, "0/s"))
+    assert statuses(app, "/") == [429]
+    assert used(limiter, "9/y") == pytest.approx(6, abs=0.01)
+
+
+def test_an_estimate_that_is_stated_twice_counts_once(limiter):
+    first, second = (inline(limiter, "9/y", cost=4, estimate=True) for _ in range(2))
+    app = FastAPI(dependencies=[Depends(first), Depends(sign_in)])
+
+    @app.get("/")
+    def page(decision: Annotated[Decision, Depends(second)]):
+        decision.used_so_far(2)
+
+    assert statuses(app, "/") == [200]
+    assert used(limiter, "9/y") == pytest.approx(2, abs=0.01)
+    with pytest.raises(ConfigurationError, match="cannot estimate it"):
+        TestClient(build(inline(limiter, "9/y"), second)).get("/")
 
 
 def test_the_rules_and_an_inline_limit_are_one_check(limiter):

@@ -1,7 +1,7 @@
 """What a `rate_limit` dependency does for each request."""
 
 import logging
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
 from typing import Final, TypeAlias
 
@@ -10,18 +10,20 @@ from fastapi.requests import HTTPConnection
 
 from ratekeeper._codec import encode_together
 from ratekeeper._costs import Cost, amounts_of, no_cost
-from ratekeeper._passage import PASSAGE, Passage, Passed, service_of
+from ratekeeper._passage import PASSAGE, Passage, Passed
+from ratekeeper._request_attributes import Cap
 from ratekeeper._responses import reporting
 from ratekeeper._scope import Scope, read_scope
 from ratekeeper._tightest import tightest, tightest_headers
-from ratekeeper._types import Attributes, Decision, Limit, RateLimited
+from ratekeeper._types import Attributes, ConfigurationError, Decision, RateLimited
 from ratekeeper.fastapi._errors import UNSHOWN, extend_handlers, refusal_error, status_of
+from ratekeeper.fastapi._ledger import Ledger, Part, Payment
 from ratekeeper.fastapi._plans import Plan, Terms, plan_for
 from ratekeeper.fastapi._routes import bucket_name, route_of
 
 log = logging.getLogger("ratekeeper")
 
-_Part: TypeAlias = tuple[Attributes, Limit]
+_OnRules: TypeAlias = tuple[Cap, Attributes | None]
 
 _PROGRESS: Final = "ratekeeper.dependencies"
 _SHOWN_FIELDS: Final = (
@@ -33,18 +35,13 @@ _SHOWN_FIELDS: Final = (
 class _Progress:
     """What a request's dependencies have done so far. It lasts as long as the first of them."""
 
-    __slots__ = ("charged", "decided", "passage", "refundable")
+    __slots__ = ("decided", "ledger", "passage", "refundable")
 
     def __init__(self, passage: Passage) -> None:
         self.passage = passage
         self.decided: dict[Terms, Decision] = {}
-        self.charged: list[tuple[Hashable, Cost, _Part, Decision]] = []
+        self.ledger = Ledger()
         self.refundable: list[tuple[Decision, Cost]] = []
-
-    def charging(self, terms: Terms, part: _Part) -> Decision | None:
-        """Return the decision of the check that has charged an inline limit already, if any."""
-        same = service_of(terms.client), terms.cost, part
-        return next((each[3] for each in self.charged if each[:3] == same), None)
 
     def give_back(self) -> None:
         """Have each earlier estimate settled at nothing, which its hold does as it ends."""
@@ -73,12 +70,19 @@ class Dependency(Terms):
                 scope[UNSHOWN] = progress.passage.decisions
         try:
             plan = self._plan(scope)
-            parts = self._parts(request, plan)
-            if known := self._already_charged(progress, plan, parts):
-                yield known
-                return
-            async with self._holding(request, progress, plan, parts) as decision:
-                self._note(progress, plan, parts, decision)
+            parts, on_rules = self._parts(request, plan)
+            short: list[Payment] = []
+            if progress.ledger:
+                parts, whole, short = progress.ledger.split(self, parts, bool(on_rules))
+                if not (parts or on_rules):
+                    known = tightest([each.decision for each in whole])
+                    progress.decided.update(dict.fromkeys(plan.joined, known))
+                    yield known
+                    return
+                if short:  # A refund of this check would return the earlier one's share again.
+                    plan = plan._replace(may_give_back=False)
+            async with self._holding(scope, progress, plan, parts, on_rules, short) as decision:
+                self._note(progress, plan, parts, short, decision)
                 if not is_alone:
                     yield decision
                     return
@@ -98,6 +102,10 @@ class Dependency(Terms):
             progress.passage.decisions.append(refusal.decision)
             progress.give_back()
             raise refusal_error(refusal.decision) from None
+        except ConfigurationError:
+            if self not in progress.decided:
+                progress.give_back()
+            raise
         finally:
             if is_first:
                 del scope[_PROGRESS]  # An outer layer may run the same scope again.
@@ -111,62 +119,57 @@ class Dependency(Terms):
             return plan_for(self, dependant, overrides, plan.route_name)
         return plan
 
-    def _parts(self, request: HTTPConnection, plan: Plan) -> list[_Part]:
-        """Return the inline limits of the check, each with the attributes that name its bucket."""
-        parts: list[_Part] = []
+    def _parts(self, request: HTTPConnection, plan: Plan) -> tuple[list[Part], _OnRules | None]:
+        """Return the check's inline limits, and what it asks of the domain's rules, if anything."""
+        parts: list[Part] = []
+        on_rules = None
         for each in plan.joined:
+            own = each.attributes(request) if each.attributes else None
             if not each.limits:
+                on_rules = each.cap, own
                 continue
-            if each.attributes:
-                own = each.attributes(request)
-            else:  # Anything else in the request would let a caller pick a fresh bucket.
+            if not each.attributes:  # Anything else would let a caller pick a fresh bucket.
                 peer = request.scope.get("client")
                 own = {"route": plan.route_name, "client_ip": peer[0] if peer else None}
+            if own is None:
+                raise TypeError("with `limit`, `attributes` must return a mapping, not None")
             parts += [(own, limit) for limit in each.limits]
-        return parts
-
-    def _already_charged(
-        self, progress: _Progress, plan: Plan, parts: list[_Part]
-    ) -> Decision | None:
-        """Drop the parts that the request has paid for. If nothing is left, return a decision."""
-        if not progress.charged or self.estimate:
-            return None
-        earlier = [progress.charging(self, part) for part in parts]
-        parts[:] = [part for part, known in zip(parts, earlier, strict=True) if not known]
-        if parts or not all(each.limits for each in plan.joined):
-            return None
-        decision = tightest([each for each in earlier if each])
-        progress.decided.update(dict.fromkeys(plan.joined, decision))
-        return decision
+        return parts, on_rules
 
     def _holding(
-        self, request: HTTPConnection, progress: _Progress, plan: Plan, parts: list[_Part]
+        self,
+        scope: Scope,
+        progress: _Progress,
+        plan: Plan,
+        parts: list[Part],
+        on_rules: _OnRules | None,
+        short: list[Payment],
     ) -> AbstractAsyncContextManager[Decision]:
         client, estimate = self.client, self.estimate or plan.may_give_back
-        for each in plan.joined:
-            if not each.limits:
-                own = each.attributes(request) if each.attributes else None
-                sent, more = progress.passage.rule_check(
-                    client, read_scope, request.scope, each.cap, own
-                )
-                more += encode_together(parts)
-                return client._hold(sent, self.cost, None, self.on_failure, estimate, None, more)
-        (attributes, limit), more = parts[0], encode_together(parts[1:])
+        paid = b"".join(map(Payment.encoded, short)) if short else b""
+        if on_rules:
+            sent, more = progress.passage.rule_check(client, read_scope, scope, *on_rules)
+            more += encode_together(parts) + paid
+            return client._hold(sent, self.cost, None, self.on_failure, estimate, None, more)
+        (attributes, limit), more = parts[0], encode_together(parts[1:]) + paid
         return client._hold(attributes, self.cost, limit, self.on_failure, estimate, None, more)
 
     def _note(
-        self, progress: _Progress, plan: Plan, parts: list[_Part], decision: Decision
+        self,
+        progress: _Progress,
+        plan: Plan,
+        parts: list[Part],
+        short: list[Payment],
+        decision: Decision,
     ) -> None:
         """Record a check that has passed, for the dependencies and the middleware around it."""
         passage, is_on_rules = progress.passage, False
         for each in plan.joined:
             progress.decided[each] = decision
             is_on_rules = is_on_rules or not each.limits
-        if is_on_rules and decision.limit is None and (met := passage.on_rules_of(self.client)):
-            # Earlier checks have charged all the limits, but the route still wants their state.
-            known = tightest([each.decision for each in met])
-            for name in _SHOWN_FIELDS:
-                setattr(decision, name, getattr(known, name))
+        if decision.limit is None:
+            on_rules = passage.on_rules_of(self.client) if is_on_rules else []
+            _show_earlier(decision, [e.decision for e in short] + [e.decision for e in on_rules])
         named = () if isinstance(self.cost, int) else amounts_of(self.cost)
         passage.add(Passed(self.client, decision, is_on_rules, None, self.estimate, named))
         if self.estimate or plan.may_give_back:
@@ -174,8 +177,7 @@ class Dependency(Terms):
         if plan.may_give_back and not self.estimate:
             decision.used_so_far(self.cost)  # Unsettled, its receipt would stay in Redis for a day.
         if plan.is_followed:
-            service = service_of(self.client)
-            progress.charged += [(service, self.cost, part, decision) for part in parts]
+            progress.ledger.add(self, parts, decision)
 
     def _warn_once(self, route: str) -> None:
         if route not in self.warned:
@@ -187,3 +189,11 @@ class Dependency(Terms):
                 "app.add_middleware(ratekeeper.asgi.ReportMiddleware)",
                 route,
             )
+
+
+def _show_earlier(decision: Decision, earlier: list[Decision]) -> None:
+    """If earlier checks have charged all of a check's limits, the route still wants their state."""
+    if earlier:
+        known = tightest(earlier)
+        for name in _SHOWN_FIELDS:
+            setattr(decision, name, getattr(known, name))

@@ -42,6 +42,11 @@ class Plan(NamedTuple):
     dependant: Dependant | None  # The plan keeps it alive, so that its identity is not reused.
 
 
+def name_of(limit: Limit) -> str:
+    """Return the name under which the service counts an inline limit."""
+    return limit.name or limit.rate or f"{limit.concurrency} at once"
+
+
 def in_order(dependant: Dependant, overrides: Mapping[Any, Any]) -> Iterator[Dependant]:
     """Yield a route's dependencies in the order in which FastAPI comes to them."""
     for each in dependant.dependencies:
@@ -92,5 +97,5 @@ def _can_join(joined: list[Terms], other: Terms) -> bool:
         and sum(not each.limits for each in together) <= 1
         and len(limits) <= _MAX_INLINE
         # The service takes no two different limits of one name in a check.
-        and len(set(limits)) == len({each.name or each.rate or each.concurrency for each in limits})
+        and len(set(limits)) == len(set(map(name_of, limits)))
     )
