@@ -1,11 +1,12 @@
 """What the framework adapters share."""
 
 from collections.abc import Callable, Collection
+from inspect import iscoroutinefunction
 from typing import Final, Generic, TypeAlias, TypeVar
 
 from ratekeeper._request_attributes import cap_of
 from ratekeeper._shedder import Priority, Shedder
-from ratekeeper._types import Attributes, Decision, Reason, Response
+from ratekeeper._types import Decision, Reason, Response
 from ratekeeper.shared.pages import page
 
 C = TypeVar("C")
@@ -22,6 +23,12 @@ def refusal_page(decision: Decision) -> Page:
     return status, [*headers, ("Content-Length", str(len(body)))], body
 
 
+def refuse_async(function: object, role: str) -> None:
+    """Raise at start-up for a function whose result nothing would await."""
+    if callable(function) and any(map(iscoroutinefunction, (function, type(function).__call__))):
+        raise TypeError(f"{role} must be a plain function, not `async def`")
+
+
 class Options(Generic[C, R]):
     """A middleware's options, for a client C and a framework whose request is an R."""
 
@@ -29,17 +36,16 @@ class Options(Generic[C, R]):
         self,
         client: C | None = None,
         *,
-        attributes: Callable[[R], Attributes] | None = None,
         headers: Collection[str] | None = None,
         shedder: Shedder | None = None,
         priority: Callable[[R], Priority | None] | None = None,
     ) -> None:
         if client is None and shedder is None:
             raise ValueError("give a client, a shedder, or both")
+        refuse_async(priority, "`priority`")
         self.client = client
         self.shedder = shedder
         self.cap = cap_of(headers)
-        self.attributes = attributes
         self._priority = priority
 
     def shed(self, request: R, method: str) -> Decision | None:

@@ -12,7 +12,15 @@ from ratekeeper._layers import own_prefix
 from ratekeeper._passage import PASSAGE, Passage, Passed
 from ratekeeper._request_attributes import cap_of, wanted_by
 from ratekeeper._responses import COST_HEADER, reporting
-from ratekeeper._scope import RawHeaders, Scope, encoded, read_scope, with_limit_headers
+from ratekeeper._scope import (
+    Given,
+    RawHeaders,
+    Scope,
+    encoded,
+    read_scope,
+    resolved,
+    with_limit_headers,
+)
 from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._types import Attributes, Decision, RateLimited
 from ratekeeper._web import Options, refusal_page
@@ -104,22 +112,20 @@ class RateLimitMiddleware:
         app: _App,
         client: AsyncClient | None = None,
         *,
-        attributes: Callable[[Scope], Attributes] | None = None,
+        attributes: Callable[[Scope], Given] | None = None,
         headers: Collection[str] | None = None,
         shedder: Shedder | None = None,
         priority: Callable[[Scope], Priority | None] | None = None,
     ) -> None:
         """
-        attributes: gives more of them, such as the user.
+        attributes: gives more of them, such as the user. It may be `async def`.
         headers: the names of the only ones that may be sent, even if the rules read others.
         priority: for the shedder. By default the method makes a request a read or a write.
         """
         if client is not None and not isinstance(client, AsyncClient):
             raise TypeError("an ASGI application needs an AsyncClient")
-        self._app = app
-        self._options = Options(
-            client, attributes=attributes, headers=headers, shedder=shedder, priority=priority
-        )
+        self._app, self._attributes = app, attributes
+        self._options = Options(client, headers=headers, shedder=shedder, priority=priority)
         prefix = own_prefix(app)
         self._read = partial(read_scope, own_prefix=prefix) if prefix else read_scope
         # Without a client, the Ratekeeper-Cost header is left for a gateway to read.
@@ -141,7 +147,7 @@ class RateLimitMiddleware:
         slots = None
         if client := options.client:
             passage: Passage = scope[PASSAGE]
-            own = options.attributes(scope) if options.attributes else None
+            own = await resolved(self._attributes(scope)) if self._attributes else None
             sent, more = passage.rule_check(client, self._read, scope, options.cap, own)
             holding = client._hold(sent, 1, None, None, False, None, more)
             try:

@@ -16,7 +16,7 @@ from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._sync import Client
 from ratekeeper._tightest import LIMIT_HEADERS, tightest_headers, with_tighter
 from ratekeeper._types import Attributes, Decision, RateLimited
-from ratekeeper._web import Headers, Options, refusal_page
+from ratekeeper._web import Headers, Options, refusal_page, refuse_async
 from ratekeeper.shared.pages import status_phrase
 
 
@@ -128,10 +128,9 @@ class RateLimitMiddleware:
         """The options are those of ratekeeper.asgi.RateLimitMiddleware."""
         if client is not None and not isinstance(client, Client):
             raise TypeError("a WSGI application needs a Client")
-        self._app = app
-        self._options = Options(
-            client, attributes=attributes, headers=headers, shedder=shedder, priority=priority
-        )
+        refuse_async(attributes, "a WSGI application's `attributes`")
+        self._app, self._attributes = app, attributes
+        self._options = Options(client, headers=headers, shedder=shedder, priority=priority)
         prefix = own_prefix(app)
         self._read = partial(read_environ, own_prefix=prefix) if prefix else read_environ
 
@@ -157,7 +156,7 @@ class RateLimitMiddleware:
         client = options.client
         assert client
         passage: Passage = environ[PASSAGE]
-        own = options.attributes(environ) if options.attributes else None
+        own = self._attributes(environ) if self._attributes else None
         sent, more = passage.rule_check(client, self._read, environ, options.cap, own)
         holding = client._hold(sent, 1, None, None, False, None, more)
         try:

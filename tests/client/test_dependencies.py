@@ -10,6 +10,7 @@ from fastapi.testclient import TestClient
 from starlette.testclient import WebSocketDenialResponse
 
 from ratekeeper import AsyncClient, ConfigurationError, Decision, Limit, asgi, wsgi
+from ratekeeper.django import ratelimit
 from ratekeeper.fastapi import rate_limit
 from ratekeeper.testing import FakeAsyncClient
 from tests.calls import counters_in
@@ -338,3 +339,38 @@ def test_each_route_has_its_own_bucket_under_its_shortest_distinct_name():
         *("/users/ index", "/v1/ index", "/v2/ index", "/alone index"),
         *("/t/{tenant}/ index", "/t/{tenant}/ index", "/both index GET", "/both index POST"),
     ]
+
+
+@pytest.mark.parametrize("shape", ["inline", "rules", "middleware"])
+def test_attributes_may_come_from_an_async_function(limiter, shape):
+    async def user(request):
+        await asyncio.sleep(0)
+        return {"user": request["query_string"]}
+
+    if shape == "middleware":
+        app = build(middleware=asgi.RateLimitMiddleware, client=limiter, attributes=user)
+    else:
+        app = build(rate_limit(limiter, user, limit=Limit("2/d") if shape == "inline" else None))
+    assert statuses(app, *[f"/users?{user}" for user in "aaab"]) == [200, 200, 429, 200]
+
+
+def test_an_async_function_that_nothing_would_await_is_refused_at_once(limiter, blocking_limiter):
+    for make in (
+        lambda: wsgi.RateLimitMiddleware(hello_wsgi, blocking_limiter, attributes=sign_in),
+        lambda: asgi.RateLimitMiddleware(build(), limiter, priority=sign_in),
+        lambda: ratelimit(key=sign_in, rate="1/m")(hello_wsgi),
+        lambda: ratelimit(key="ip", rate=sign_in)(hello_wsgi),
+    ):
+        with pytest.raises(TypeError, match="must be a plain function"):
+            make()
+
+
+@pytest.mark.parametrize(("keeps_route", "second"), [(False, 429), (True, 200)])
+def test_attributes_take_the_place_of_the_route(limiter, keeps_route, second):
+    def user(request):
+        return {"user": "kim", "route": request.scope["route"].path if keeps_route else None}
+
+    app = FastAPI(dependencies=[Depends(rate_limit(limiter, user, limit=Limit("1/d")))])
+    for path in "/a/{number}", "/b":
+        app.add_api_route(path, lambda: 0)
+    assert statuses(app, "/a/1", "/b", "/a/2") == [200, second, 429]

@@ -12,6 +12,7 @@ from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
 from ratekeeper import Limit
+from ratekeeper._web import refuse_async
 
 Key: TypeAlias = str | Callable[[str, HttpRequest], Any] | None
 Rate: TypeAlias = str | tuple[int, int] | Callable[[str, HttpRequest], Any] | None
@@ -46,6 +47,9 @@ class Rule:
         if group is None and view is None:
             raise ImproperlyConfigured("a rate limit needs a `group` or a view")
         self._group = _dotted_name(view) if group is None else group
+        # A coroutine's text differs each time, so as a key it would limit nobody.
+        refuse_async(key, "a `key`")
+        refuse_async(rate, "a `rate`")
         self._key, self._rate = key, rate
         names = [method] if isinstance(method, str) else method
         self._methods = sorted(name.upper() for name in names if name)
@@ -108,7 +112,9 @@ def _value(key: Key, group: str, request: Any) -> Any:
     if colon and kind == "header":
         return request.META.get("HTTP_" + name.upper().replace("-", "_"), "")
     if "." in kind and not colon:
-        return import_string(kind)(group, request)
+        function = import_string(kind)
+        refuse_async(function, "a `key`")
+        return function(group, request)
     raise ImproperlyConfigured(
         f"{key!r} is not a key; use ip, user, user_or_ip, get:X, post:X, header:X or a callable"
     )

@@ -9,7 +9,8 @@ from ratekeeper._async import AsyncClient
 from ratekeeper._codec import first_and_others
 from ratekeeper._costs import Cost, amounts_of
 from ratekeeper._request_attributes import cap_of
-from ratekeeper._types import Attributes, Decision, Limit, Limits, Policy
+from ratekeeper._scope import Given
+from ratekeeper._types import Decision, Limit, Limits, Policy
 from ratekeeper.fastapi._dependency import Dependency
 
 __all__ = ["rate_limit"]
@@ -17,7 +18,7 @@ __all__ = ["rate_limit"]
 
 def rate_limit(
     client: AsyncClient,
-    attributes: Callable[[HTTPConnection], Attributes] | None = None,
+    attributes: Callable[[HTTPConnection], Given] | None = None,
     *,
     cost: Cost = 1,
     estimate: bool = False,
@@ -27,8 +28,8 @@ def rate_limit(
 ) -> Callable[[HTTPConnection, Response], AsyncIterator[Decision]]:
     """Make a function for `Depends`. It gives the Decision, and holds slots through the response.
 
-    attributes: adds to the request's own. With `limit`, they alone name the bucket; the default
-        is then the route and the peer's address.
+    attributes: a function of the request, plain or `async def`, that adds to the request's own.
+        With `limit`, they alone name the bucket, in place of the route and the peer's address.
     estimate: the route replaces the cost through `Decision.used_so_far`.
     limit: used instead of the domain's rules. All of a list are charged, or none.
 

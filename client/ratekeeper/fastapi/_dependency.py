@@ -13,7 +13,7 @@ from ratekeeper._costs import Cost, amounts_of, no_cost
 from ratekeeper._passage import PASSAGE, Passage, Passed
 from ratekeeper._request_attributes import Cap
 from ratekeeper._responses import reporting
-from ratekeeper._scope import Scope, read_scope
+from ratekeeper._scope import Scope, read_scope, resolved
 from ratekeeper._tightest import tightest, tightest_headers
 from ratekeeper._types import Attributes, ConfigurationError, Decision, RateLimited
 from ratekeeper.fastapi._errors import UNSHOWN, extend_handlers, refusal_error, status_of
@@ -70,7 +70,7 @@ class Dependency(Terms):
                 scope[UNSHOWN] = progress.passage.decisions
         try:
             plan = self._plan(scope)
-            parts, on_rules = self._parts(request, plan)
+            parts, on_rules = await self._parts(request, plan)
             short: list[Payment] = []
             if progress.ledger:
                 parts, whole, short = progress.ledger.split(self, parts, bool(on_rules))
@@ -119,12 +119,14 @@ class Dependency(Terms):
             return plan_for(self, dependant, overrides, plan.route_name)
         return plan
 
-    def _parts(self, request: HTTPConnection, plan: Plan) -> tuple[list[Part], _OnRules | None]:
+    async def _parts(
+        self, request: HTTPConnection, plan: Plan
+    ) -> tuple[list[Part], _OnRules | None]:
         """Return the check's inline limits, and what it asks of the domain's rules, if anything."""
         parts: list[Part] = []
         on_rules = None
         for each in plan.joined:
-            own = each.attributes(request) if each.attributes else None
+            own = await resolved(each.attributes(request)) if each.attributes else None
             if not each.limits:
                 on_rules = each.cap, own
                 continue

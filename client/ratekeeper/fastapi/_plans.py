@@ -11,7 +11,8 @@ from fastapi.requests import HTTPConnection
 from ratekeeper._async import AsyncClient
 from ratekeeper._costs import Cost
 from ratekeeper._request_attributes import Cap
-from ratekeeper._types import Attributes, Limit, Policy
+from ratekeeper._scope import Given
+from ratekeeper._types import Limit, Policy
 
 _MAX_INLINE: Final = 31  # The service takes this many limits beside the rules.
 
@@ -21,7 +22,7 @@ class Terms:
     """The arguments of one `rate_limit`. Without `limits`, it checks the domain's rules."""
 
     client: AsyncClient
-    attributes: Callable[[HTTPConnection], Attributes] | None
+    attributes: Callable[[HTTPConnection], Given] | None
     cost: Cost
     estimate: bool
     limits: tuple[Limit, ...]
