@@ -53,11 +53,19 @@ async def for_asgi(app: Any, scope: MutableMapping[str, Any], page: Page) -> Pag
     return _readable(page, found, asks and scope["method"] == "OPTIONS")
 
 
+def exposing(names: Iterable[str]) -> Headers:
+    """Return the header that lets a page read a refusal's wait, unless one of these is it.
+
+    It grants nothing until a CORS layer allows the origin, so that layer need not be found.
+    """
+    return [] if _EXPOSED[0].lower() in map(str.lower, names) else [_EXPOSED]
+
+
 def _readable(page: Page, found: Iterable[tuple[str, str]], is_preflight: bool) -> Page:
     status, headers, body = page
     cors = [each for each in found if each[0].lower().startswith(("access-control-", "vary"))]
     if not _allows_origin(cors) or _allows_origin(headers):
-        return page
+        return status, [*headers, *exposing(name for name, _ in headers)], body
     if is_preflight:  # A browser hides a refused preflight, so the request itself is refused.
         return 204, cors, b""
     return status, [*headers, *cors, _EXPOSED], body

@@ -3,16 +3,22 @@
 from functools import partial
 
 import pytest
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from flask import Flask, g
 from flask_cors import CORS
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from ratekeeper import asgi, wsgi
+from ratekeeper.fastapi import rate_limit
 from tests.client.web import visit, visit_wsgi, web_server
 
-RULES = "domain: test\nlimits: [{name: closed, rate: 0/s}]"
+RULES = """
+domain: test
+limits:
+  - {name: closed, when: {path: /}, rate: 0/s}
+  - {name: worded, when: {path: /worded}, rate: 0/s, response: {body: Slow down.}}
+"""
 ORIGIN = "https://page.example"
 
 
@@ -20,6 +26,7 @@ def assert_readable(send):
     reply = send("GET", headers={"Origin": ORIGIN})
     assert reply.status_code == 429
     assert reply.headers.get_list("access-control-allow-origin") == [ORIGIN]
+    assert "Retry-After" in reply.headers["access-control-expose-headers"]
 
     for headers in {}, {"Origin": "https://other.example"}:
         other = send("GET", headers=headers)
@@ -28,7 +35,6 @@ def assert_readable(send):
     preflight = send("OPTIONS", headers={"Origin": ORIGIN, "Access-Control-Request-Method": "GET"})
     assert preflight.is_success
     assert preflight.headers["access-control-allow-origin"] == ORIGIN
-    return reply
 
 
 def test_flask(blocking_limiter):
@@ -38,8 +44,7 @@ def test_flask(blocking_limiter):
     app.after_request(lambda response: g.set_by_no_one)
     app.wsgi_app = wsgi.RateLimitMiddleware(ProxyFix(app.wsgi_app), blocking_limiter)
 
-    reply = assert_readable(partial(visit_wsgi, app, "/"))
-    assert "Retry-After" in reply.headers["access-control-expose-headers"]
+    assert_readable(partial(visit_wsgi, app, "/"))
     assert not served
 
 
@@ -55,6 +60,16 @@ def test_starlette(limiter, place):
         app = asgi.RateLimitMiddleware(app, limiter)
 
     assert_readable(partial(visit, app, "/"))
+
+
+@pytest.mark.parametrize("path", ["/", "/worded"])
+def test_the_dependency_alone(limiter, path):
+    app = FastAPI(dependencies=[Depends(rate_limit(limiter))])
+    app.add_middleware(CORSMiddleware, allow_origins=[ORIGIN])
+    app.add_api_route(path, lambda: 0)
+
+    assert_readable(partial(visit, app, path))
+    assert "access-control-expose-headers" not in visit(app, path).headers
 
 
 @pytest.mark.parametrize(("server", "kind"), [("gunicorn", "wsgi"), ("uvicorn", "asgi")])

@@ -13,6 +13,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.deprecation import MiddlewareMixin
 
 from ratekeeper import AsyncClient, Client, Decision
+from ratekeeper._cors import exposing
 from ratekeeper._passage import PASSAGE
 from ratekeeper.django._arguments import ALL, UNSAFE, Key, Methods, Rate, Rule, imported
 
@@ -167,4 +168,7 @@ class RatelimitMiddleware(MiddlewareMixin):
         if error.decision is not None:
             for name, value in error.decision.headers().items():
                 response.setdefault(name, value)
+            if "HTTP_ORIGIN" in request.META:
+                for name, value in exposing(response.headers):
+                    response[name] = value
         return response

@@ -101,7 +101,7 @@ class Dependency(Terms):
                 raise
             progress.passage.decisions.append(refusal.decision)
             progress.give_back()
-            raise refusal_error(refusal.decision) from None
+            raise refusal_error(refusal.decision, "origin" in request.headers) from None
         except ConfigurationError:
             if self not in progress.decided:
                 progress.give_back()

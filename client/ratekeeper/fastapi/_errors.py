@@ -14,6 +14,7 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.requests import HTTPConnection
 from starlette.exceptions import HTTPException as StarletteHTTPException
 
+from ratekeeper._cors import exposing
 from ratekeeper._scope import Scope, with_limit_headers
 from ratekeeper._types import Decision
 from ratekeeper._web import refusal_page
@@ -28,15 +29,16 @@ class WrittenRefusal(HTTPException):
     response: Response
 
 
-def refusal_error(decision: Decision) -> HTTPException:
+def refusal_error(decision: Decision, has_origin: bool) -> HTTPException:
     """Return what to raise. Unless the rule has a body, the application words it as any error."""
     status, headers, body = refusal_page(decision)
+    exposed = dict(exposing(name for name, _ in headers)) if has_origin else {}
     wanted, detail = decision.response, body.decode().strip()
     has_type = wanted and any(name.lower() == "content-type" for name, _ in wanted.headers)
     if not (wanted and (wanted.body or wanted.drop or has_type)):
-        return HTTPException(status, detail, decision.headers())
-    error = WrittenRefusal(status, detail, decision.headers())
-    error.response = Response(body, status, dict(headers))
+        return HTTPException(status, detail, decision.headers() | exposed)
+    error = WrittenRefusal(status, detail, decision.headers() | exposed)
+    error.response = Response(body, status, dict(headers) | exposed)
     return error
 
 
