@@ -17,11 +17,15 @@ def quoted(text: object) -> str:
     return f"`{text[:60]}...`" if len(text) > 60 else f"`{text}`"
 
 
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """Offer the choice that a word may be a slip for, if there is one."""
+    close = get_close_matches(word[:60].lower(), choices, n=1)
+    return f"did you mean `{close[0]}`?" if close else None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
-    if close := get_close_matches(word[:60].lower(), choices, n=1):
-        return f"did you mean `{close[0]}`?"
-    return "use one of " + ", ".join(choices)
+    return nearest(word, choices) or "use one of " + ", ".join(choices)
 
 
 def listing(texts: Collection[str], separator: str = ", ") -> str:

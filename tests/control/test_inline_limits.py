@@ -237,3 +237,32 @@ def test_a_route_is_found_in_each_of_its_spellings(serve, connect):
     address = {"client_ip": "192.0.2.7"}
     assert [e["used"] for e in call(service, "inspect", attributes=address)["limits"]] == [1] * 4
     assert len(call(service, "reset", attributes=address, limit="/a")["limits"]) == 2
+
+
+def test_a_route_is_found_by_the_url_that_a_customer_reports(serve, connect):
+    service = serve("domain: test")
+    client, address = connect(service), {"client_ip": "192.0.2.7"}
+    items, item, cats, dogs, files, home, user = routes = [
+        *("/items/list listing", "/items/{number} item", "/v1/cats/list index"),
+        *("/v1/dogs/list index GET,PUT", "/files/{rest:path} file", "/ home", "/users/ users"),
+    ]
+    for route in routes:
+        passes(client, {"route": route, **address}, 1)
+    meanings = {
+        **dict.fromkeys(["/items/list", "/v1/items/list", "/api/v1/items/list/"], (items,)),
+        **dict.fromkeys(["/cats/list", "/v1/cats/list", "/api/v1/cats/list"], (cats,)),
+        "https://shop.test/api/v1/items/7?full=1": (item,),
+        "/api/files/a/b.txt": (files,),
+        "/api/": (home,),
+        "/api/users": (user,),
+        "/api/users/": (user,),
+        "listing": (items,),
+        "index": (cats, dogs),
+    }
+    for word, meant in meanings.items():
+        found = labels(call(service, "reset", attributes=address, limit=word))
+        assert found == [f"(inline) api at {each}" for each in meant], word
+
+    unknown = run(service, "reset test client_ip=192.0.2.7 --limit /api/v1/birds/song")
+    assert unknown.returncode == 2 and "` and 1 more, as `ratekeeper limits`" in unknown.stderr
+    assert sum(f"`(inline) api at {each}`" in unknown.stderr for each in routes) == 6

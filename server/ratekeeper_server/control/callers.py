@@ -1,14 +1,16 @@
 """How an operator names a caller."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Final
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from ratekeeper_server.model import MAX_ENTRIES, Limit
 from ratekeeper_server.rules.loader import Domain, Rules
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address
-from ratekeeper_server.text import quoted, suggest
+from ratekeeper_server.text import listing, nearest, quoted
+
+_MOST_COMPARED: Final = 50  # Comparing labels is slow, and decisions wait meanwhile.
 
 
 class NotFound(ValueError):
@@ -56,7 +58,10 @@ class Caller(BaseModel):
         raise self.no_such_limit([each.label for each in limits])
 
     def no_such_limit(self, labels: list[str]) -> NotFound:
-        hint = suggest(self.limit or "", labels[:50])
+        choices = listing([f"`{each}`" for each in labels])  # A label may have commas.
+        hint = nearest(self.limit or "", labels[:_MOST_COMPARED]) or (
+            f"use one of {choices}, as `ratekeeper limits` lists them"
+        )
         return NotFound(f"{quoted(self.domain)} has no limit {quoted(self.limit)}; {hint}")
 
 

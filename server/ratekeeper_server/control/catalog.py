@@ -5,7 +5,7 @@ from typing import Any, Final, NamedTuple
 
 from ratekeeper_server.control.account_reader import key_names
 from ratekeeper_server.control.callers import Caller, NotFound
-from ratekeeper_server.control.inline_limit import InlineLimit
+from ratekeeper_server.control.inline_limit import InlineLimit, meant_by
 from ratekeeper_server.control.inline_registry import InlineRegistry
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.model import INLINE, MAX_CHARGES, Limit
@@ -69,9 +69,7 @@ class Catalog:
         # A rule's name never means an inline limit too.
         if not name.startswith(INLINE) and (named := list(filter(asked.names, rules))):
             return _Scope(domain, named, [])
-        # A whole label means one limit, although it may be the name that several sites share.
-        exact = [each for each in inline if each.limit.label == name]
-        if found := exact or [each for each in inline if each.answers_to(name)]:
+        if found := meant_by(name, inline):
             return _Scope(None, [], found)
         labels = [each.label for each in rules] + [each.limit.label for each in inline]
         raise self._unless_unread(asked.no_such_limit(list(dict.fromkeys(labels))))

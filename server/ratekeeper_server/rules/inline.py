@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from ratekeeper_server.model import INLINE, Algorithm, Limit, join, split
 from ratekeeper_server.rules.files.limit_spec import LimitSpec
@@ -16,8 +16,8 @@ from ratekeeper_server.text import text_of
 _READER: Final = AttributeReader([])
 _DJANGO: Final = b"group", KEY, b"methods"
 _FASTAPI: Final = CLIENT_IP, b"route"
-# A route has its path's template, which may be empty, and then its function.
-_ROUTE: Final = re.compile(rb"(/\S*|) .+")
+# A route has its path's template, which may be empty, its name, and perhaps its methods and module.
+_ROUTE: Final = re.compile(rb"(?P<path>/\S*|) (?P<name>\S+).*")
 _LONGEST_SITE: Final = 400
 
 
@@ -79,10 +79,10 @@ def use_of(limit: Limit, pairs: Sequence[Any]) -> Use:
     return Use(limit, names)
 
 
-def path_of(limit: Limit) -> bytes | None:
-    """Return the path of a limit's route, since an operator seldom knows the function."""
+def route_part(limit: Limit, part: Literal["path", "name"]) -> bytes | None:
+    """Return the path or the name of a limit's route, since an operator seldom knows both."""
     found = _ROUTE.fullmatch(dict(limit.site).get(b"route", b""))
-    return found[1] if found else None
+    return found[part] if found else None
 
 
 @lru_cache(maxsize=4096)
