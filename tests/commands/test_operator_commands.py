@@ -55,6 +55,15 @@ def test_inspect_spends_nothing_and_shows_no_value(service):
     assert list(states(service, "test user=kim@example.com path=/api")) == ["api", "all"]
 
 
+def test_inspect_leaves_out_a_limit_whose_attribute_was_not_given(service):
+    check(service, "path=/login")
+    assert list(states(service, "test user=kim path=/login")) == ["all"]
+    assert states(service, "test client_ip= path=/login")["login"]["remaining"] == 1
+    assert (
+        "give client_ip" in run(service, "inspect test user=kim path=/login --limit login").stderr
+    )
+
+
 def test_a_whole_limit_is_reset_everywhere_and_stays_so(service, serve):
     for user in "ab":
         check(service, f"path=/api user={user}", cost=10)

@@ -9,6 +9,7 @@ from harness.processes import wait_until
 from harness.topologies import local_cluster
 from ratekeeper import Client, Limit
 from ratekeeper._endpoint import _probe
+from ratekeeper.httpx import PacedTransport
 from ratekeeper.v1.limiter_pb2 import CheckRequest
 from ratekeeper_server.store.inline_uses import MOST_SEEN_AGAIN, MOST_SEEN_ONCE
 from tests import command_line
@@ -266,3 +267,20 @@ def test_a_route_is_found_by_the_url_that_a_customer_reports(serve, connect):
     unknown = run(service, "reset test client_ip=192.0.2.7 --limit /api/v1/birds/song")
     assert unknown.returncode == 2 and "` and 1 more, as `ratekeeper limits`" in unknown.stderr
     assert sum(f"`(inline) api at {each}`" in unknown.stderr for each in routes) == 6
+
+
+def test_a_paced_limit_shows_its_pace_and_its_pause(serve, connect):
+    service = serve(RULES)
+    client, vendor = connect(service, "app"), httpx.MockTransport(lambda _: httpx.Response(200))
+    with httpx.Client(transport=PacedTransport(client, Limit("5/s"), transport=vendor)) as http:
+        http.get("http://vendor.test/")
+    client.pause({"host": "vendor.test"}, 3600, limit=Limit("5/s"))
+
+    states = call(service, "inspect", "app", attributes={"host": "vendor.test"})["limits"]
+    assert {each["terms"]: (each["size"], each["banned_as"]) for each in states} == {
+        "paced, a call every 250ms": (None, "paused"),
+        "5/s, token_bucket": (5, "paused"),
+    }
+    for command in "limits app", "inspect app host=vendor.test":
+        shown = run(service, command).stdout
+        assert "paced, a call every 250ms" in shown and "000" not in shown

@@ -7,8 +7,8 @@ from typing import Final, NamedTuple
 
 from ratekeeper._codec import first_and_others
 from ratekeeper._types import Limit, Limits
+from ratekeeper.shared.pacing import QUEUE_LENGTH
 
-QUEUE_LENGTH: Final = 1_000_000  # Each process takes one place, so the queue is never full.
 _COUNT: Final = re.compile(r"[0-9]*\.?[0-9]+")
 _SEPARATORS: Final = re.compile(r"[,_'\s]")
 

@@ -12,7 +12,8 @@ from ratekeeper_server.model import INLINE, MAX_CHARGES, Limit
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.loader import Domain
 from ratekeeper_server.rules.matching.matcher import Accounts, Bucket
-from ratekeeper_server.rules.wording.description import settings_of, settings_text
+from ratekeeper_server.rules.wording.description import terms_text
+from ratekeeper_server.rules.wording.masking import lacking
 from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.text import listing, quoted, suggest, text_of
 
@@ -100,12 +101,12 @@ class Catalog:
         return found
 
     def own_and_shared(self, asked: Caller) -> list[Bucket]:
-        """Return the caller's buckets, and the others that such a request meets in the rules."""
+        """Return the caller's buckets, and the shared ones that such a request meets."""
         met = []
         if domain := self._scope(asked).domain:
             (plan, subjects, _), _ = domain.match(asked.pairs, None, 1, False, self._accounts)
             met = list(zip(plan.limits, subjects, strict=True))
-            met = [each for each in met if asked.limit is None or asked.names(each[0])]
+            met = [each for each in met if _is_asked_for(asked, *each)]
         try:
             own = self.buckets(asked)
         except NotFound:
@@ -140,11 +141,18 @@ class Catalog:
         }
 
 
+def _is_asked_for(asked: Caller, limit: Limit, subject: bytes) -> bool:
+    """The bucket of requests that lack an attribute is not that of a caller named without it."""
+    missing = {*lacking(limit, subject), *(["path"] if b"path" in (limit.per or ()) else [])}
+    is_theirs = missing <= {name.lower() for name, _ in asked.attributes}
+    return is_theirs and (asked.limit is None or asked.names(limit))
+
+
 def _row(limit: Limit, per: tuple[bytes, ...], last_used: float | None) -> dict[str, Any]:
     return {
         "domain": limit.domain,
         "limit": limit.label,
-        "terms": settings_text(settings_of(limit)),
+        "terms": terms_text(limit),
         "per": list(map(text_of, per)),
         "shadow": limit.shadow,
         "inline": bool(limit.source),

@@ -16,7 +16,7 @@ from ratekeeper_server.limiter.usage import usage
 from ratekeeper_server.model import MAX_CHARGES, MAX_COST, Algorithm, Limit, join
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.matcher import Bucket
-from ratekeeper_server.rules.wording.description import settings_of, settings_text
+from ratekeeper_server.rules.wording.description import is_paced, terms_text
 from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
 
@@ -101,16 +101,17 @@ class Counters:
         written = self._catalog.find(limit.domain, limit.label) or limit
         override = limit.override or None
         is_banned = flags & BANNED and override != "block"
-        terms = override if override in ("exempt", "block") else settings_text(settings_of(limit))
+        terms = override if override in ("exempt", "block") else terms_text(limit)
         is_counted = override != "exempt"
+        has_size = is_counted and not is_paced(limit)
         has_slots = limit.algorithm is Algorithm.semaphore and is_counted
         return {
             "limit": limit.label,
             "caller": caller_label(limit, subject, self._secret),
             "terms": terms,
             "used": amounts.used if is_counted else None,
-            "remaining": amounts.remaining if is_counted else None,
-            "size": amounts.limit if is_counted else None,
+            "remaining": amounts.remaining if has_size else None,
+            "size": amounts.limit if has_size else None,
             "reset_after": reset_us / 1e6 if left < limit.size else 0.0,
             "retry_after": wait_us / 1e6 if flags & OVER and not flags & NEVER else None,
             "banned_for": wait_us / 1e6 if is_banned else None,

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Final
 
+from ratekeeper.shared.pacing import QUEUE_LENGTH
 from ratekeeper_server.model import UNITS_US, Algorithm, Limit, Response
 from ratekeeper_server.rules.values.addresses import EVERYONE, IPV4, Network, address_text
 from ratekeeper_server.rules.values.conditions import Choice, Choices
@@ -87,6 +88,22 @@ def settings_text(settings: dict[str, object]) -> str:
         key if value is True else str(value) if key in ("rate", "algorithm") else f"{key} {value}"
         for key, value in settings.items()
     )
+
+
+def is_paced(limit: Limit) -> bool:
+    """Whether the client has made the limit from a vendor's rate, so its size means nothing."""
+    is_queue = bool(limit.source) and limit.algorithm is Algorithm.leaky_bucket
+    return is_queue and limit.count > 0 and _burst(limit, limit.size) == QUEUE_LENGTH
+
+
+def terms_text(limit: Limit) -> str:
+    """Return a limit's settings for an operator, and a vendor's as the pace that they make."""
+    settings = settings_of(limit)
+    if not is_paced(limit):
+        return settings_text(settings)
+    gap = duration_text(max(round(limit.period_us // limit.count, -3), 1000))
+    others = {k: v for k, v in settings.items() if k not in ("rate", "algorithm", "burst")}
+    return settings_text({"paced, a call every": gap, **others})
 
 
 def choices_text(name: bytes, choices: Choices) -> str:
