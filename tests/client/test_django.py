@@ -89,7 +89,9 @@ def test_the_middleware_answers_with_the_chosen_view(service, tmp_path):
     middleware = "ratekeeper.django.RatelimitMiddleware"
     with web_server(tmp_path, *SERVERS["asgi"], service.grpc, MIDDLEWARE=middleware) as http:
         assert three(http.get, "/async") == [200, 200, 429]
-        assert "retry-after" in http.get("/async").headers
+        refusal = http.get("/async", headers={"Origin": "https://page.example"}).headers
+        assert "retry-after" in refusal
+        assert "Retry-After" in refusal["access-control-expose-headers"]
 
 
 @pytest.mark.parametrize(("env", "status"), [({}, 403), ({"FAIL_OPEN": "1"}, 200)])

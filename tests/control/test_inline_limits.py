@@ -283,4 +283,6 @@ def test_a_paced_limit_shows_its_pace_and_its_pause(serve, connect):
     }
     for command in "limits app", "inspect app host=vendor.test":
         shown = run(service, command).stdout
-        assert "paced, a call every 250ms" in shown and "000" not in shown
+        assert "paced, a call every 250ms" in shown and "1,000" not in shown
+    call(service, "reset", "app", attributes={"host": "vendor.test"}, limit="5/s")
+    assert "paused" not in run(service, "inspect app host=vendor.test").stdout

@@ -34,12 +34,12 @@ class Payment(NamedTuple):
         return field(10, head + encode_attributes(pairs_of(attributes)))
 
 
-class Ledger(dict[Hashable, Payment]):
-    """A request's latest payment into each bucket."""
+class Ledger(dict[Hashable, list[Payment]]):
+    """A request's payments into each bucket."""
 
     def add(self, terms: Terms, parts: list[Part], decision: Decision) -> None:
         for part in parts:
-            self[_bucket(terms, part)] = Payment(terms, part, decision)
+            self.setdefault(_bucket(terms, part), []).append(Payment(terms, part, decision))
 
     def split(
         self, terms: Terms, parts: list[Part], has_rules: bool
@@ -52,16 +52,15 @@ class Ledger(dict[Hashable, Payment]):
         whole: list[Payment] = []
         short: list[Payment] = []
         for part in parts:
-            paid = self.get(_bucket(terms, part))
-            if paid and paid.part[1] != part[1]:
+            paid = self.get(_bucket(terms, part), [])
+            if paid and paid[0].part[1] != part[1]:
                 name = name_of(part[1])
                 raise ConfigurationError(f"two different inline limits have the name `{name}`")
-            if paid and paid.covers(terms):
-                whole.append(paid)
-                continue
-            due.append(part)
-            if paid:
-                short.append(paid)
+            if enough := [each for each in paid if each.covers(terms)]:
+                whole += enough
+            else:
+                due.append(part)
+                short += paid
         # The route settles through one decision, which must then stand for all of the estimate.
         if terms.estimate and (met := whole + short):
             first = met[0]

@@ -144,7 +144,7 @@ class Catalog:
 def _is_asked_for(asked: Caller, limit: Limit, subject: bytes) -> bool:
     """The bucket of requests that lack an attribute is not that of a caller named without it."""
     missing = {*lacking(limit, subject), *(["path"] if b"path" in (limit.per or ()) else [])}
-    is_theirs = missing <= {name.lower() for name, _ in asked.attributes}
+    is_theirs = set(map(str.lower, missing)) <= {name.lower() for name, _ in asked.attributes}
     return is_theirs and (asked.limit is None or asked.names(limit))
 
 
