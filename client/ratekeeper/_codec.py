@@ -121,6 +121,12 @@ def encode_earlier(decisions: Iterable[Decision]) -> bytes:
     return b"".join([field(10, each._request) for each in decisions if each._request])
 
 
+def encode_paid(domain: str, attributes: Attributes, limit: Limit, price: Price) -> bytes:
+    """Encode what a web request has paid into one inline limit, as an earlier check."""
+    terms = pb.CheckRequest(domain=domain, limit=_inline(limit), **cost_fields(price))
+    return field(10, terms.SerializeToString() + encode_attributes(pairs_of(attributes)))
+
+
 def first_and_others(
     attributes: Attributes, limits: Limits | None, number: int = 9
 ) -> tuple[Limit | None, bytes]:

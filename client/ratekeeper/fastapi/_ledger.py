@@ -4,12 +4,11 @@ from collections.abc import Hashable
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
-from ratekeeper._codec import encode_attributes, encode_terms, pairs_of
+from ratekeeper._codec import encode_paid, pairs_of
 from ratekeeper._costs import price_of
 from ratekeeper._passage import service_of
 from ratekeeper._types import Attributes, ConfigurationError, Decision, Limit
 from ratekeeper.fastapi._plans import Terms, name_of
-from ratekeeper.shared.wire import field
 
 Part: TypeAlias = tuple[Attributes, Limit]
 """A part is an inline limit, with the attributes that name its bucket."""
@@ -30,8 +29,7 @@ class Payment(NamedTuple):
     def encoded(self) -> bytes:
         """Encode the payment as an earlier check, which the service takes off a later one."""
         (attributes, limit), terms = self.part, self.terms
-        head = encode_terms(terms.client.domain, limit, price_of(terms.cost), False, False, None)
-        return field(10, head + encode_attributes(pairs_of(attributes)))
+        return encode_paid(terms.client.domain, attributes, limit, price_of(terms.cost))
 
 
 class Ledger(dict[Hashable, list[Payment]]):
