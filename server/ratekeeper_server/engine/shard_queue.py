@@ -49,6 +49,8 @@ class ShardQueue:
         self._stats = around.stats
         self._overload = around.overload
         self._backend = backend
+        # The standby, which has no company, must take the whole queues of several shards at once.
+        self._max_queued = MAX_QUEUED if around.company else 4 * MAX_QUEUED
         self._store = around.store
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
@@ -65,7 +67,7 @@ class ShardQueue:
     def submit(self, job: Job) -> None:
         if self.is_down:
             return self._drop(job)
-        if len(self._queue) >= MAX_QUEUED:
+        if len(self._queue) >= self._max_queued:
             return self._drop(job, "too many requests are waiting")
         self._queue.append(job)
         if job.deadline < self._alarm_at:
