@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Final, TypeAlias
 
 from ratekeeper_server.memo import PLANS, Memo
-from ratekeeper_server.model import NO_COSTS, Algorithm, Costs, Limit, OnFailure
+from ratekeeper_server.model import NO_COSTS, SECOND_US, Algorithm, Costs, Limit, OnFailure
 
 # A charge has one of these actions. lua/extras.lua has the same numbers.
 TAKE: Final = 0  # Spend the cost if the request passes. A cost of 0 only looks.
@@ -141,6 +141,17 @@ def plan_of(limits: tuple[Limit, ...], actions: tuple[int, ...] = ()) -> Plan:
 
 
 NO_CHARGES: Final[Charges] = plan_of(()), (), ()
+
+_TRIAL_LIMIT: Final = Limit(
+    counter=b"trial",
+    label="(doctor)",
+    algorithm=Algorithm.token_bucket,
+    size=1000,
+    count=1,
+    period_us=2 * SECOND_US,
+)
+TRIAL: Final = Plan((_TRIAL_LIMIT,), (TAKE,))
+"""Health is tried with this plan. Its keys last two seconds, and no rule can name them."""
 
 
 @lru_cache(maxsize=16_384)

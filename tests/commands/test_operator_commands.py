@@ -125,7 +125,7 @@ def test_doctor(serve, write, stack, tmp_path):
     admin.execute_command("ACL SETUSER weak on >hunter2 ~* &* +@all -zadd -evalsha -script")
     found = troubles(None, "--redis", url.replace("//", "//weak:hunter2@"))
     assert {name: each["level"] for name, each in found.items()} == dict.fromkeys(
-        ("eviction", "ACL", "rules"), "problem"
+        ("eviction", "ACL", "decision", "rules"), "problem"
     )
     assert " +evalsha +zadd +script|load;" in found["ACL"]["fix"] and "hunter2" not in repr(found)
     assert run(service, "doctor").returncode == 1

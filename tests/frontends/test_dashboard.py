@@ -110,7 +110,7 @@ def test_one_instance_shows_the_traffic_and_health_of_another(serve, write, page
     expect(page.locator("#totals dd")).to_have_text(["4", "6", "60.0%"])
     expect(rows(page, "callers")).to_contain_text(["client_ip=192.0.2.1", "user=#"])
     expect(rows(page, "instances")).to_have_count(2)
-    expect(page.get_by_text("other rules", exact=True)).to_have_count(1)
+    expect(page.locator("#instances").get_by_text("other rules", exact=True)).to_have_count(1)
     expect(page.get_by_role("alert")).to_contain_text("different rules")
     other.process.kill()
 
@@ -224,6 +224,35 @@ def test_the_token_is_asked_for_once(serve, page, visit):
     assert page.evaluate("localStorage.length") == 0
 
 
+def test_health_names_each_instances_trouble_and_stays_in_view(serve, write, page, visit):
+    shown = serve(RULES, "--name", "a")
+    other = serve(write(RULES, "other.yaml"), "--name", "b")
+    page.set_viewport_size({"width": 375, "height": 500})
+    visit(shown)
+    status, alert = page.locator("#status"), page.get_by_role("alert")
+    health = page.locator("#instances [data-title=Health]")
+    expect(status).to_have_text("Live · 2 instances")
+
+    write(RULES + "  - {name: new, when: {a: b}, rate: 1/d}")
+    write(RULES + f'  - {{name: new, rate: "{HOSTILE}"}}', "other.yaml")
+    expect(health).to_have_text(["healthy", "reload failed"])
+    expect(alert).to_contain_text(re.compile(r"failed on b.*other\.yaml:7: .*<img.*To fix"))
+    page.locator("#rules").scroll_into_view_if_needed()
+    expect(alert).not_to_be_in_viewport()
+    expect(status).to_have_text("reload failed")
+    expect(status).to_be_in_viewport()
+    status.click()
+    expect(alert).to_be_in_viewport()
+
+    other.process.terminate()
+    expect(health).to_contain_text(["healthy", "stopped"])
+    expect(status).to_have_text("Live · 1 instance")
+    serve(RULES, "--name", "c", "--secret", "other")
+    assert passes(shown, ANN, domain="tset")
+    expect(alert).to_contain_text(re.compile("secrets differ.*a against c.*the domain `tset`"))
+    expect(page.locator("img")).to_have_count(0)
+
+
 def test_outages_are_shown(serve, proxy, page):
     service = serve(RULES, redis=proxy.url)
     page.goto(origin(service))
@@ -231,6 +260,7 @@ def test_outages_are_shown(serve, proxy, page):
 
     proxy.close()
     expect(page.get_by_role("alert")).to_contain_text("Redis is away")
+    expect(rows(page, "instances")).to_contain_text(["Redis is away"])
     service.process.kill()
     expect(page.get_by_role("alert")).to_contain_text("does not answer")
 

@@ -107,7 +107,7 @@ def test_each_instance_knows_of_all(serve):
         {"domain": "test", "limit": "open", "caller": "team=red", "refused": 6}
     ]
     second.process.terminate()
-    wait_until(lambda: [each["name"] for each in overview()["instances"]] == ["first"])
+    wait_until(lambda: [e["status"] for e in overview()["instances"]] == ["running", "stopped"])
 
 
 def test_the_peers_names_under_envoy_env(db, redis_url, write, tmp_path, stack):

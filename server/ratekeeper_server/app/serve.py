@@ -13,7 +13,6 @@ import uvloop
 from ratekeeper_server.app import ports
 from ratekeeper_server.app.service import Shared, run_service
 from ratekeeper_server.app.workers import supervise
-from ratekeeper_server.model import OnFailure
 from ratekeeper_server.monitoring.totals import new_slots
 from ratekeeper_server.rpc.security import Certificates
 from ratekeeper_server.rules.live import LiveRules
@@ -91,7 +90,7 @@ def _start_standby(stack: ExitStack, settings: Settings, rules: LiveRules) -> st
     try:
         return stack.enter_context(standby_redis(settings.standby_memory))
     except (StoreUnfit, OSError) as error:
-        if any(each.on_failure is OnFailure.local for each in rules.current.limits.values()):
+        if rules.current.needs_standby:
             raise StoreUnfit(f"`on_failure: local` needs a standby Redis: {error}") from None
         log.warning(
             "there is no standby Redis, so `on_failure: local` would act as `error`, and a limit "

@@ -25,8 +25,10 @@ from ratekeeper_server.control.accounts import Accounts
 from ratekeeper_server.control.catalog import Catalog
 from ratekeeper_server.control.counters import Counters
 from ratekeeper_server.control.fleet import Fleet
+from ratekeeper_server.control.health import Examiner
 from ratekeeper_server.control.inline_registry import InlineRegistry
 from ratekeeper_server.control.overrides import Overrides
+from ratekeeper_server.control.trial import Trial, trial_charges
 from ratekeeper_server.control.usage import Usages
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.frontends import admin, api, envoy, envoy_json, envoy_schema, probes, spoe
@@ -37,9 +39,10 @@ from ratekeeper_server.limiter import Limiter
 from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.monitoring import envoy_metrics
-from ratekeeper_server.monitoring.metrics import Condition, Metrics
+from ratekeeper_server.monitoring.metrics import Metrics
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
 from ratekeeper_server.monitoring.reporter import Reporter
+from ratekeeper_server.monitoring.state import State
 from ratekeeper_server.monitoring.totals import Key, Totals
 from ratekeeper_server.rpc.grpc import GrpcServer
 from ratekeeper_server.rpc.health import Health
@@ -56,7 +59,6 @@ from ratekeeper_server.store.script import Script
 
 log = logging.getLogger(__name__)
 
-MOST_CLOSED: Final = 100  # A report names this many closed limits at most.
 START_SECONDS: Final = 3
 STANDBY_TIMEOUT: Final = 2.0
 GRACE_SECONDS: Final = 6  # above the default of --max-delay
@@ -106,6 +108,7 @@ class _Service:
             self.rules, self.overrides, self.engine, settings.max_delay, self.accounts, self.standby
         )
         self.inline = InlineRegistry(self.store, self.engine, self.limiter.sightings)
+        self.state = State(self.engine, self.standby, self.rules, self.fleet)
         self.totals = Totals(shared.totals, worker)
         name = settings.name or f"{socket.gethostname()}:{address_of(self._sockets['gRPC']).port}"
         self.reporter = Reporter(
@@ -128,16 +131,8 @@ class _Service:
             "instance": self._shared.instance,
             "worker": self._worker,
             "keys": self.keys.fingerprint,
-            "closed_here": sorted(self.engine.closed_limits(only_own=True))[:MOST_CLOSED],
+            **self.state.reported(),
         }
-
-    def _condition(self) -> Condition:
-        return Condition(
-            redis_up=not self.engine.is_down,
-            standby_up=bool(self.standby and self.standby.is_up),
-            instances=self.fleet.instance_count,
-            closed_limits=len(self.engine.closed_limits()),
-        )
 
     def _decision_servers(self) -> dict[str, Listener[Any]]:
         settings, rules, engine, limiter = self.settings, self.rules, self.engine, self.limiter
@@ -150,7 +145,7 @@ class _Service:
         methods = for_envoy.methods | api.ApiService(limiter).methods
         methods |= self.health.methods | reflection(described)
         more = envoy_metrics.families if settings.envoy_metrics else None
-        metrics = Metrics(self._summed, rules, self.store, self._condition, more)
+        metrics = Metrics(self._summed, rules, self.store, self.state, more)
         routes = ForwardAuth(limiter).routes | probes.routes(self.health, metrics.scrape)
         routes["json"] = partial(envoy_json.should_rate_limit, for_envoy)
         routes[api.SERVICE] = Connect(api.ApiService(limiter))
@@ -168,9 +163,12 @@ class _Service:
         overrides = Overrides(catalog, self.store, self.overrides)
         accounts = Accounts(self.rules, self.keys.secret, self.accounts, self.overrides)
         usages = Usages(self.rules, self.keys.secret, self.limiter, self.accounts, self.overrides)
-        examine = partial(doctor.examine, self.store, self.fleet, accounts.stored_days)
+        requests = trial_charges(self.store.script)
+        trial = Trial(requests, self.limiter.try_out, self.engine.stats.recent_failure)
+        examiner = Examiner(self.store, self.fleet, trial, self.reporter.state)
+        examine = partial(doctor.examine, examiner, accounts.stored_days)
         site = admin.Admin(
-            catalog, examine, self.fleet, counters, overrides, accounts, usages, bool(token)
+            catalog, examine, examiner, counters, overrides, accounts, usages, bool(token)
         )
         return HttpServer(site.routes, token, admin.PUBLIC)
 

@@ -13,13 +13,16 @@ from ratekeeper_server.settings import parse_prefix
 @option(
     "--prefix", type=parse_prefix, metavar="TEXT", default="", help="With --redis: as for serve."
 )
+@option("--redis-memory", type=click.IntRange(0), metavar="MB", help="With --redis: as for serve.")
 @asks_server
-def doctor(remote: Remote, as_json: bool, redis: str | None, prefix: str) -> None:
-    """Examine Redis, and see whether all instances run the same rules."""
+def doctor(
+    remote: Remote, as_json: bool, redis: str | None, prefix: str, redis_memory: int | None
+) -> None:
+    """Try a decision on every shard, and examine Redis and the instances."""
     if redis and redis != "embedded":
         import asyncio
 
-        findings = asyncio.run(_examine_from_here(redis, prefix))
+        findings = asyncio.run(_examine_from_here(redis, prefix, redis_memory))
     else:
         findings = remote.call("doctor")["findings"]
     if as_json:
@@ -28,30 +31,27 @@ def doctor(remote: Remote, as_json: bool, redis: str | None, prefix: str) -> Non
         print_table(
             ["check", "", "finding"], [(f["check"], f["level"], f["finding"]) for f in findings]
         )
-        if fixes := dict.fromkeys((f["check"], f["fix"]) for f in findings if f["fix"]):
+        # One cause can show in several checks, and its fix is given once.
+        fixes = {f["fix"]: f["check"] for f in findings if f["fix"]}
+        if fixes:
             print_line()
-        for check, fix in fixes:
+        for fix, check in fixes.items():
             print_line(f"To fix the {check}: {fix}.")
     raise SystemExit(int(any(each["level"] == "problem" for each in findings)))
 
 
-async def _examine_from_here(url: str, prefix: str) -> list[dict[str, str]]:
-    import asyncio
+async def _examine_from_here(url: str, prefix: str, megabytes: int | None) -> list[dict[str, str]]:
+    import logging
 
-    from ratekeeper_server.control.doctor import examine
-    from ratekeeper_server.control.fleet import Fleet
+    from ratekeeper_server.control.doctor import examine_alone
     from ratekeeper_server.store.connection import Store, StoreUnfit
     from ratekeeper_server.store.keys import Keys
     from ratekeeper_server.store.script import Script
 
+    logging.disable()  # The engine's log would repeat the findings, as if this were an instance.
+    cap = None if megabytes is None else megabytes << 20
     try:
-        store = Store(url, Script(Keys(prefix)), timeout=3)
+        store = Store(url, Script(Keys(prefix)), 3, cap)
     except StoreUnfit as error:
         raise Mistake(str(error)) from None
-    fleet = Fleet(store)
-    listening = asyncio.create_task(fleet.listen())
-    try:
-        return await examine(store, fleet)
-    finally:
-        listening.cancel()
-        await store.close()
+    return await examine_alone(store)

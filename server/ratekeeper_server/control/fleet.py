@@ -9,6 +9,7 @@ from typing import Any, Final, NamedTuple, NoReturn
 
 from redis import RedisError
 
+from ratekeeper_server.control.instances import SILENT_AFTER, Instance, Report, summed_up, worker_of
 from ratekeeper_server.model import LimitName
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
@@ -16,7 +17,8 @@ from ratekeeper_server.store.link import StoreError
 HISTORY_SECONDS: Final = 300
 CALLER_SECONDS: Final = 60
 MAX_BYTES: Final = 8 << 20
-SILENT_AFTER: Final = 3.0
+REMEMBERED_SECONDS: Final = 3600  # An instance that has gone stays in view for this long.
+MOST_REMEMBERED: Final = 2000  # This bounds the workers whose last report is kept.
 _OVERHEAD_BYTES: Final = 150  # roughly, of keeping one report
 _FORGOTTEN_AFTER: Final = 5  # A worker that misses this many reports in a row has gone.
 _FAILURES: Final = "unavailable", "degraded"
@@ -36,6 +38,7 @@ class Fleet:
         self.channel = store.script.keys.named(f"reports:{store.topology.database}")
         self._reports: deque[tuple[float, bytes]] = deque()  # read only when someone asks
         self._bytes = 0
+        self._latest: dict[tuple[str, int], Report] = {}  # The longest silent worker comes first.
         self.can_publish = True
         # Each worker's last report through Redis. Their age is in our own reports, not in seconds,
         # so that an outage leaves them as they were.
@@ -44,7 +47,8 @@ class Fleet:
         self.instance_count = self.worker_count = 1
         self.closed_limits: set[LimitName] = set()
 
-    async def publish(self, report: dict[str, Any]) -> None:
+    async def publish(self, report: Report) -> bool:
+        """Return whether anyone has heard the report."""
         encoded = json.dumps(report, separators=(",", ":")).encode()
         heard_by = 0
         try:
@@ -55,7 +59,8 @@ class Fleet:
         except StoreError:
             self.can_publish = False
         if not heard_by:
-            self._keep(encoded)  # at least this worker's own traffic still shows
+            self.keep(encoded)  # At least this worker's own traffic still shows.
+        return bool(heard_by)
 
     async def listen(self) -> NoReturn:
         while True:
@@ -68,13 +73,12 @@ class Fleet:
                     # Our own reports come every second, unless this connection is dead.
                     while message := await channel.get_message(timeout=SILENT_AFTER):
                         if message["type"] == "message":
-                            self._keep(message["data"])
-                            self._count(json.loads(message["data"]))
+                            self._count(self.keep(message["data"]))
             await asyncio.sleep(0.25)
 
-    def _count(self, report: dict[str, Any]) -> None:
+    def _count(self, report: Report) -> None:
         """Keep up with how many instances and workers there are, and what they have closed."""
-        worker = report.get("instance", report["name"]), report["worker"]
+        worker = worker_of(report)
         closed = {(domain, label) for domain, label in report.get("closed_here", ())}
         known = self._heard.pop(worker, None)
         if not report.get("stopped"):
@@ -88,12 +92,22 @@ class Fleet:
             self.instance_count = len({instance for instance, _ in self._heard}) or 1
             self.closed_limits = {name for each in self._heard.values() for name in each.closed}
 
-    def _keep(self, report: bytes) -> None:
+    def keep(self, report: bytes) -> Report:
+        """Add a report to the history, and return its fields."""
         now, reports = time.time(), self._reports
         reports.append((now, report))
         self._bytes += len(report) + _OVERHEAD_BYTES
         while reports and (self._bytes > MAX_BYTES or reports[0][0] < now - HISTORY_SECONDS):
             self._bytes -= len(reports.popleft()[1]) + _OVERHEAD_BYTES
+        fields: Report = json.loads(report)
+        latest, worker = self._latest, worker_of(fields)
+        latest.pop(worker, None)
+        latest[worker] = fields | {"heard_at": now, "limits": (), "callers": ()}
+        while len(latest) > MOST_REMEMBERED or (
+            next(iter(latest.values()))["heard_at"] < now - REMEMBERED_SECONDS
+        ):
+            del latest[next(iter(latest))]
+        return fields
 
     async def _since(self, start: float) -> list[dict[str, Any]]:
         reports = []
@@ -103,11 +117,16 @@ class Fleet:
                 await asyncio.sleep(0)  # decisions come first
         return reports
 
-    async def instances(self) -> list[dict[str, Any]]:
-        await asyncio.sleep(1.3)  # so that each has reported since we were asked
-        return _instances(await self._since(time.time() - CALLER_SECONDS))
+    async def last_minute(self) -> list[Report]:
+        return await self._since(time.time() - CALLER_SECONDS)
 
-    async def overview(self, since: float) -> dict[str, Any]:
+    def instances(self, minute: list[Report], own: Report | None) -> list[Instance]:
+        """Return all that were heard of. This worker's `own` state replaces its last report."""
+        fresh = {worker_of(own): own | {"heard_at": time.time()}} if own else {}
+        return summed_up((self._latest | fresh).values(), minute, self.can_publish)
+
+    async def traffic(self, since: float) -> tuple[dict[str, Any], list[Report]]:
+        """Return the dashboard's figures, and the last minute's reports for further use."""
         now = time.time()
         reports = await self._since(min(since, now - CALLER_SECONDS))
         recent = [each for each in reports if each["heard_at"] >= now - CALLER_SECONDS]
@@ -117,40 +136,13 @@ class Fleet:
         return {
             "now": now,
             "redis_ok": self.can_publish,
-            "instances": _instances(recent),
             # Each worker reports just after a second ends.
             "seconds": _seconds([each for each in reports if since < each["at"] < now - 1.5]),
             "callers": [
                 {"domain": domain, "limit": limit, "caller": caller, "refused": count}
                 for (domain, limit, caller), count in callers.most_common(20)
             ],
-        }
-
-
-def _instances(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    by_name = defaultdict(list)
-    for report in reports:
-        by_name[report["name"]].append(report)
-    instances = []
-    for name, own in sorted(by_name.items()):
-        last = own[-1]
-        workers = {r["worker"]: r for r in own if r["heard_at"] > last["heard_at"] - SILENT_AFTER}
-        if not last.get("stopped"):
-            instances.append(
-                {
-                    "name": name,
-                    "workers": len(workers),
-                    "rules_versions": sorted({each["rules"] for each in workers.values()}),
-                    "keys": last["keys"],
-                    "notices": sorted(
-                        {text for each in workers.values() for text in each["notices"]}
-                    ),
-                    "uptime": max(each["uptime"] for each in workers.values()),
-                    "silent_for": round(time.time() - last["heard_at"], 1),
-                    **{kind: sum(each[kind] for each in own) for kind in _FAILURES},
-                }
-            )
-    return instances
+        }, recent
 
 
 def _seconds(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,68 +1,62 @@
-// Each instance's health, and what is wrong with the whole.
+// Shows the server's judgement of health, which `doctor` shares. The page judges nothing itself.
 
 import { badge, code, element, find, update } from "./dom.js";
 import { count, duration, plural } from "./format.js";
 import { table } from "./table.js";
 
-// Instances report every second.
-const STALE_AFTER = 3;
-
-const isStale = (instance) => instance.silent_for > STALE_AFTER;
+const TONES = { problem: "bad", warning: "warn" };
 
 const showInstances = table(find("#instances"), {
   stacked: true,
   key: ({ name }) => name,
   columns: [
     { title: "Instance", cell: ({ name }) => name },
-    { title: "Health", cell: ({ flags }) => (flags.length ? flags : badge("healthy", "good")) },
+    { title: "Health", cell: ({ flags }) => flags },
     { title: "Rules", cell: ({ rules_versions }) => rules_versions.map(code) },
     { title: "Workers", kind: "number", cell: ({ workers }) => count(workers) },
     { title: "Up for", kind: "number", cell: ({ uptime }) => duration(Math.round(uptime)) },
   ],
 });
 
-function flags(instance, usualVersion, redisOk) {
-  const { silent_for, rules_versions, unavailable, degraded } = instance;
-  return [
-    !redisOk && !isStale(instance) && badge("Redis is away", "bad"),
-    isStale(instance) && badge(`silent for ${duration(Math.round(silent_for))}`, "warn"),
-    rules_versions.some((version) => version !== usualVersion) && badge("other rules", "warn"),
-    unavailable > 0 && badge(`${count(unavailable)} failed`, "bad"),
-    degraded > 0 && badge(`${count(degraded)} decided without Redis`, "warn"),
-  ].filter(Boolean);
+function flags({ name, status, silent_for }, findings) {
+  const time = duration(Math.round(silent_for));
+  if (status === "stopped") return [badge(`stopped ${time} ago`, "hint")];
+  if (status === "silent") return [badge(`silent for ${time}`, "warn")];
+  if (status === "unknown") return [badge("unknown without Redis", "warn")];
+  const own = findings.filter(({ instances }) => instances.includes(name));
+  return own.length ? own.map(({ flag, level }) => badge(flag, TONES[level])) : [badge("healthy", "good")];
 }
 
-function commonest(values) {
-  const times = (value) => values.filter((each) => each === value).length;
-  return [...new Set(values)].sort((a, b) => times(b) - times(a))[0];
+function paragraph({ level, finding, fix }) {
+  const made = element("p", `${finding}.`, `problem ${TONES[level]}`);
+  if (fix) made.append(" ", element("span", `To fix: ${fix}.`, "hint"));
+  return made;
 }
 
-function showProblems(problems, status) {
-  update(find("#problems"), problems.map(([tone, text]) => element("p", text, `problem ${tone}`)));
+function showFindings(findings, status) {
+  const list = find("#problems");
+  // Counts change every second. A screen reader is interrupted only for another kind of trouble.
+  const kinds = JSON.stringify(findings.map(({ flag, level }) => [flag, level]));
+  list.setAttribute("aria-live", kinds === list.dataset.kinds ? "off" : "assertive");
+  list.dataset.kinds = kinds;
+  update(list, findings.map(paragraph));
   const pill = find("#status");
-  pill.className = `badge ${problems[0]?.[0] ?? "good"}`;
+  pill.className = `badge ${TONES[findings[0]?.level] ?? "good"}`;
   if (pill.textContent !== status) pill.textContent = status;
 }
 
-export function showHealth({ instances, redis_ok }) {
-  const live = instances.filter((instance) => !isStale(instance));
-  const silent = instances.length - live.length;
-  const versions = live.flatMap(({ rules_versions }) => rules_versions);
-  const usual = commonest(versions);
-  const problems = [
-    !redis_ok && ["bad", "Redis is away for this instance. Failure policies decide, and it cannot see the others."],
-    new Set(versions).size > 1 && ["warn", "Instances run different rules. Look for a failed reload in their logs."],
-    redis_ok && silent > 0 && ["warn", `${plural(silent, "instance")} stopped reporting.`],
-  ].filter(Boolean);
+/** The findings come with the worst first. */
+export function showHealth({ instances, findings }) {
+  const running = instances.filter(({ status }) => status === "running");
+  const [worst, ...others] = findings;
+  const more = others.length ? ` · ${count(others.length)} more` : "";
   document.body.classList.remove("outdated");
-  showProblems(problems, redis_ok ? `Live · ${plural(live.length, "instance")}` : "Redis is away");
-  showInstances(
-    instances.map((instance) => ({ ...instance, flags: flags(instance, usual, redis_ok) })),
-    redis_ok ? "No instance has reported yet." : "Unknown while Redis is away.",
-  );
+  showFindings(findings, worst ? (worst.flag || worst.check) + more : `Live · ${plural(running.length, "instance")}`);
+  const ordered = [...running, ...instances.filter(({ status }) => status !== "running")];
+  showInstances(ordered.map((instance) => ({ ...instance, flags: flags(instance, findings) })));
 }
 
 export function showOffline(error) {
   document.body.classList.add("outdated");
-  showProblems([["bad", `${error.message} The figures below are old. Trying again.`]], "Offline");
+  showFindings([{ level: "problem", finding: `${error.message} The figures below are old. Trying again` }], "Offline");
 }

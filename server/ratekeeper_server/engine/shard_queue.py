@@ -13,7 +13,7 @@ from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
-from ratekeeper_server.charges import NO_ROOM, REFUSED, Kind, Outcome
+from ratekeeper_server.charges import NO_ROOM, REFUSED, TRIAL, Kind, Outcome
 from ratekeeper_server.engine.fallback import adjust_locally, overflow
 from ratekeeper_server.engine.job import PATIENCE, Backend, Job, release_claims
 from ratekeeper_server.engine.retry_queue import RetryQueue
@@ -106,7 +106,7 @@ class ShardQueue:
             except StoreError as error:
                 if isinstance(error, StoreUnfit) and not self.has_connected:
                     raise
-                self._stats.events["redis_errors"] += 1
+                self._note_failure(error)
                 self._go_down(error)
                 await asyncio.sleep(RECONNECT_PAUSE)
                 continue
@@ -133,13 +133,16 @@ class ShardQueue:
         jobs, self._in_flight = list(chain(*self._in_flight)), []
         if jobs:
             log.warning("a call to %s failed: %s", self.name, cause)
-            self._stats.events["redis_errors"] += 1
+            self._note_failure(cause)
         for job in jobs:
             job.fail("Redis is unavailable")
             release_claims(self._backend, job.claims)
             if job.charges[0].kind is Kind.REPEATABLE:
                 self.retries.keep(job)
         return bool(jobs)
+
+    def _note_failure(self, error: StoreError) -> None:
+        self._stats.note_failure(f"{self.name}: {error}" if self.node else str(error))
 
     def _go_down(self, error: StoreError) -> None:
         if not self.is_down:
@@ -208,9 +211,10 @@ class ShardQueue:
         if self.room and self.room.is_watched:
             self.room.note(batch, results)
         now_us, end = results[-1][0], 0
-        self._stats.batches.observe(len(batch))
-        # The jobs queued in order, so the one in the middle stands for all.
-        self._stats.latency.observe(monotonic() - batch[len(batch) // 2].submitted, len(batch))
+        middle = batch[len(batch) // 2]  # The jobs queued in order, so this one stands for all.
+        if middle.charges[0] is not TRIAL:
+            self._stats.batches.observe(len(batch))
+            self._stats.latency.observe(monotonic() - middle.submitted, len(batch))
         for job in batch:
             start = end
             end += len(job.charges[1])

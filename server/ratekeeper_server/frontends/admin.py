@@ -20,7 +20,7 @@ from ratekeeper_server.control.accounts import (
 from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.catalog import Catalog
 from ratekeeper_server.control.counters import Check, Counters, Reset
-from ratekeeper_server.control.fleet import Fleet
+from ratekeeper_server.control.health import Examiner
 from ratekeeper_server.control.overrides import NewOverride, Overrides, Removal
 from ratekeeper_server.control.records import BadRecord, Import, Page, cause_of
 from ratekeeper_server.control.usage import UsagePage, Usages
@@ -66,7 +66,7 @@ class Admin:
         self,
         catalog: Catalog,
         examine: Callable[[], Awaitable[object]],
-        fleet: Fleet,
+        examiner: Examiner,
         counters: Counters,
         overrides: Overrides,
         accounts: Accounts,
@@ -75,7 +75,7 @@ class Admin:
     ) -> None:
         self._findings, self._has_token = examine, has_token
         self._operations: dict[bytes, _Operation] = {
-            b"overview": _reading(_Since, lambda asked: fleet.overview(asked.since)),
+            b"overview": _reading(_Since, lambda asked: examiner.overview(asked.since)),
             b"rules": _reading(_Search, lambda asked: catalog.listed(asked.search, asked.domain)),
             b"doctor": lambda fields, by: self._examine(),
             b"check": _reading(Check, counters.check),

@@ -260,6 +260,13 @@ class Limiter:
         plan = plan_of(tuple(map(_read_only, plan.limits)))
         self._backend.submit(Job((plan, subjects, costs), Inspections(), replier, timeout))
 
+    def try_out(self, charges: Charges, replier: Replier, timeout: float) -> None:
+        """Send a trial the way of a check, but with no failure policy and outside the tally."""
+        if self._overrides.are_known:
+            self._backend.submit(Job(charges, Inspections(), replier, timeout))
+        else:
+            replier.fail(_NOT_READ)
+
 
 @lru_cache(maxsize=4096)
 def _read_only(limit: Limit) -> Limit:

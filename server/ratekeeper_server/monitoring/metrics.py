@@ -3,9 +3,10 @@
 import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Final, NamedTuple
+from itertools import accumulate, chain
+from typing import Final
 
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import (
@@ -16,8 +17,11 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
+from ratekeeper_server.control.memory import fullest
 from ratekeeper_server.engine.stats import BATCH_BOUNDS, LATENCY_BOUNDS
-from ratekeeper_server.monitoring.totals import RESULTS, Key
+from ratekeeper_server.model import LimitName
+from ratekeeper_server.monitoring.state import State
+from ratekeeper_server.monitoring.totals import INLINE_NAME, RESULTS, UNSENT, Key
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
@@ -38,23 +42,6 @@ _HISTOGRAMS: Final = {
     "latency": ("latency_seconds", "From a request's queueing to its verdict", LATENCY_BOUNDS),
     "batch": ("batch_size", "Requests in one script call", BATCH_BOUNDS),
 }
-
-
-_GAUGES: Final = {
-    "redis_up": "Whether every shard answers",
-    "standby_up": "Whether this instance's standby answers",
-    "instances": "The instances last heard of, among which the standbys divide a limit",
-    "closed_limits": "Limits that make no new keys, because Redis is nearly full",
-}
-
-
-class Condition(NamedTuple):
-    """How the worker that answers a scrape finds things. `_GAUGES` describes each."""
-
-    redis_up: bool
-    standby_up: bool
-    instances: int
-    closed_limits: int
 
 
 @dataclass
@@ -93,29 +80,58 @@ class Metrics:
     summed: Callable[[], Counter[Key]]
     rules: LiveRules
     store: Store
-    condition: Callable[[], Condition]
+    state: State
     more: Callable[[Snapshot], Iterable[Metric]] | None
 
     async def scrape(self) -> bytes:
-        condition = self.condition()
-        try:
-            evicted = await self.store.evicted_keys() if condition.redis_up else None
-        except StoreError:
-            evicted = None
-        families = self._families(Snapshot(self.summed(), self.rules), condition, evicted)
+        of_redis = [] if self.state.engine.is_down else await self._ask_redis()
+        now = Snapshot(self.summed(), self.rules)
+        families = chain(self._families(now, self._closed()), self._gauges(now), of_redis)
         # With thousands of limits this would stall decisions.
         return await asyncio.to_thread(generate_latest, _Families(families))
 
-    def _families(
-        self, now: Snapshot, condition: Condition, evicted: int | None
-    ) -> Iterator[Metric]:
+    async def _ask_redis(self) -> list[Metric]:
+        """Return the figures that Redis tells. A scrape must not fail for lack of them."""
+        families: list[Metric] = []
+        with suppress(StoreError):
+            used, cap = await fullest(self.store)
+            for name, meaning, value in (
+                ("used", "The memory in use on the fullest server", used),
+                ("cap", "The cap of that server, or 0 if none is known", cap),
+            ):
+                families.append(GaugeMetricFamily(f"ratekeeper_redis_{name}_bytes", meaning, value))
+            if (evicted := await self.store.evicted_keys()) is not None:
+                meaning = "Keys that Redis dropped for lack of memory"
+                families.append(
+                    CounterMetricFamily("ratekeeper_redis_evicted_keys", meaning, evicted)
+                )
+        return families
+
+    def _closed(self) -> set[LimitName]:
+        """Return the closed limits. Callers name those outside the rules, which share a label."""
+        known = self.rules.current.limits
+        return {name if name in known else INLINE_NAME for name in self.state.closed_limits()}
+
+    def _gauges(self, now: Snapshot) -> list[Metric]:
+        unsent = "Buckets whose use during an outage is not yet added to Redis", now.totals[UNSENT]
+        gauges = self.state.gauges() | {"unsent_buckets": unsent}
+        return [GaugeMetricFamily(f"ratekeeper_{name}", *each) for name, each in gauges.items()]
+
+    def _families(self, now: Snapshot, closed: set[LimitName]) -> Iterator[Metric]:
+        rows = now.by_limit()
         decisions = CounterMetricFamily(
             "ratekeeper_decisions", "What each limit said", labels=["domain", "limit", "result"]
         )
-        for name, row in now.by_limit().items():
+        for name, row in rows.items():
             for result in RESULTS:
                 decisions.add_metric([*name, result], row[result])
         yield decisions
+        by_name = GaugeMetricFamily(
+            "ratekeeper_limit_closed", "Whether it makes no new keys", labels=["domain", "limit"]
+        )
+        for name in rows.keys() | closed:
+            by_name.add_metric(name, name in closed)
+        yield by_name
         for kind, meaning in _EVENTS.items():
             yield CounterMetricFamily(f"ratekeeper_{kind}", meaning, now.totals["event", kind])
         for kind, (metric, meaning, bounds) in _HISTOGRAMS.items():
@@ -126,13 +142,5 @@ class Metrics:
         yield CounterMetricFamily(
             "ratekeeper_reload_failures", "Reloads refused for bad rules", self.rules.failed_reloads
         )
-        for gauge, value in condition._asdict().items():
-            yield GaugeMetricFamily(f"ratekeeper_{gauge}", _GAUGES[gauge], value)
-        if evicted is not None:
-            yield CounterMetricFamily(
-                "ratekeeper_redis_evicted_keys",
-                "Keys that Redis dropped for lack of memory",
-                evicted,
-            )
         if self.more:
             yield from self.more(now)

@@ -1,6 +1,7 @@
 """Once a second, passes the tally on to the totals, the log and the other instances."""
 
 import asyncio
+import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -11,11 +12,12 @@ from typing import Any, Final, NoReturn
 
 from ratekeeper_server import notices
 from ratekeeper_server.control.fleet import Fleet
+from ratekeeper_server.control.instances import FAILURES, SILENT_AFTER, Report
 from ratekeeper_server.engine.stats import Stats
 from ratekeeper_server.limiter.tally import Tally
 from ratekeeper_server.model import Algorithm, Limit
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
-from ratekeeper_server.monitoring.totals import EXTRA_HITS, RESULTS, Totals
+from ratekeeper_server.monitoring.totals import EXTRA_HITS, INLINE_NAME, RESULTS, UNSENT, Totals
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.values.attributes import comes_from_end_user
@@ -24,7 +26,7 @@ from ratekeeper_server.text import text_of
 
 MOST_LIMITS: Final = 200  # in one report
 MOST_CALLERS: Final = 20
-_EVENTS: Final = "unmatched", "unavailable", "degraded"
+_EVENTS: Final = "unmatched", *FAILURES
 
 
 @dataclass(slots=True)
@@ -41,7 +43,7 @@ class _Second:
 
 def _name(limit: Limit) -> tuple[str, str]:
     # Callers choose their own limits' names, so those cannot be labels.
-    return (limit.domain, limit.label) if limit.label and not limit.source else ("", "(inline)")
+    return (limit.domain, limit.label) if limit.label and not limit.source else INLINE_NAME
 
 
 class Reporter:
@@ -62,6 +64,7 @@ class Reporter:
         self._stats = stats
         self._fleet, self._rules, self._state, self._secret = fleet, rules, state, secret
         self._began = time.monotonic()
+        self._borrowed: dict[int, int] = {}  # We have each other worker's reports up to this time.
         self._start_second()
 
     def _start_second(self) -> None:
@@ -114,27 +117,47 @@ class Reporter:
             )
         return "if they do have it, have the gateway or the client send it"
 
+    def state(self) -> Report:
+        """Return the part of a report that is about this moment, and not about its traffic."""
+        return self._state() | {
+            "uptime": round(time.monotonic() - self._began),
+            "rules": self._rules.current.version,
+            "notices": notices.recent(),
+        }
+
     async def report(self, **more: Any) -> None:
         self.gather()
+        state = self.state()
+        self._totals.own[UNSENT] = state["unsent"]
         self._totals.share()
         events, limits = self._events, self._limits
         callers = [(*caller, count) for caller, count in self._callers.most_common(MOST_CALLERS)]
         self._start_second()
         self._refusals.second_ended(sum(row.refused for row in limits.values()), callers)
         busiest = nlargest(MOST_LIMITS, limits.items(), lambda each: each[1].rank())
-        await self._fleet.publish(
-            {
-                **self._state(),
-                "at": round(time.time()) - 1,
-                "uptime": round(time.monotonic() - self._began),
-                "rules": self._rules.current.version,
-                **{kind: events[kind] for kind in _EVENTS},
-                "limits": [(*name, row.allowed, row.refused, row.shadow) for name, row in busiest],
-                "callers": callers,
-                "notices": notices.recent(),
-                **more,
-            }
-        )
+        report = {
+            **state,
+            "at": round(time.time()) - 1,
+            **{kind: events[kind] for kind in _EVENTS},
+            "limits": [(*name, row.allowed, row.refused, row.shadow) for name, row in busiest],
+            "callers": callers,
+            **more,
+        }
+        if await self._fleet.publish(report):
+            self._totals.unheard = []
+        else:
+            self._exchange(report)
+
+    def _exchange(self, report: Report) -> None:
+        """Trade reports with the other workers, so that without Redis each knows its instance."""
+        # Two are kept, since the workers write and read at the same moment of each second.
+        own = report["worker"], report["at"], json.dumps(report).encode()
+        self._totals.unheard = [*self._totals.unheard[-1:], own]
+        self._totals.share()
+        for worker, at, encoded in self._totals.unheard_of_others():
+            if at > max(self._borrowed.get(worker, 0), report["at"] - SILENT_AFTER):
+                self._borrowed[worker] = at
+                self._fleet.keep(encoded)
 
     async def run(self) -> NoReturn:
         while True:

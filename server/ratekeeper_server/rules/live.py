@@ -38,6 +38,7 @@ class LiveRules:
         """Raises RulesError."""
         self.loads = 0
         self.failed_reloads = 0
+        self.problems: list[str] = []  # The latest reload failed because of these.
         self._sources = sources
         self._asked = asyncio.Event()
         self._loader = Loader(self._sources)
@@ -85,12 +86,16 @@ class LiveRules:
         else:
             if self.current.problems:
                 self._report_failure(RulesError(*self.current.problems))
+            else:
+                self.problems = []
             if not self.current.problems or self.current.version != earlier.version:
                 self._announce()
         self._loaded_from = self._loader.read
 
     def _report_failure(self, error: Exception) -> None:
         self.failed_reloads += 1
+        found = error.problems if isinstance(error, RulesError) else [repr(error)]
+        self.problems = [str(each) for each in found]
         log.error(
             "the new rules are bad, so their domains keep their last good ones:\n%s",
             error,

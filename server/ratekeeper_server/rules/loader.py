@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Final, TypeAlias
 
 from ratekeeper_server.changes import fingerprint
-from ratekeeper_server.model import Limit
+from ratekeeper_server.model import Limit, OnFailure
 from ratekeeper_server.rules.files.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.files.limit_spec import LimitFile
 from ratekeeper_server.rules.files.network_lists import read_networks
@@ -65,6 +65,10 @@ class Rules:
         """By domain and label."""
         domains = self.domains.values()
         return {(each.domain, each.label): each for domain in domains for each in domain.limits}
+
+    @cached_property
+    def needs_standby(self) -> bool:
+        return any(each.on_failure is OnFailure.local for each in self.limits.values())
 
     @cached_property
     def _rules_by_id(self) -> dict[bytes, ListRule]:

@@ -65,6 +65,11 @@ class Standby:
     def backlog(self) -> int:
         return self._engine.backlog
 
+    @property
+    def unsent_buckets(self) -> int:
+        """The buckets in which this worker has admitted something that Redis still lacks."""
+        return len(self._ledger)
+
     def judge(
         self,
         job: Job,

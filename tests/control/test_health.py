@@ -1,0 +1,183 @@
+"""`doctor`, the dashboard's overview and the metrics say what is wrong, and how to fix it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import redis
+
+from harness.processes import free_port, wait_until
+from harness.releases import FORMAT_1, release
+from harness.servers import local_redis
+from harness.topologies import local_cluster
+from tests.admin import run
+from tests.calls import check, check_many, check_request, metric, samples
+from tests.control.rented import rented
+
+RULES = """
+domain: test
+limits:
+  - {name: daily, per: user, rate: 5/d}
+"""
+LOCAL = RULES.replace("5/d", "5/d, on_failure: local")
+
+
+@pytest.fixture
+def own_redis(stack, tmp_path):
+    """Gives the URL and a client of a Redis that a test may spoil."""
+    url = stack.enter_context(local_redis(tmp_path / "redis"))
+    return url, stack.enter_context(redis.Redis.from_url(url))
+
+
+def overview(service):
+    return httpx.post(f"http://{service.admin}/api/overview", json={}).json()
+
+
+def shown(service):
+    return "\n".join(each["finding"] for each in overview(service)["findings"])
+
+
+def doctor(service, *more, code=1):
+    done = run(service, "doctor", *more)
+    assert (done.returncode, done.stderr) == (code, ""), done.stdout
+    return " ".join(done.stdout.split())
+
+
+def test_the_trial_writes_on_every_shard_and_is_in_no_metric(serve, stack, tmp_path):
+    urls = stack.enter_context(local_cluster(tmp_path / "cluster"))
+    shards = [stack.enter_context(redis.Redis.from_url(url)) for url in urls]
+    service = serve(RULES, redis=urls[0])
+
+    def counted():
+        found = samples(f"{service.http}/metrics")
+        return [each for each in found if each.name.endswith(("_total", "_count"))]
+
+    def writes():
+        return [each.info("commandstats").get("cmdstat_set", {}).get("calls", 0) for each in shards]
+
+    before = counted()
+    assert shown(service) == "" and not any(writes())
+    assert "decision ok" in doctor(service, code=0)
+    assert all(writes()) and counted() == before
+    wait_until(lambda: not any(each.dbsize() for each in shards))
+
+    shards[-1].config_set("min-replicas-to-write", 1)
+    assert f"the shard at {urls[-1].removeprefix('redis://')}" in doctor(None, "--redis", urls[0])
+
+
+@pytest.mark.parametrize(
+    ("command", "cause", "fix"),
+    [
+        ("CONFIG SET maxmemory 1", "Redis is full", "raise maxmemory"),
+        ("CONFIG SET min-replicas-to-write 1", "fewer replicas", "min-replicas-to-write 0"),
+        ("REPLICAOF 127.0.0.1 {unused}", "Redis is read-only", "at the primary"),
+        ("CONFIG SET requirepass changed", "refuses the password", "user and password"),
+    ],
+)
+def test_a_redis_that_takes_no_decisions_is_named(serve, own_redis, command, cause, fix):
+    url, client = own_redis
+    service = serve(RULES, redis=url)
+    client.execute_command(*command.format(unused=free_port()).split())
+    client.client_kill_filter(_type="normal")
+
+    wait_until(lambda: cause in shown(service))
+    with ThreadPoolExecutor() as pool:
+        asked, alone = pool.submit(doctor, service), pool.submit(doctor, None, "--redis", url)
+    for text in asked.result(), alone.result():
+        assert cause in text and fix in text and "decision ok" not in text
+
+
+def test_a_rented_redis_is_examined_as_far_as_it_allows(serve, redis_url, stack):
+    proxy = stack.enter_context(rented(redis_url))
+    service = serve(RULES, redis=proxy.url)
+
+    text = doctor(service, code=0)
+    for words in "decision ok", "ACL ok", "does not tell its use", "does not tell its policy":
+        assert words in text
+    proxy.info += "used_memory:8388608\r\n"
+    text = doctor(None, "--redis", proxy.url, "--redis-memory", "10", code=0)
+    assert "memory warning 8.0 MB of 10.0 MB (80%) in use; from 75%" in text
+
+    proxy.script_error = "CROSSSLOT Keys in request don't hash to the same slot"
+    assert "several shards behind one address" in doctor(service)
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_a_failed_reload_is_a_problem_until_the_file_is_mended(serve, write, workers):
+    service = serve(RULES, "--name", "alpha", "--workers", workers)
+    path = write(RULES.replace("5/d", "often"))
+    wait_until(lambda: metric(service, "rules_stale"))
+
+    text = doctor(service)
+    assert "a reload failed on alpha" in text and "rules ok" not in text
+    assert text.count(f"{path}:4: ") == 1 and "often" in text
+    write(RULES)
+    wait_until(lambda: shown(service) == "")
+
+
+def test_without_redis_an_instance_tells_what_all_its_workers_know(serve, proxy):
+    service = serve(LOCAL, "--name", "alpha", "--workers", "2", redis=proxy.url)
+    serve(LOCAL, "--name", "beta")
+    wait_until(lambda: len(overview(service)["instances"]) == 2)
+    proxy.close()
+    for user in range(20):  # Each has a connection of its own, so they reach both workers.
+        body = {"domain": "test", "attributes": [{"name": "user", "value": str(user)}]}
+        httpx.post(f"{service.http}/ratekeeper.v1.Limiter/Check", json=body).raise_for_status()
+
+    wait_until(lambda: "20 were limited locally" in shown(service))
+    text = doctor(service)
+    assert "Redis is away, so `on_failure` decides on alpha" in text
+    assert "use in 20 of the buckets on alpha is not yet added" in text
+    assert metric(service, "unsent_buckets") == 20
+    wait_until(lambda: "nothing can be heard of beta" in shown(service))
+
+
+def test_another_instances_failures_are_a_problem(serve, own_redis):
+    url, client = own_redis
+    client.execute_command("ACL SETUSER other on >secret ~* &* +@all")
+    asked = serve(RULES, redis=url)
+    other_url = url.replace("//", "//other:secret@")
+    other = serve(RULES, "--name", "beta", redis=other_url)
+    client.execute_command("ACL SETUSER other -evalsha")
+    body = {"domain": "test"}
+    assert httpx.post(f"{other.http}/ratekeeper.v1.Limiter/Check", json=body).status_code == 503
+
+    text = doctor(asked)
+    assert "decision ok" in text and "got no verdict on beta in the last 10 s: 1" in text
+
+
+def test_a_closed_limit_is_named_with_the_fill(serve, own_redis):
+    url, client = own_redis
+    service = serve(RULES, "--redis-memory", "3", redis=url)
+    for start in range(0, 20_000, 1000):
+        check_many(service, [check_request(f"user={n}") for n in range(start, start + 1000)])
+
+    wait_until(lambda: "were new callers of a closed limit" in shown(service))
+    assert "of 3.0 MB (" in shown(service) and "share: test/daily" in doctor(service)
+    found = {each.name: each for each in samples(f"{service.http}/metrics")}
+    closed = found["ratekeeper_limit_closed"]
+    assert (closed.labels, closed.value) == ({"domain": "test", "limit": "daily"}, 1)
+    assert metric(service, "redis_used_bytes") > 0.7 * metric(service, "redis_cap_bytes") > 0
+    client.flushall()
+    wait_until(lambda: metric(service, "limit_closed") == 0)
+
+
+def test_a_missing_standby_is_a_problem_once_a_limit_needs_it(serve, write, tmp_path):
+    write("#!/bin/sh\necho v=8\nexit 1\n", "bin/valkey-server").chmod(0o755)  # It cannot start.
+    service = serve(RULES, "--name", "alpha", env={"PATH": f"{tmp_path}/bin:/usr/bin:/bin"})
+    assert shown(service) == ""
+
+    write(LOCAL)
+    wait_until(lambda: "the standby is missing on alpha" in shown(service))
+    assert (metric(service, "standby_needed"), metric(service, "standby_up")) == (1, 0)
+
+
+def test_the_first_release_and_ours_read_each_others_reports(serve, tmp_path):
+    old = serve(RULES, "--name", "old", env=release(FORMAT_1, tmp_path))
+    new = serve(RULES, "--name", "new")
+    assert check(old, "user=kim").allowed and check(new, "user=kim").allowed
+
+    assert "on new, old; a failed reload on old would show only" in doctor(new, code=0)
+    assert "on new, old" in doctor(old, code=0)
+    for service in old, new:
+        assert [each["name"] for each in overview(service)["instances"]] == ["new", "old"]
