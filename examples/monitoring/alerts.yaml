@@ -35,6 +35,46 @@ groups:
           summary: "`on_failure` decides {{ $value | humanize }} requests a second"
           description: These are not counted in Redis. Run `ratekeeper doctor`.
 
+      - alert: RatekeeperLimitingLocally
+        expr: sum by (job) (rate(ratekeeper_local_total[2m])) > 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "The standbys decide {{ $value | humanize }} requests a second"
+          description: Redis gives no verdicts, so each instance grants its share of a limit.
+
+      - alert: RatekeeperUseUnsent
+        expr: ratekeeper_unsent_buckets > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has use in {{ $value }} buckets that Redis lacks"
+          description: Keep it running until Redis is back and has it, or that use is lost.
+
+      - alert: RatekeeperStandbyAway
+        expr: ratekeeper_standby_needed > ratekeeper_standby_up
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no standby that answers"
+          description: "In an outage, `on_failure: local` would act as `error`. Its log says why."
+
+      - alert: RatekeeperRedisFilling
+        expr: max by (job) (ratekeeper_redis_used_bytes / (ratekeeper_redis_cap_bytes > 0)) > 0.7
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis is {{ $value | humanizePercentage }} full"
+          description: From 75%, limits that make many keys are closed. Raise `maxmemory`.
+
+      - alert: RatekeeperLimitClosed
+        expr: max by (job, domain, limit) (ratekeeper_limit_closed) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.domain }}/{{ $labels.limit }} makes no new keys in Redis"
+          description: Its new callers get each instance's share. If this is no flood, raise `maxmemory`.
+
       - alert: RatekeeperOverloaded
         expr: rate(ratekeeper_shed_connections_total[2m]) > 0
         for: 5m
@@ -56,11 +96,12 @@ groups:
           description: Look at the CPU of the instance and of Redis, and at the network between.
 
       - alert: RatekeeperReloadFailed
-        expr: increase(ratekeeper_reload_failures_total[15m]) > 0
+        expr: ratekeeper_rules_stale > 0
+        for: 1m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} refused new rules"
-          description: The old rules stay in force, but a restart would fail. Its log says why.
+          description: The old rules stay in force, but a restart would fail. `ratekeeper doctor` says why.
 
       - alert: RatekeeperRulesDiffer
         expr: count by (job) (count by (job, version) (ratekeeper_rules_info)) > 1
