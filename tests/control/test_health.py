@@ -43,6 +43,12 @@ def doctor(service, *more, code=1):
     return " ".join(done.stdout.split())
 
 
+def doctors(*calls, code=1):
+    """Run several at once, since each spends most of its time waiting for reports."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda call: doctor(*call, code=code), calls))
+
+
 def test_the_trial_writes_on_every_shard_and_is_in_no_metric(serve, stack, tmp_path):
     urls = stack.enter_context(local_cluster(tmp_path / "cluster"))
     shards = [stack.enter_context(redis.Redis.from_url(url)) for url in urls]
@@ -81,9 +87,7 @@ def test_a_redis_that_takes_no_decisions_is_named(serve, own_redis, command, cau
     client.client_kill_filter(_type="normal")
 
     wait_until(lambda: cause in shown(service))
-    with ThreadPoolExecutor() as pool:
-        asked, alone = pool.submit(doctor, service), pool.submit(doctor, None, "--redis", url)
-    for text in asked.result(), alone.result():
+    for text in doctors([service], [None, "--redis", url]):
         assert cause in text and fix in text and "decision ok" not in text
 
 
@@ -91,28 +95,29 @@ def test_a_rented_redis_is_examined_as_far_as_it_allows(serve, redis_url, stack)
     proxy = stack.enter_context(rented(redis_url))
     service = serve(RULES, redis=proxy.url)
 
-    text = doctor(service, code=0)
+    telling = stack.enter_context(rented(redis_url))
+    telling.info += "used_memory:8388608\r\n"
+
+    text, sized = doctors([service], [None, "--redis", telling.url, "--redis-memory", "10"], code=0)
     for words in "decision ok", "ACL ok", "does not tell its use", "does not tell its policy":
         assert words in text
-    proxy.info += "used_memory:8388608\r\n"
-    text = doctor(None, "--redis", proxy.url, "--redis-memory", "10", code=0)
-    assert "memory warning 8.0 MB of 10.0 MB (80%) in use; from 75%" in text
+    assert "memory warning 8.0 MB of 10.0 MB (80%) in use; from 75%" in sized
 
     proxy.script_error = "CROSSSLOT Keys in request don't hash to the same slot"
-    assert "several shards behind one address" in doctor(service)
+    wait_until(lambda: "several shards behind one address" in shown(service))
 
 
-@pytest.mark.parametrize("workers", ["1", "2"])
-def test_a_failed_reload_is_a_problem_until_the_file_is_mended(serve, write, workers):
-    service = serve(RULES, "--name", "alpha", "--workers", workers)
-    path = write(RULES.replace("5/d", "often"))
-    wait_until(lambda: metric(service, "rules_stale"))
+def test_a_failed_reload_is_a_problem_until_the_file_is_mended(serve, write):
+    path = write(RULES)
+    alone = [serve(path, "--name", "alpha", "--workers", n, "--prefix", n) for n in "12"]
+    write(RULES.replace("5/d", "often"))
+    wait_until(lambda: all(metric(each, "rules_stale") for each in alone))
 
-    text = doctor(service)
-    assert "a reload failed on alpha" in text and "rules ok" not in text
-    assert text.count(f"{path}:4: ") == 1 and "often" in text
+    for text in doctors(*([each] for each in alone)):
+        assert "a reload failed on alpha" in text and "rules ok" not in text
+        assert text.count(f"{path}:4: ") == 1 and "often" in text
     write(RULES)
-    wait_until(lambda: shown(service) == "")
+    wait_until(lambda: not any(map(shown, alone)))
 
 
 def test_without_redis_an_instance_tells_what_all_its_workers_know(serve, proxy):
@@ -153,7 +158,7 @@ def test_a_closed_limit_is_named_with_the_fill(serve, own_redis):
         check_many(service, [check_request(f"user={n}") for n in range(start, start + 1000)])
 
     wait_until(lambda: "were new callers of a closed limit" in shown(service))
-    assert "of 3.0 MB (" in shown(service) and "share: test/daily" in doctor(service)
+    assert "of 3.0 MB (" in shown(service) and "share: test/daily" in shown(service)
     found = {each.name: each for each in samples(f"{service.http}/metrics")}
     closed = found["ratekeeper_limit_closed"]
     assert (closed.labels, closed.value) == ({"domain": "test", "limit": "daily"}, 1)
@@ -177,7 +182,7 @@ def test_the_first_release_and_ours_read_each_others_reports(serve, tmp_path):
     new = serve(RULES, "--name", "new")
     assert check(old, "user=kim").allowed and check(new, "user=kim").allowed
 
-    assert "on new, old; a failed reload on old would show only" in doctor(new, code=0)
-    assert "on new, old" in doctor(old, code=0)
+    ours, theirs = doctors([new], [old], code=0)
+    assert "on new, old; a failed reload on old would show only" in ours and "on new, old" in theirs
     for service in old, new:
         assert [each["name"] for each in overview(service)["instances"]] == ["new", "old"]
