@@ -25,6 +25,7 @@ _REFUSED: Final = {
     "CONFIG_TYPE": ("file", "rules come only from files"),
     "BACKEND_TYPE": ("redis", "counts are kept only in Redis"),
     "REDIS_PERSECOND": ("", "all counts are kept in one Redis"),
+    "REDIS_AWS_IAM_AUTH": ("", "have a sidecar keep a fresh token in REDIS_AUTH_FILE"),
     "QUOTA_MODE": ("", "set `quota_mode` on each descriptor"),
     "STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT": ("", "set `count_denied: false` on each limit"),
 }
@@ -156,7 +157,10 @@ def _redis_url(env: _Variables) -> str:
     places = [given] if kind == "single" else [each.strip() for each in given.split(",")]
     if kind == "sentinel" and (len(places) < 2 or not all(places)):
         raise ValueError("for Sentinel, REDIS_URL is NAME,HOST:PORT,HOST:PORT")
-    credentials, options = _credentials(env.text("REDIS_AUTH")), {}
+    credentials = _credentials(env.text("REDIS_AUTH"))
+    options = {"auth_file": env.text("REDIS_AUTH_FILE")}
+    if credentials and options["auth_file"]:
+        raise ValueError("set REDIS_AUTH or REDIS_AUTH_FILE, but not both")
     is_tls = env.flag("REDIS_TLS") or places[-1].startswith("rediss://")
     if is_tls:
         files = {
@@ -164,7 +168,7 @@ def _redis_url(env: _Variables) -> str:
             "ssl_certfile": "CLIENT_CERT",
             "ssl_keyfile": "CLIENT_KEY",
         }
-        options = {ours: env.text(f"REDIS_TLS_{theirs}") for ours, theirs in files.items()}
+        options |= {ours: env.text(f"REDIS_TLS_{theirs}") for ours, theirs in files.items()}
         if env.flag("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION"):
             options["ssl_check_hostname"] = "false"
 
@@ -176,7 +180,7 @@ def _redis_url(env: _Variables) -> str:
     ):
         if is_tls or not places[0].startswith("/"):
             raise ValueError("for a REDIS_URL of HOST:PORT, or for TLS, set REDIS_SOCKET_TYPE=tcp")
-        return f"unix://{credentials}{quote(places[0])}"
+        return _with_options(f"unix://{credentials}{quote(places[0])}", options)
 
     name = f"/{quote(places.pop(0), safe='')}" if kind == "sentinel" else ""
     if kind == "sentinel":
@@ -187,6 +191,9 @@ def _redis_url(env: _Variables) -> str:
         own, at, host = place.split("://")[-1].rpartition("@")
         credentials = credentials or own + at
         hosts.append(host)
+    return _with_options(f"{scheme}://{credentials}{','.join(hosts)}{name}", options)
+
+
+def _with_options(url: str, options: Mapping[str, str]) -> str:
     query = urlencode({name: value for name, value in options.items() if value})
-    url = f"{scheme}://{credentials}{','.join(hosts)}{name}"
     return f"{url}{'&' if '?' in url else '?'}{query}" if query else url

@@ -1,10 +1,13 @@
 """Redis Cluster: a queue for each primary, and in each round one script call for each hash tag.
 
+Shards behind one address are a cluster whose tags all have that one owner.
+
 While a slot migrates, Redis runs a call only if its keys are all on the old node, or if it has a
 single key. So that tag's requests are then split by key, and each part is asked where it lives.
 """
 
 import asyncio
+import logging
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
@@ -13,16 +16,20 @@ from math import inf
 from time import monotonic
 from typing import Final, NoReturn
 
-from ratekeeper_server.charges import PAUSE, Charges, Kind, plan_of
+from ratekeeper_server.charges import ONCE, PAUSE, REDEEM, Charges, Kind, plan_of
 from ratekeeper_server.engine.cross_slot import CrossSlotRequest, Home, has_receipt
+from ratekeeper_server.engine.earlier_receipts import EarlierReceipts
 from ratekeeper_server.engine.job import UNROUTED, Job
 from ratekeeper_server.engine.retry_queue import is_owed
 from ratekeeper_server.engine.shard_queue import ShardQueue, in_batches
 from ratekeeper_server.engine.surroundings import Surroundings
 from ratekeeper_server.model import Limit
+from ratekeeper_server.notices import notice
 from ratekeeper_server.store.connection import MOVE_CHECK_PAUSE
 from ratekeeper_server.store.link import Link, Redirection, StoreError
 from ratekeeper_server.store.topology import Node
+
+log = logging.getLogger(__name__)
 
 RETRY_PAUSE: Final = 0.005
 MIGRATION_MEMORY: Final = 1.0  # after Redis last said so
@@ -49,7 +56,8 @@ class _Shard(ShardQueue):
     node: Node
 
     def __init__(self, cluster: "Cluster", node: Node) -> None:
-        super().__init__(cluster.around, cluster, f"the shard at {node[0]}:{node[1]}", node)
+        name = "Redis" if cluster.has_one_address else f"the shard at {node[0]}:{node[1]}"
+        super().__init__(cluster.around, cluster, name, node)
         self.has_connected = cluster.is_ready  # from then on, no mistake stops the service
         self._cluster = cluster
         self.task = asyncio.create_task(self.run())
@@ -74,6 +82,13 @@ class _Shard(ShardQueue):
         return batches
 
     def _redirected(self, batch: list[Job], redirection: Redirection) -> None:
+        if redirection.kind == "RECONNECT":
+            return super()._redirected(batch, redirection)
+        if redirection.kind == "CROSSSLOT":  # Splitting the call any further would not be atomic.
+            notice("Redis ignores hash tags; give the database the standard hashing policy")
+            for job in batch:
+                self._drop(job, "Redis ignores hash tags")
+            return
         cluster, tag = self._cluster, batch[0].route % _ALONE
         kind, port = redirection.kind, redirection.port
         target = cluster.shard((redirection.host or self.node[0], port)) if port else self
@@ -103,9 +118,13 @@ class _Shard(ShardQueue):
 class Cluster:
     """The backend for Redis Cluster. It follows failovers and migrating slots."""
 
-    def __init__(self, around: Surroundings) -> None:
+    def __init__(self, around: Surroundings, is_ready: bool) -> None:
         self.around, self.store, self.fallback = around, around.store, around.fallback
-        self.is_ready = False
+        self.is_ready = is_ready
+        self.has_one_address = self.store.topology.has_shards_behind_one_address
+        if self.has_one_address:
+            log.info("Redis has shards behind its address, so each call keeps to one hash tag")
+        self._earlier_receipts = EarlierReceipts(self, self.store, self._route)
         self.shards: dict[Node, _Shard] = {}
         self.owners: list[_Shard] = []  # They are by hash tag.
         self.migrating: dict[int, float] = {}  # We take these tags to be migrating until then.
@@ -119,6 +138,13 @@ class Cluster:
         self.owners = [self.shard(node) for node in nodes]
 
     def submit(self, job: Job) -> None:
+        if self.has_one_address and job.route == UNROUTED:
+            actions = job.charges[0].actions
+            if len(actions) > 1 and actions[0] in (REDEEM, ONCE):
+                return self._earlier_receipts.submit(job)
+        self._route(job)
+
+    def _route(self, job: Job) -> None:
         tags = self.store.script.tags(job.charges)
         if len(tags) > 1:
             homes = self._homes(job, tags)

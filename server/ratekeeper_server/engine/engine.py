@@ -15,7 +15,7 @@ from ratekeeper_server.store.connection import IsCluster, Store
 
 
 class Engine:
-    """The backend that starts out with one Redis, and moves on if that is part of a cluster."""
+    """The backend that starts with one Redis, and moves on when that proves to have shards."""
 
     def __init__(
         self,
@@ -87,7 +87,7 @@ class Engine:
         try:
             await self._single.run()
         except IsCluster as found:
-            self._cluster = Cluster(self._around)
+            self._cluster = Cluster(self._around, is_ready=self._single.has_connected)
             self._cluster.assign(found.owners)
         self.submit = self._cluster.submit
         self._single.hand_over(self._cluster)

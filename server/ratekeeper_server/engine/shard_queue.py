@@ -20,7 +20,7 @@ from ratekeeper_server.engine.retry_queue import RetryQueue
 from ratekeeper_server.engine.room import Room
 from ratekeeper_server.engine.surroundings import Surroundings
 from ratekeeper_server.model import LimitName
-from ratekeeper_server.store.connection import StoreUnfit
+from ratekeeper_server.store.connection import IsCluster, StoreUnfit
 from ratekeeper_server.store.link import Link, Redirection, Reply, StoreError
 from ratekeeper_server.store.script import outcomes
 from ratekeeper_server.store.topology import Node
@@ -46,6 +46,7 @@ class ShardQueue:
         self._closed = frozenset[LimitName]()  # The round in flight has these limits closed.
         self.has_connected = False
         self.is_down = False  # This is the breaker: while it is true, jobs fail at once.
+        self._logged_fault = ""
         self._stats = around.stats
         self._overload = around.overload
         self._backend = backend
@@ -57,6 +58,7 @@ class ShardQueue:
         self._queue: deque[Job] = deque()
         self.retries = RetryQueue()
         self._round_due = False
+        self._was_refused = False  # The last link ended because Redis would not run a call on it.
         self._in_flight: list[list[Job]] = []
         self._round_began = 0.0
         self._round_deadline = inf
@@ -89,7 +91,10 @@ class ShardQueue:
 
     def hand_over(self, successor: Backend) -> None:
         """Pass on the work of a queue that has nothing in flight, and will not be used again."""
-        jobs = [*self.retries.jobs, *self._queue]
+        for job in self._queue:
+            if not _is_wanted(job):
+                self.retries.keep(job)
+        jobs = [*self.retries.jobs, *filter(_is_wanted, self._queue)]
         self._queue.clear()
         self.retries = RetryQueue()
         for job in jobs:
@@ -99,10 +104,12 @@ class ShardQueue:
         return await self._store.connect(self._finish_round)
 
     async def run(self) -> NoReturn:
-        """Keep a connection open. Raises StoreUnfit if Redis is wrong for us from the start."""
+        """Keep a connection open. Raises IsCluster, or StoreUnfit if the start finds a fault."""
         while True:
             try:
                 self._link = link = await self._connect()
+            except IsCluster:
+                raise
             except StoreError as error:
                 if isinstance(error, StoreUnfit) and not self.has_connected:
                     raise
@@ -124,7 +131,9 @@ class ShardQueue:
                 if watching:
                     watching.cancel()
                 link.end(StoreError("it is no longer needed"))
-            if self._abandon_round(cause) and monotonic() < connected_at + RECONNECT_PAUSE:
+            has_failed = self._abandon_round(cause) or self._was_refused
+            self._was_refused = False
+            if has_failed and monotonic() < connected_at + RECONNECT_PAUSE:
                 await asyncio.sleep(RECONNECT_PAUSE)  # this Redis may fail every call
 
     def _abandon_round(self, cause: StoreError) -> bool:
@@ -153,6 +162,12 @@ class ShardQueue:
             jobs, self._queue = self._queue, deque()
             for job in jobs:
                 self._drop(job)
+        elif isinstance(error, StoreUnfit) and str(error) != self._logged_fault:
+            # The outage began for another reason, and this one will not pass by itself.
+            log.error("%s is still unavailable: %s", self.name, error)
+        else:
+            return
+        self._logged_fault = str(error)
 
     def _start_round(self) -> None:
         if self._in_flight or not self._link or self._link.ended.done():
@@ -193,8 +208,13 @@ class ShardQueue:
         return batches
 
     def _redirected(self, batch: list[Job], redirection: Redirection) -> None:
+        """Deal with a call that has not run. The next connection finds out what has changed."""
+        self._was_refused = True
+        if self._link:
+            self._link.retire(StoreError(f"Redis answered {redirection.kind}"))
         for job in batch:
-            self._drop(job, "Redis has become part of a cluster")
+            job.claims = None
+            self.submit(job)
 
     def _finish_round(self, replies: list[Reply]) -> None:
         batches, self._in_flight, self._round_deadline = self._in_flight, [], inf
@@ -265,6 +285,11 @@ class ShardQueue:
                 soonest = job.deadline
         if soonest < self._alarm_at:
             self._set_alarm(soonest)
+
+
+def _is_wanted(job: Job) -> bool:
+    """Return whether a job is still to be sent, which it is not once its deadline has passed."""
+    return bool(job.listener) or job.deadline == inf
 
 
 def _lacks_room(own: list[Outcome]) -> bool:

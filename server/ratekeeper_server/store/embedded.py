@@ -16,7 +16,8 @@ from typing import IO, Final
 
 from redis import Redis, RedisError
 
-from ratekeeper_server.store.connection import OLDEST, StoreUnfit
+from ratekeeper_server.store.connection import StoreUnfit
+from ratekeeper_server.store.handshake import OLDEST
 
 MEMORY_CAP: Final = "256mb"
 

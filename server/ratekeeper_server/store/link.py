@@ -21,9 +21,9 @@ class StoreError(Exception):
 
 
 class Redirection(NamedTuple):
-    """A cluster's word that a call did not run, and may be sent again."""
+    """Redis's word that a call did not run, and may be sent again."""
 
-    kind: str  # MOVED, ASK or TRYAGAIN
+    kind: str  # MOVED, ASK, TRYAGAIN, CROSSSLOT or RECONNECT
     host: str = ""  # empty for the same one
     port: int = 0
 
@@ -32,6 +32,11 @@ Reply: TypeAlias = bytes | Redirection
 
 _ASKING: Final = _pack((b"ASKING",))
 _IGNORED: Final = -1
+
+
+def is_cross_slot(error: str) -> bool:
+    """Return whether an error is about keys in several slots. Proxies put ERR before the code."""
+    return "CROSSSLOT" in error.split(" ", 2)[:2]
 
 
 class Link(asyncio.Protocol):
@@ -48,6 +53,7 @@ class Link(asyncio.Protocol):
         self._asking: Container[int] = ()
         self._replies: list[Reply] = []
         self._awaited: deque[int] = deque()
+        self._retirement: StoreError | None = None
         transport.set_protocol(self)
 
     def send(self, commands: list[Command], asking: Container[int] = ()) -> None:
@@ -79,6 +85,8 @@ class Link(asyncio.Protocol):
             return self.end(error)
         if self._replies and not self._awaited:
             replies, self._replies = self._replies, []
+            if self._retirement:
+                self.end(self._retirement)
             self._on_replies(replies)
 
     def _read_error(self, index: int, error: str) -> None:
@@ -92,11 +100,21 @@ class Link(asyncio.Protocol):
             self._replies[index] = Redirection(kind, host, int(port))
         elif kind == "TRYAGAIN":
             self._replies[index] = Redirection(kind)
+        elif kind in ("READONLY", "NOAUTH") or is_cross_slot(error):
+            # A new connection may reach the new primary, bring a new token, or find the shards.
+            self._replies[index] = Redirection("CROSSSLOT" if is_cross_slot(error) else "RECONNECT")
+            self.retire(StoreError(error))
         else:
             raise StoreError(error)
 
     def connection_lost(self, error: Exception | None) -> None:
         self.end(StoreError(error or "the connection was closed"))
+
+    def retire(self, error: StoreError) -> None:
+        """End the link once no round trip is in flight, so that no call is left in doubt."""
+        self._retirement = error
+        if not self._replies:
+            self.end(error)
 
     def end(self, error: StoreError) -> None:
         self._transport.abort()
