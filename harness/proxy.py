@@ -1,19 +1,22 @@
-"""A TCP proxy that can lose what passes through it."""
+"""A TCP proxy that can lose or delay what passes through it, or be pointed elsewhere."""
 
 import socket
 import threading
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 
 class FaultyProxy:
-    def __init__(self, url: str) -> None:
-        target = urlsplit(url)
-        self._target = target.hostname, target.port
+    def __init__(self, url: str, delay: float = 0) -> None:
+        """Each round trip, and the opening of a connection, takes `delay` seconds longer."""
+        self.url_behind = url  # New connections go here, and open ones stay where they are.
+        self._delay = delay
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets: list[socket.socket] = []
         self.port: int = self._listener.getsockname()[1]
-        self.url = f"{target.scheme}://127.0.0.1:{self.port}"
+        self.url = f"{urlsplit(url).scheme}://127.0.0.1:{self.port}"
         self.replies_flow = threading.Event()  # clear it to hold replies back
         self.replies_flow.set()
         self.drop_next_reply = False  # and close that connection
@@ -23,20 +26,28 @@ class FaultyProxy:
         with suppress(OSError):
             while True:
                 near, _ = self._listener.accept()
-                far = socket.create_connection(self._target)
+                target = urlsplit(self.url_behind)
+                far = socket.create_connection((target.hostname, target.port))
                 self._sockets += near, far
                 for ends in (near, far, False), (far, near, True):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._copy, args=ends, daemon=True).start()
 
+    def _read(self, source: socket.socket, is_reply: bool) -> Iterator[bytes]:
+        if not is_reply:
+            time.sleep(self._delay)
+        while data := source.recv(65536):
+            yield data
+
     def _copy(self, source: socket.socket, sink: socket.socket, is_reply: bool) -> None:
         with suppress(OSError):
-            while data := source.recv(65536):
+            for data in self._read(source, is_reply):
                 if is_reply and self.drop_next_reply:
                     self.drop_next_reply = False
                     break
                 if is_reply:
                     self.replies_flow.wait()
+                    time.sleep(self._delay)
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)
