@@ -99,13 +99,12 @@ def test_shards_behind_one_address_are_found_at_the_start(serve, managed):
 
 
 @pytest.mark.parametrize("has_shards", [False, True])
-def test_the_topology_tells_of_shards_behind_one_address(managed, has_shards):
-    async def look(store):
-        return len(await store.primaries()), store.topology.has_shards_behind_one_address
+def test_the_doctor_tells_of_shards_behind_one_address(managed, has_shards):
+    managed.has_shards, managed.needs_keys, managed.info = has_shards, True, b""
+    findings = result(None, "doctor --redis", managed.url)["findings"]
 
-    managed.has_shards = has_shards
-
-    assert with_store(managed.url, look) == (1, has_shards)
+    assert [each for each in findings if each["level"] == "problem"] == []
+    assert ("shards" in [each["check"] for each in findings]) == has_shards
 
 
 def test_resharding_loses_and_doubles_no_count_receipt_or_report(serve, managed):
@@ -307,6 +306,7 @@ def test_a_server_that_cannot_load_the_script_stops_the_start(managed, write):
 
     assert ended.returncode == 1
     assert "cannot run Ratekeeper's Lua script (@user_script:2: unexpected" in ended.stderr
+    assert "use Redis or Valkey" in str(result(None, "doctor --redis", managed.url))
 
 
 def test_a_server_that_later_cannot_load_the_script_is_logged_once(serve, managed):

@@ -41,7 +41,7 @@ _CAUSES: Final = {
         "bring its replicas back, or CONFIG SET min-replicas-to-write 0",
     ),
     r"MISCONF": Cause("Redis cannot write to its disk", "free or mend the disk; its log says why"),
-    r"CROSSSLOT|same slot": Cause(
+    r"CROSSSLOT|same slot|ignores hash tags": Cause(
         "Redis has several shards behind one address",
         "have it place keys by their {hash tags}, or use one shard; see docs/redis.md",
     ),
@@ -51,6 +51,7 @@ _CAUSES: Final = {
     r"credentials|WRONGPASS|NOAUTH": Cause(
         "Redis refuses the password", "give --redis the user and password that Redis has now"
     ),
+    r"cannot run Ratekeeper": Cause("this server cannot run the script", "use Redis or Valkey"),
     r"needs Redis": Cause("Redis is too old", "upgrade Redis"),
     r"not been read": Cause(
         "the overrides and accounts are unread", "wait; if this lasts, the log says why"

@@ -105,6 +105,8 @@ async def _version(server: _Server) -> list[Finding]:
     name = "valkey" if "valkey_version" in info else "redis"
     version = info.get(f"{name}_version", "of a version that it does not tell")
     findings = [Finding("version", "ok", f"{name.title()} {version}")]
+    if server.store.topology.has_shards_behind_one_address:
+        findings.append(Finding("shards", "ok", "they are behind one address, as one cluster"))
     if info.get("role", "master") != "master":
         fix = cause_of("READONLY").fix
         findings.append(Finding("role", "problem", "this server is a replica", fix))
