@@ -13,6 +13,8 @@ from pathlib import Path
 from random import SystemRandom
 from typing import TypeVar
 
+import psutil
+
 T = TypeVar("T")
 
 ROOT = Path(__file__).parent.parent
@@ -41,6 +43,13 @@ def wait_until(condition: Callable[[], T], seconds: float = 20) -> T:
             raise TimeoutError(f"still false after {seconds} s: {condition}")
         time.sleep(0.02)
     return result
+
+
+def has_stopped(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def find_program(name: str) -> str | None:

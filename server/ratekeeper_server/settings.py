@@ -1,5 +1,6 @@
 """What `serve` is told, and how options are read."""
 
+import os
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from ipaddress import ip_address
@@ -56,6 +57,29 @@ def parse_token(text: str) -> str:
     return token
 
 
+def scratch_folder() -> str | None:
+    """Return where private files go. A container can write to /dev/shm even on a read-only root."""
+    return "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)  # Its headers may be secrets.
+class XdsSettings:
+    """Where the control plane is, and how to call it."""
+
+    address: str
+    node_id: str
+    node_metadata: tuple[tuple[str, str], ...]
+    headers: tuple[tuple[str, str], ...]
+    has_tls: bool
+    ca: Path | None
+    cert: Path | None
+    key: Path | None
+    server_name: str
+    max_message: int
+    first_pause: float  # The pause before connecting again doubles from this to the next.
+    longest_pause: float
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)  # it has secrets
 class Settings:
     """Everything that `serve` has been told."""
@@ -93,6 +117,9 @@ class Settings:
         "RateLimit-Remaining",
         "RateLimit-Reset",
     )
+    xds: XdsSettings | None = None  # If it is set, the rules come from there.
+    ready_before_rules: bool = False  # If not, readiness waits for the control plane's first rules.
+    ready_needs_domain: bool = False  # The instance is ready only while its rules have a domain.
     envoy_shadow: bool = False
     envoy_metrics: bool = False
     metrics: Address | None = None  # a port for them alone

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 
 import httpx
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from harness.processes import ROOT, child, free_port, is_listening, wait_until
 from harness.servers import RATEKEEPER, Service
 from ratekeeper_server.app.envoy_env import translate
+from ratekeeper_server.rules.loader import Loader
 from tests.calls import OK, OVER, ask
 
 
@@ -101,11 +103,46 @@ def test_defaults_and_durations():
     )
 
     assert (str(settings["grpc"]), settings["log_level"], settings["redis_timeout"]) == (
-        "0.0.0.0:8081",
+        "[::]:8081" if socket.has_dualstack_ipv6() else "0.0.0.0:8081",
         "warning",
         60.5,
     )
     assert warnings == []
+
+
+def test_values_that_the_peer_starts_with_are_taken():
+    given = "REDIS_TIMEOUT=0 GRPC_MAX_CONNECTION_AGE=0s LOG_FORMAT=logfmt"
+    settings, _ = translate(variables(given))
+
+    assert (settings["max_connection_age"], settings["log_format"]) == (0, "text")
+    assert "redis_timeout" not in settings
+
+
+@pytest.mark.parametrize(
+    ("files", "watches_root", "domains"),
+    [
+        ("config.yaml", "", "config.yaml"),
+        (
+            "config/a config.b.yaml config.d/c configs.yaml other",
+            "",
+            "config/a config.b.yaml config.d/c",
+        ),
+        ("config/a config.b.yaml", "false", "config/a"),
+        ("other", "", ""),
+    ],
+)
+def test_the_files_are_those_that_the_peer_reads(write, tmp_path, files, watches_root, domains):
+    for name in files.split():
+        write(f"domain: {name}\ndescriptors: []", f"ratelimit/{name}")
+    given = (
+        f"RUNTIME_ROOT={tmp_path} RUNTIME_SUBDIRECTORY=ratelimit RUNTIME_WATCH_ROOT={watches_root}"
+    )
+    loaded = Loader(translate(variables(given))[0]["rules"]).load()
+
+    assert set(loaded.domains) == set(domains.encode().split())
+    assert ["nothing is limited" in each.message for each in loaded.warnings] == [True] * (
+        not domains
+    )
 
 
 @pytest.mark.parametrize(
@@ -114,7 +151,9 @@ def test_defaults_and_durations():
         *(
             "GRPC_SERVER_USE_TLS=true",
             "GRPC_UDS=/s",
-            "CONFIG_TYPE=GRPC_XDS_SOTW",
+            "CONFIG_TYPE=GRPC_XDS_DELTA",
+            "CONFIG_GRPC_XDS_SERVER_TLS_CACERT=/none "
+            "CONFIG_TYPE=GRPC_XDS_SOTW CONFIG_GRPC_XDS_SERVER_USE_TLS=1",
             "BACKEND_TYPE=memcache",
         ),
         *("REDIS_PERSECOND=1", "QUOTA_MODE=true", "STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT=true"),

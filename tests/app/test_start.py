@@ -10,7 +10,7 @@ import pytest
 import redis
 from redis.crc import key_slot
 
-from harness.processes import free_port, wait_until
+from harness.processes import free_port, has_stopped, wait_until
 from harness.servers import RATEKEEPER, local_redis
 from ratekeeper_server.model import Algorithm
 from ratekeeper_server.store.keys import TAGS
@@ -118,13 +118,6 @@ def test_hash_tags_spread_evenly_over_shards(shards):
 
     assert len(counts) == shards
     assert max(counts.values()) - min(counts.values()) <= 1
-
-
-def has_stopped(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("stop", ["terminate", "kill"])

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from bench.load import Shape, drive
-from harness.processes import free_port, wait_until
+from harness.processes import free_port, has_stopped, wait_until
 from harness.servers import local_redis
 from harness.topologies import local_cluster
 from ratekeeper import Client, Limit
@@ -304,7 +304,7 @@ def test_a_killed_standby_is_replaced_and_stops_with_its_instance(service, url):
     standby = standby_of(service)
     service.process.kill()
 
-    wait_until(lambda: not standby.is_running() or standby.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: has_stopped(standby))
 
 
 @pytest.mark.parametrize("policy", ["local", "error"])

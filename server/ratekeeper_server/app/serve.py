@@ -19,6 +19,7 @@ from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.settings import Settings, is_loopback
 from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.store.embedded import embedded_redis, standby_redis
+from ratekeeper_server.xds.process import rules_by_xds
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,10 @@ def serve(settings: Settings) -> None:
 
 
 def _prepare(stack: ExitStack, settings: Settings) -> Shared:
-    rules = LiveRules(settings.rules)
+    sources = settings.rules
+    if settings.xds:  # This comes first, so that the client's process inherits no socket.
+        sources = stack.enter_context(rules_by_xds(settings.xds, sources))
+    rules = LiveRules(sources)
     tls = {}
     if settings.tls_cert and settings.tls_key:
         files = Certificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca)

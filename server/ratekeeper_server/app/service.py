@@ -196,15 +196,22 @@ class _Service:
             # In an outage the limits' policies answer. The wait is for a Redis that starts with us.
             is_outage = self.engine.is_down and time.monotonic() > give_up_at
             is_connected = self.overrides.are_known and self.engine.is_ready
-            shared.ready[self._worker] = is_connected or is_outage
+            may_lack_rules = self.settings.ready_before_rules and time.monotonic() > give_up_at
+            has_rules = may_lack_rules or not self.rules.current.is_awaited
+            shared.ready[self._worker] = (is_connected or is_outage) and has_rules
             await asyncio.sleep(0.005)
-        self.health.set_serving(True)
+        needs_domain = self.settings.ready_needs_domain
+        self.health.set_serving(not needs_domain or bool(self.rules.current.domains))
         if self._worker == 0 and not is_replacement:
             places = {name: address_of(bound) for name, bound in self._sockets.items()}
             if dashboard := places.pop("admin", None):
                 scheme = "https" if "admin" in shared.tls else "http"
                 log.info("the dashboard is at %s://%s/", scheme, dashboard)
             log.info("ready: %s", ", ".join(f"{name} on {at}" for name, at in places.items()))
+        while needs_domain:
+            await asyncio.sleep(0.1)
+            if self.health.serving != bool(self.rules.current.domains):
+                self.health.set_serving(not self.health.serving)
 
     async def _stop(self) -> None:
         log.info("stopping")

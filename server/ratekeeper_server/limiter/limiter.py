@@ -140,6 +140,9 @@ class Limiter:
         return combining.beyond(charges, taken, options.restated is not None)
 
     def _pass_unmatched(self, request: Request) -> None:
+        if self._rules.current.is_awaited:
+            self.tally.events["unavailable"] += 1
+            return request.replier.fail("the control plane has sent no rules yet")
         domain = self._rules.current.domains.get(request.domain)
         if not self._overrides.are_known and isinstance(domain, LimitList) and domain.accounts:
             # The request's account might have brought it any limit, so all of them set the policy.
@@ -165,6 +168,8 @@ class Limiter:
         domain = self._rules.current.domains.get(request.domain)
         if domain and (request.abilities.keeps_order or type(domain) is LimitList):
             return domain.match(parts, request.decode, request.cost, may_deny, self.accounts)
+        if self._rules.current.is_awaited:
+            return NO_CHARGES, None
         return _without_rules(request)
 
     def _match_inline(self, request: Request, options: Options, may_deny: bool) -> Charges:

@@ -39,9 +39,9 @@ class LiveRules:
         self.loads = 0
         self.failed_reloads = 0
         self.problems: list[str] = []  # The latest reload failed because of these.
-        self._sources = sources
+        self.sources = sources
         self._asked = asyncio.Event()
-        self._loader = Loader(self._sources)
+        self._loader = Loader(self.sources)
         self.current = self._loader.load()
         self._loaded_from = self._last_seen = self._loader.read
         self._announce()
@@ -70,13 +70,13 @@ class LiveRules:
 
     def _look(self) -> dict[Path, object]:
         try:
-            files = find_files(self._sources, [])
+            files = find_files(self.sources, [])
         except RulesError:
             files = []
         return {path: fingerprint(path) for path in files + self._loader.list_files}
 
     def _reload(self) -> None:
-        self._loader = Loader(self._sources)
+        self._loader = Loader(self.sources)
         earlier = self.current
         try:
             with _collector_off():

@@ -37,6 +37,9 @@ class Sources:
     any_suffix: bool = False
     hidden_too: bool = False
     merge_domains: bool = False
+    may_be_empty: bool = False  # Folders without a rule file mean that nothing is limited.
+    stem: str = ""  # If set, a named folder gives only this entry and those that add `.` to it.
+    is_by_xds: bool = False  # There are no rules until the folder has a file, which may be empty.
 
 
 Domain: TypeAlias = DescriptorTree | LimitList
@@ -59,6 +62,7 @@ class Rules:
     warnings: list[Problem]
     problems: list[Problem]  # Because of these, some domains have their earlier rules.
     files: dict[str, _File]
+    is_awaited: bool = False  # The control plane has sent none yet.
 
     @cached_property
     def limits(self) -> dict[tuple[str, str], Limit]:
@@ -104,7 +108,9 @@ def find_files(sources: Sources, warnings: list[Problem]) -> list[Path]:
                 seen_folders.add(real)
                 for child in sorted(path.iterdir()):
                     # A ConfigMap keeps a second copy of each file under `..data`.
-                    if not child.name.startswith(".." if sources.hidden_too else "."):
+                    is_hidden = child.name.startswith(".." if sources.hidden_too else ".")
+                    is_other = named and not f"{child.name}.".startswith(f"{sources.stem}.")
+                    if not (is_hidden or (sources.stem and is_other)):
                         visit(child, named=False)
         elif named or sources.any_suffix or path.name.lower().endswith(_SUFFIXES):
             found.setdefault(real, path)
@@ -154,7 +160,10 @@ class Loader:
         """
         skipped: list[Problem] = []
         paths = find_files(self._sources, skipped)
-        if not paths:
+        if not paths and self._sources.may_be_empty:
+            message = "found no rule file, so nothing is limited"
+            skipped += [Problem(str(path), 0, message) for path in self._sources.paths]
+        elif not paths and not self._sources.is_by_xds:
             message = "found no rule file (.yaml, .yml or .json)"
             raise RulesError(*[Problem(str(path), 0, message) for path in self._sources.paths])
         for path in paths:
@@ -170,7 +179,8 @@ class Loader:
         hashes = sorted(each for file in self._files.values() for each in file.hashes)
         version = hashlib.sha256(b"".join(hashes)).hexdigest()[:12]
         warnings = sorted(set(self._warnings))
-        return Rules(self._domains, version, warnings, self._problems, self._files)
+        is_awaited = self._sources.is_by_xds and not paths
+        return Rules(self._domains, version, warnings, self._problems, self._files, is_awaited)
 
     @contextmanager
     def _noting_problems(self, path: Path) -> Iterator[None]:
@@ -210,7 +220,7 @@ class Loader:
         file = str(path)
         repeats: list[Problem] = []
         documents = read_documents(file, self._content(path, path), repeats)
-        if not documents:
+        if not documents and not self._sources.is_by_xds:
             raise RulesError(Problem(file, 1, "the file is empty; it needs a `domain`"))
         if not any(map(_is_peers, documents)) and repeats:
             raise RulesError(*repeats)

@@ -18,6 +18,7 @@ from redis import Redis, RedisError
 
 from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.store.handshake import OLDEST
+from ratekeeper_server.settings import scratch_folder
 
 MEMORY_CAP: Final = "256mb"
 
@@ -41,7 +42,6 @@ while :; do
   command -p sleep 1
 done
 """
-_SHARED_MEMORY: Final = Path("/dev/shm")  # A container can write here even on a read-only root.
 
 
 def find_server() -> str:
@@ -66,7 +66,7 @@ def run_server(
     lock: IO[str] | None = None,
     on_death: Callable[[], object] = lambda: None,
     wrapper: Sequence[str] = (),
-    scratch: Path | None = None,
+    scratch: str | None = None,
 ) -> Iterator[str]:
     """Run Redis on a private Unix socket, and give its URL."""
     # Not in `folder`: a socket's path may have only about 100 bytes.
@@ -141,10 +141,9 @@ def embedded_redis(folder: Path) -> Iterator[str]:
 @contextmanager
 def standby_redis(megabytes: int) -> Iterator[str]:
     """Run a Redis that keeps nothing on disk, and give its URL. Raises StoreUnfit or OSError."""
-    scratch = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
     options = "--maxmemory", f"{megabytes}mb", "--maxmemory-policy", "volatile-lru"
     wrapper = "/bin/sh", "-c", _RESTARTER, "standby"
-    with run_server(find_server(), None, options, wrapper=wrapper, scratch=scratch) as url:
+    with run_server(find_server(), None, options, wrapper=wrapper, scratch=scratch_folder()) as url:
         yield url
 
 

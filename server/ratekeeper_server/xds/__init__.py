@@ -1,0 +1,1 @@
+"""Gets the rules from a control plane such as Envoy Gateway's, by xDS."""
