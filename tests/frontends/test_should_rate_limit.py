@@ -311,7 +311,7 @@ def test_bad_calls_get_errors_and_harm_no_other_call(service):
         raw(METHOD).future(request().SerializeToString()),
         raw("/no.Such/Method").future(good),
         raw(METHOD).future(
-            request("a=" + "b" * 9999).SerializeToString(), compression=grpc.Compression.Gzip
+            request("a=" + "b" * 9999).SerializeToString(), compression=grpc.Compression.Deflate
         ),
         channel(service.grpc).stream_unary(METHOD).future(iter([good, good])),
         channel(service.grpc).stream_unary(METHOD).future(iter([])),
@@ -460,3 +460,13 @@ def test_a_rate_limit_block_takes_reserve_response_and_block_for(service):
 
     ask(service, "guess=1")
     assert ask(service, "guess=1").statuses[0].duration_until_reset.seconds == 7 * 86400
+
+
+def test_gzip_is_read_within_the_size_limit(service):
+    def zipped(size):
+        asked = request("team=a", "other=" + "b" * size)
+        return method(service)(asked, compression=grpc.Compression.Gzip, timeout=10)
+
+    within, beyond = zipped(1_000_000), zipped(30_000_000)
+    assert (within.overall_code, len(within.statuses)) == (OK, 2)
+    assert beyond.overall_code == OVER and b"1048576 bytes" in beyond.raw_body

@@ -4,7 +4,6 @@ import asyncio
 import json
 import re
 import time
-import zlib
 from base64 import b64encode
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from ratekeeper.v1 import limiter_pb2
 from ratekeeper_server.frontends import api
 from ratekeeper_server.model import MAX_ENTRIES
 from ratekeeper_server.rpc import grpc
+from ratekeeper_server.rpc.compression import gunzip
 from ratekeeper_server.rpc.grpc import Status
 from ratekeeper_server.rpc.http import MAX_REQUEST, Headers, Request, WithOwnErrors, in_task
 from ratekeeper_server.rpc.listener import BULKY
@@ -179,14 +179,10 @@ def _decompressed(body: bytes, encoding: bytes | None) -> bytes:
     if encoding != b"gzip":
         reason = f"the encoding {quoted(text_of(encoding))} is not supported; use gzip or identity"
         raise _Error(Status.UNIMPLEMENTED, reason, headers=[("Accept-Encoding", "gzip")])
-    stream = zlib.decompressobj(16 + zlib.MAX_WBITS)
     try:
-        body = stream.decompress(body, MAX_REQUEST + 1)
-    except zlib.error as error:
-        raise _Error(Status.INVALID_ARGUMENT, f"the body is not gzip: {error}") from None
-    if len(body) <= MAX_REQUEST and (stream.unused_data or not stream.eof):
-        raise _Error(Status.INVALID_ARGUMENT, "the body is not one whole gzip stream")
-    return body
+        return gunzip(body, MAX_REQUEST)
+    except ValueError as error:
+        raise _Error(Status.INVALID_ARGUMENT, f"the body is {error}") from None
 
 
 class _Call(api.Call):

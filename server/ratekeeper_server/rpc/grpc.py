@@ -17,6 +17,7 @@ from urllib.parse import quote
 import ngh2
 from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
+from ratekeeper_server.rpc.compression import gunzip
 from ratekeeper_server.rpc.listener import BULKY, Connection, Listener
 from ratekeeper_server.rpc.security import find_token
 
@@ -34,6 +35,7 @@ _HEADERS: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
 _OK: Final = ((b"grpc-status", b"0"),)
 # grpcio reports a dead connection as UNAVAILABLE too, so a client needs this to tell the two apart.
 _ANSWERED: Final = b"ratekeeper-answered", b"1"
+_ON_ERRORS: Final = _ANSWERED, (b"grpc-accept-encoding", b"identity,gzip")
 _READ: Final = b":path", b"grpc-timeout"
 _TIMEOUT: Final = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS: Final = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -137,7 +139,7 @@ class Call:
 
     def fail(self, status: Status, message: str) -> None:
         text = quote(message[:500], safe=" !\"#$&'()*+,/:;<=>?@[]`", errors="replace").encode()
-        self._end(((b"grpc-status", b"%d" % status), (b"grpc-message", text.strip()), _ANSWERED))
+        self._end(((b"grpc-status", b"%d" % status), (b"grpc-message", text.strip()), *_ON_ERRORS))
 
     def _end(self, trailers: Headers) -> None:
         connection = self._connection
@@ -321,7 +323,7 @@ class _Connection(Connection):
             call.fail(Status.INTERNAL, "the handler failed")
 
     def _assemble(self, call: Call, data: bytes, ended: bool) -> None:
-        """Handle messages that do not come as exactly one frame."""
+        """Handle messages that are compressed, or do not come as exactly one frame."""
         if call.buffer is None:
             call.buffer = bytearray()
         buffer, method = call.buffer, call.method
@@ -329,8 +331,6 @@ class _Connection(Connection):
         self._count_buffered(len(data))
         while len(buffer) >= 5:
             compressed, length = _PREFIX.unpack_from(buffer)
-            if compressed:
-                return call.fail(Status.UNIMPLEMENTED, "compressed messages are not supported")
             if length > MAX_MESSAGE:
                 method.on_too_large(call)
                 return
@@ -342,6 +342,15 @@ class _Connection(Connection):
             message = bytes(buffer[5:size])
             del buffer[:size]
             self._count_buffered(-size)
+            try:
+                message = gunzip(message, MAX_MESSAGE) if compressed else message
+            except ValueError as error:
+                return call.fail(
+                    Status.UNIMPLEMENTED, f"only gzip is supported, and this is {error}"
+                )
+            if len(message) > MAX_MESSAGE:
+                method.on_too_large(call)
+                return
             method.on_message(call, message)
             if not method.streams_requests:
                 return
