@@ -112,12 +112,12 @@ def test_a_grpc_message_may_be_cut_anywhere(survivor, random):
 def expected_status(body):
     if len(body) < 5:
         return Status.INTERNAL
-    if body[0]:
-        return Status.UNIMPLEMENTED
     if (length := int.from_bytes(body[1:5])) > MAX_MESSAGE:
         return 0  # a refusal, since an error would let the request through
     if length != len(body) - 5:
         return Status.INTERNAL
+    if body[0]:
+        return Status.UNIMPLEMENTED  # It is marked as compressed, and is not gzip.
     try:
         return 0 if pb.CheckRequest.FromString(body[5:]).domain == "test" else Status.NOT_FOUND
     except DecodeError:

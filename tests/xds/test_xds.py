@@ -15,6 +15,7 @@ from harness.control_plane import ControlPlane
 from harness.processes import free_port, has_stopped, wait_until
 from harness.servers import ratekeeper
 from ratekeeper_server.xds.documents import TYPE_URL
+from tests.admin import run
 from tests.calls import OK, ask, descriptor, error_of, passes, remaining
 
 
@@ -218,3 +219,21 @@ def test_the_client_ends_with_the_service(plane, start, stop):
 
     wait_until(lambda: all(map(has_stopped, children)))
     assert "Traceback" not in service.log
+
+
+def test_doctor_shows_the_version_and_any_trouble(plane, start):
+    def said():
+        done = run(service, "doctor")
+        return done.returncode, " ".join(done.stdout.split())
+
+    plane.publish("v41", [config(50)])
+    service = start()
+    code, text = said()
+    assert code == 0 and "version v41 on" in text
+
+    plane.publish("v42", [config(1), config(2)])
+    answer_to(plane, "v42")
+    plane.close()
+    code, text = said()
+    assert code == 1 and "version v41 on" in text and "control plane is away" in text
+    assert "refused on" in text and "version v42: resource `test-rules`" in text

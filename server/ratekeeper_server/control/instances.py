@@ -28,6 +28,7 @@ class Instance:
     rules_versions: list[str]
     tells_of_reloads: bool
     reload_problems: list[str]
+    xds: dict[str, Any]  # If its rules come from a control plane, this is an `xds.Status`.
     notices: list[str]
     is_cut_off: bool  # Redis, or one of its shards, gives it no verdicts.
     redis_error: str
@@ -76,6 +77,7 @@ def _instance(latest: list[Report], minute: list[Report], can_hear: bool) -> Ins
         rules_versions=values("rules"),
         tells_of_reloads=all("reload_problems" in each for each in workers),
         reload_problems=list(dict.fromkeys(joined("reload_problems"))),
+        xds=workers[0].get("xds", {}),
         notices=sorted(set(joined("notices"))),
         is_cut_off=bool(values("redis_down")),
         redis_error=errors[-1] if errors else "",

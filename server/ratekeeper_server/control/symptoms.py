@@ -25,6 +25,7 @@ def symptoms(instances: list[Instance], memory: Memory | None) -> list[Finding]:
         *_secrets(running),
         *_absent(instances),
         *_reloads(running),
+        *_control_planes([each for each in running if each.xds]),
         *_versions(running),
     ]
 
@@ -145,9 +146,25 @@ def _reloads(running: list[Instance]) -> Iterator[Finding]:
         yield Finding("rules", "problem", text, fix, "reload failed", names)
 
 
+def _control_planes(following: list[Instance]) -> Iterator[Finding]:
+    for cause, names in _grouped(following, lambda each: [each.xds["rejection"]]).items():
+        text = f"the control plane's rules were refused on {listing(names)}: {cause}"
+        fix = "mend that resource in the control plane; the earlier rules stay in force"
+        yield Finding("xDS", "problem", text, fix, "rules refused", names)
+    fix = "check the control plane, and the variables CONFIG_GRPC_XDS_*"
+    if names := tuple(each.name for each in following if not each.xds["has_rules"]):
+        text = f"the control plane has sent no rules to {listing(names)}, so there are no verdicts"
+        yield Finding("xDS", "problem", text, fix, "no rules", names)
+    for cause, names in _grouped(following, lambda each: [each.xds["outage"]]).items():
+        text = f"the control plane is away, so the rules cannot change on {listing(names)}: {cause}"
+        yield Finding("xDS", "warning", text, fix, "control plane is away", names)
+    for version, names in _grouped(following, lambda each: [each.xds["version"]]).items():
+        yield Finding("xDS", "ok", f"version {version[:100]} on {listing(names)}")
+
+
 def _versions(running: list[Instance]) -> Iterator[Finding]:
     """Compare the instances that reloaded well. The others differ for a reason that is known."""
-    sound = [each for each in running if not each.reload_problems]
+    sound = [each for each in running if not (each.reload_problems or each.xds.get("rejection"))]
     groups = _grouped(sound, lambda each: each.rules_versions)
     text = "; ".join(f"{version} on {listing(names)}" for version, names in groups.items())
     if len(groups) > 1:

@@ -12,7 +12,7 @@ const showInstances = table(find("#instances"), {
   columns: [
     { title: "Instance", cell: ({ name }) => name },
     { title: "Health", cell: ({ flags }) => flags },
-    { title: "Rules", cell: ({ rules_versions }) => rules_versions.map(code) },
+    { title: "Rules", cell: ({ rules_versions, xds }) => [...rules_versions, ...(xds.version ? [`xDS ${xds.version}`] : [])].map(code) },
     { title: "Workers", kind: "number", cell: ({ workers }) => count(workers) },
     { title: "Up for", kind: "number", cell: ({ uptime }) => duration(Math.round(uptime)) },
   ],

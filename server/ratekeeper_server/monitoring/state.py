@@ -8,6 +8,7 @@ from ratekeeper_server.engine import Engine
 from ratekeeper_server.model import LimitName
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.standby import Standby
+from ratekeeper_server.xds.status import Status
 
 # Reports are sent every second, so their lists and texts are cut to these sizes.
 MOST_CLOSED: Final = 100
@@ -40,7 +41,7 @@ class State:
         problems = [each[:LONGEST_TEXT] for each in self.rules.problems[:MOST_PROBLEMS]]
         if more := len(self.rules.problems) - len(problems):
             problems.append(f"and {more:,} more")
-        lacks_standby = ""
+        lacks_standby, sources = "", self.rules.sources
         if self.rules.current.needs_standby and not self.is_standby_up:
             lacks_standby = "down" if self.standby else "missing"
         return {
@@ -50,6 +51,7 @@ class State:
             "reload_problems": problems,
             "lacks_standby": lacks_standby,
             "unsent": self.unsent,
+            **({"xds": Status.read(sources.paths[0])._asdict()} if sources.is_by_xds else {}),
         }
 
     def gauges(self) -> dict[str, tuple[str, int]]:
