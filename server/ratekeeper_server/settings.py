@@ -45,8 +45,8 @@ def parse_time(text: str) -> float:
 
 
 def parse_prefix(text: str) -> str:
-    if "{" in text or "}" in text:
-        raise ValueError("braces would change the keys' hash tag")
+    if text.partition("{")[2].startswith("}"):
+        raise ValueError("empty braces would leave the keys without a hash tag")
     return text
 
 

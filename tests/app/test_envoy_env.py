@@ -111,11 +111,11 @@ def test_defaults_and_durations():
 
 
 def test_values_that_the_peer_starts_with_are_taken():
-    given = "REDIS_TIMEOUT=0 GRPC_MAX_CONNECTION_AGE=0s LOG_FORMAT=logfmt"
+    given = "REDIS_TIMEOUT=0 GRPC_MAX_CONNECTION_AGE=0s LOG_FORMAT=logfmt CACHE_KEY_PREFIX={rl}_"
     settings, _ = translate(variables(given))
 
     assert (settings["max_connection_age"], settings["log_format"]) == (0, "text")
-    assert "redis_timeout" not in settings
+    assert "redis_timeout" not in settings and settings["prefix"] == "{rl}_"
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_the_files_are_those_that_the_peer_reads(write, tmp_path, files, watches
             "REDIS_TIMEOUT=10",
             "REDIS_URL=r:6379",
             "REDIS_URL=r:26379 REDIS_TYPE=sentinel",
-            "CACHE_KEY_PREFIX={a}",
+            "CACHE_KEY_PREFIX={}a",
         ),
     ],
 )

@@ -247,3 +247,11 @@ def test_retries_during_a_shards_outage_earn_no_ban(serve, shards, nodes):
     # They may have been let in, so they count.
     assert [each.reason for each in retries if not each.error.code] == [Decision.RATE] * 4
     assert check(service, f"user={user}").reason == Decision.RATE
+
+
+def test_a_prefix_with_braces_puts_every_key_on_one_shard(serve, shards, nodes):
+    service = serve(RULES, "--prefix", "{rl}_", redis=shards[0])
+    decisions = check_many(service, [check_request(f"a={n % 9} b={n % 9}") for n in range(180)])
+
+    assert sum(each.allowed for each in decisions) == 9 * 15
+    assert sorted(len(node.keys("{rl}_*")) for node in nodes) == [0, 0, 18]

@@ -55,7 +55,7 @@ class Store:
             self._url = RedisUrl(url, timeout)
         except ValueError as error:
             raise StoreUnfit(error) from None
-        self.topology = Topology(self._url)
+        self.topology = Topology(self._url, script.keys.slots)
         self._across_tags = empty_call(script, len(TAGS))
         self._within_tag = empty_call(script, 1)
         self._connections: dict[Node, tuple[AbstractConnection, float]] = {}

@@ -16,9 +16,9 @@ from typing import IO, Final
 
 from redis import Redis, RedisError
 
+from ratekeeper_server.settings import scratch_folder
 from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.store.handshake import OLDEST
-from ratekeeper_server.settings import scratch_folder
 
 MEMORY_CAP: Final = "256mb"
 

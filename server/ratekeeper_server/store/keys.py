@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from hashlib import blake2b
 from typing import Final
 
+from redis.crc import key_slot
+
 from ratekeeper_server.model import Algorithm, Limit, join
 
 FORMAT: Final = b"rk1"
@@ -37,6 +39,8 @@ class Keys:
             ]
             for algorithm in Algorithm
         }
+        # Braces in the prefix are a hash tag of their own, which then puts all keys in one slot.
+        self.slots = list(map(key_slot, self.heads[Algorithm.ban][: len(tags)]))
         self._tag_numbers = {
             heads[number]: number for heads in self.heads.values() for number in range(len(tags))
         }

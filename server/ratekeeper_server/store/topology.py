@@ -1,12 +1,12 @@
 """Finds the server that holds a hash tag's keys, and keeps a pool of connections to each."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Any
 
 from redis import exceptions
 from redis.asyncio import Redis
 from redis.asyncio.connection import AbstractConnection
-from redis.crc import key_slot
 
 from ratekeeper_server.store.first_answer import first_answer
 from ratekeeper_server.store.handshake import WrongSetUp
@@ -19,7 +19,9 @@ from ratekeeper_server.store.url import RedisUrl
 class Topology:
     """Knows from the URL which Redis servers there are, and which owns each tag."""
 
-    def __init__(self, url: RedisUrl) -> None:
+    def __init__(self, url: RedisUrl, slots: Sequence[int]) -> None:
+        """`slots` has the cluster slot of each hash tag."""
+        self._slots = slots
         self._url, self._nodes = url, list(url.nodes)
         self.database = url.database
         self.has_sentinels = bool(url.sentinel_name)
@@ -105,7 +107,6 @@ class Topology:
             nodes = [((name or b"").decode() or node[0], at) for name, at, *_ in servers]
             self._nodes += [each for each in nodes if each not in self._nodes]
             spans += [(range(first, last + 1), primary) for primary in nodes[:1]]
-        slots = map(key_slot, TAGS)
-        owners = [primary for slot in slots for span, primary in spans if slot in span]
+        owners = [primary for slot in self._slots for span, primary in spans if slot in span]
         # A node that is cut off goes on naming itself.
         return owners if len(owners) == len(TAGS) and b"cluster_state:ok" in state else None
