@@ -147,9 +147,8 @@ def test_the_embedded_redis_and_the_standby_are_private_and_capped(serve, failed
 def test_the_server_stops_if_its_embedded_redis_dies(serve):
     service = serve(RULES, redis="embedded")
     children = psutil.Process(service.process.pid).children(recursive=True)
-    for each in children:
-        if each.name() != "sh":
-            each.kill()
+    for each in [each for each in children if each.name() != "sh"]:
+        each.kill()
 
     assert service.process.wait(20) == 1
     assert "has stopped" in service.log
