@@ -1,5 +1,7 @@
 # yaml-language-server: $schema=../../docs/rules.schema.json
 domain: llm-proxy
+# These limits have no `on_failure: local`, since an estimate cannot be settled while Redis is away.
+# The proxy refuses calls then, so that it spends no money that it cannot count.
 headers: all
 limits:
   - {name: requests, per: user, rate: 60/m}

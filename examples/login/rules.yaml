@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../docs/rules.schema.json
 domain: shop # This is the domain that examples/envoy/envoy.yaml asks for.
+on_failure: local # While Redis is away, each instance grants its share of a limit.
 limits:
   # Each user gets five tries, from all addresses together. A try is counted before the password
   # is checked, so parallel guesses gain nothing. The right password clears the count.

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../docs/rules.schema.json
 domain: api
+on_failure: local # While Redis is away, each instance grants its share of a limit.
 limits:
   # Requests without a key share one bucket.
   - name: api

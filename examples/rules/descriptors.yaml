@@ -1,5 +1,6 @@
-# envoyproxy/ratelimit's format, with Ratekeeper's settings in two of the limits.
+# envoyproxy/ratelimit's format, with Ratekeeper's `on_failure`, and its settings in two of the limits.
 domain: edge
+on_failure: local # While Redis is away, each instance grants its share of a limit.
 descriptors:
   # Five logins in any minute, for each address. Envoy sends this descriptor only for /login.
   - key: remote_address

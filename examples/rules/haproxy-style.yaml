@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../docs/rules.schema.json
 domain: haproxy-style
+on_failure: local # While Redis is away, each instance grants its share of a limit.
 limits:
   # A stick table with http_req_rate(10s), denying above 20. A client that keeps trying stays out.
   - name: requests

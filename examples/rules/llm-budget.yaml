@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../docs/rules.schema.json
 domain: llm
+on_failure: local # While Redis is away, each instance grants its share of a limit.
 limits:
   # Callers state their cost in tokens: an estimate first, and the truth afterwards.
   - {name: tokens, per: user, rate: "10,000/h"}

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../docs/rules.schema.json
 domain: nginx-style
+on_failure: local # While Redis is away, each instance grants its share of a limit.
 access:
   - deny: 192.168.1.2
   - allow: [192.168.1.1/24, 127.0.0.1]

@@ -1,6 +1,7 @@
 # yaml-language-server: $schema=../../docs/rules.schema.json
 # What `make run` and `docker compose up` serve.
 domain: shop
+on_failure: local # While Redis is away, each instance grants its share of a limit.
 limits:
   - name: login
     when: {path: /login}

@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../docs/rules.schema.json
 domain: stack
+on_failure: local # While Redis is away, each instance grants its share of a limit.
 limits:
   - {name: user-rate, per: user, rate: 100/m, burst: 50}
   - {name: user-concurrency, per: user, concurrency: 20}

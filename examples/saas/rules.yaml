@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=../../docs/rules.schema.json
 domain: shop # This is the domain that examples/nginx/ratekeeper.conf asks for.
+on_failure: local # While Redis is away, each instance grants its share of a limit.
 headers: all
 accounts: {by: "header:X-Api-Key"}
 limits:
