@@ -3,6 +3,7 @@ x-ratekeeper: &ratekeeper
   build: .
   command: [ratekeeper, serve, /rules/shop.yaml, --redis, "redis://redis:6379"]
   volumes: ["./examples/rules:/rules:ro"]
+  read_only: true
   depends_on: [redis]
 
 services:

@@ -6,6 +6,7 @@ metadata: {name: ratekeeper-rules}
 data:
   shop.yaml: |
     domain: shop
+    on_failure: local # While Redis is away, each instance grants its share of a limit.
     limits:
       - {name: login, when: {path: /login}, per: client_ip, rate: 5/m, algorithm: sliding_log}
 ---
@@ -40,9 +41,11 @@ spec:
           livenessProbe: {httpGet: {path: /livez, port: http}, initialDelaySeconds: 10}
           # Gateways go on sending for a moment after a pod is withdrawn.
           lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
+          # Each figure has 128Mi for the standby: its 64 MB (--standby-memory), its overhead, and
+          # the list of what Redis has yet to be told. Its socket is in /dev/shm, so it needs no volume.
           resources:
-            requests: {cpu: 250m, memory: 128Mi}
-            limits: {memory: 512Mi}
+            requests: {cpu: 250m, memory: 256Mi}
+            limits: {memory: 640Mi}
           securityContext:
             runAsNonRoot: true
             readOnlyRootFilesystem: true

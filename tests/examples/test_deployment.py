@@ -19,6 +19,7 @@ from ratekeeper_server.store.embedded import find_server
 from tests.application import Application
 from tests.calls import passes
 from tests.docs import code_blocks
+from tests.standby.outages import frozen, refusing_writes, wait_for_company
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text().replace("\\\n", "")
 
@@ -56,7 +57,8 @@ def test_the_images_install_steps_give_a_healthy_server(program, redis_url, tmp_
 
     port = free_port()
     env = {
-        "PATH": f"{tmp_path}/opt/ratekeeper/bin:{os.environ['PATH']}",
+        # The image has no redis-server, and these rules do not start without a standby.
+        "PATH": f"{tmp_path}/opt/ratekeeper/bin",
         "PORT": str(port),
         "RATEKEEPER_RULES": str(ROOT / "examples/rules/shop.yaml"),
         "RATEKEEPER_REDIS": redis_url,
@@ -86,6 +88,7 @@ def test_only_envoy_is_published_and_only_on_loopback(compose):
 
 def test_the_compose_files_commands_as_local_processes(compose, program, tmp_path, stack):
     ports = {name: free_port() for name in compose["services"]}
+    instances = []
 
     def localised(text, name):
         """Each host name and its port become a port on loopback, and each volume a folder."""
@@ -111,7 +114,8 @@ def test_the_compose_files_commands_as_local_processes(compose, program, tmp_pat
         for config in folder.glob("config/*.yaml"):
             config.write_text(localised(config.read_text(), name))
         if first == "ratekeeper":
-            stack.enter_context(ratekeeper(folder, *words[1:], grpc_port=ports[name]))
+            serving = ratekeeper(folder, *words[1:], grpc_port=ports[name])
+            instances.append(stack.enter_context(serving))
             continue
         command = [program(first), *words]
         if name == "redis":
@@ -123,10 +127,16 @@ def test_the_compose_files_commands_as_local_processes(compose, program, tmp_pat
         each for each in code_blocks("README.md", "console") if "docker compose up" in each
     ]
     _, loop, expected = session.splitlines()
-    printed = subprocess.check_output(
-        loop[2:].replace("10000", str(ports["envoy"])), shell=True, text=True
-    )
+    loop = loop[2:].replace("10000", str(ports["envoy"]))
+    printed = subprocess.check_output(loop, shell=True, text=True)
     assert printed.split() == expected.split() == ["200"] * 5 + ["429"] * 2
+
+    # Without Redis, each of the two instances grants a new address two of the five.
+    wait_for_company(*instances)
+    with frozen(f"redis://127.0.0.1:{ports['redis']}"):
+        loop = loop.replace("curl", "curl --interface 127.0.0.2")
+        printed = subprocess.check_output(f"{loop}; {loop}", shell=True, text=True)
+    assert sorted(printed.split()) == ["200"] * 4 + ["429"] * 10
 
 
 def kubernetes_envoy():
@@ -190,11 +200,17 @@ def test_the_manifests_envoy_limits_logins_and_counts_preflights_by_address(
     assert [preflight(f"127.0.0.{n}") for n in range(2, 6)] == ["r=19"] * 4
 
 
-def test_the_manifests_rules_and_probes(serve):
+def test_the_manifests_rules_and_probes_hold_while_redis_is_away(serve, redis_url):
     rules, _, deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
     [container] = deployment["spec"]["template"]["spec"]["containers"]
     service = serve(rules["data"]["shop.yaml"])
 
-    for probe in "readinessProbe", "livenessProbe":
-        assert httpx.get(service.http + container[probe]["httpGet"]["path"]).status_code == 200
-    assert sum(passes(service, "path=/login", domain="shop") for _ in range(7)) == 5
+    def check_limit_and_probes(address):
+        login = f"path=/login client_ip={address}"
+        assert sum(passes(service, login, domain="shop") for _ in range(7)) == 5
+        for probe in "readinessProbe", "livenessProbe":
+            assert httpx.get(service.http + container[probe]["httpGet"]["path"]).status_code == 200
+
+    check_limit_and_probes("192.0.2.1")
+    with refusing_writes(redis_url):
+        check_limit_and_probes("192.0.2.2")
