@@ -270,6 +270,16 @@ def test_a_silent_redis_leaves_the_standby_time_to_answer(serve, url):
     assert [each.overall_code for each in replies] == [OK, OVER]
 
 
+def test_use_that_is_sent_to_a_silent_redis_is_not_taken_from_the_share_again(serve, url):
+    service = serve(RULES, "--redis-timeout", "3", redis=url)
+    with frozen(url):
+        # The ledger sends this use while Redis still looks well, and the breaker then drops it.
+        assert ask(service, "sliding_log=a", timeout=1).overall_code == OK
+        wait_until(lambda: not metric(service, "redis_up"))
+
+        assert passed(service, 12, "sliding_log=a") == 9
+
+
 def test_on_a_cluster_only_the_dead_shards_keys_are_judged_locally(serve, stack, tmp_path):
     urls = stack.enter_context(local_cluster(tmp_path))
     service = serve(RULES, "--redis-timeout", "0.3", redis=urls[0])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Final
 
-from ratekeeper_server.model import MAX_COST, Algorithm, Limit
+from ratekeeper_server.model import MAX_COST, Algorithm, Limit, OnFailure
 
 _BUCKETS: Final = Algorithm.token_bucket, Algorithm.leaky_bucket
 # The other instances may never hear of a slot's release, so it must not be held for long.
@@ -92,5 +92,11 @@ def refusal_of(limit: Limit) -> Limit:
 def late_form(limit: Limit) -> Limit:
     """Return the limit as it takes what the standby admitted, which must earn nobody a ban."""
     return replace(
-        limit, is_hashed=True, block_us=0, growing_bans_us=(), pausable=False, provisional=False
+        limit,
+        is_hashed=True,
+        block_us=0,
+        growing_bans_us=(),
+        pausable=False,
+        provisional=False,
+        on_failure=OnFailure.error,  # If Redis fails again, the share must not be charged again.
     )
