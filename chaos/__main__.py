@@ -13,7 +13,7 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from chaos import changes, failovers, flood, kills, misuse, outages, sabotage
+from chaos import changes, failovers, flood, kills, misuse, outages, sabotage, standbys
 from chaos.forms import FULL, SHORT, Form
 from chaos.sites import trial as sites
 from chaos.sites.entrances import ENTRANCES
@@ -34,6 +34,10 @@ SCENARIOS: list[Scenario] = [
     outages.restarted,
     outages.out_of_memory,
     outages.not_there_yet,
+    standbys.local_restarted,
+    standbys.local_paused,
+    standbys.local_shard_dead,
+    standbys.local_workers,
     failovers.sentinel_failover,
     failovers.sentinel_demoted,
     failovers.cluster_failover,
@@ -47,6 +51,7 @@ SCENARIOS: list[Scenario] = [
     misuse.bad_input,
     sabotage.off_by_one,
     sabotage.charges_refusals,
+    sabotage.careless_standby,
 ]
 _HEADINGS = [
     *("fault", "result", "calls", "failed", "over-admitted", "counts lost"),

@@ -15,6 +15,7 @@ class Form:
     repeats: int  # of a brief fault
     outage_seconds: float
     pause_seconds: float
+    standby_seconds: float  # Keys need this long without Redis to run over their shares.
     slots_moved: int
     keys_per_slot: int
     flood_keys: int
@@ -39,6 +40,7 @@ FULL = Form(
     repeats=10,
     outage_seconds=3,
     pause_seconds=30,
+    standby_seconds=5,
     slots_moved=16,
     keys_per_slot=500,
     flood_keys=1_000_000,
@@ -64,6 +66,7 @@ SHORT = Form(
     repeats=2,
     outage_seconds=0.2,
     pause_seconds=1.5,
+    standby_seconds=2.5,
     slots_moved=4,
     keys_per_slot=50,
     flood_keys=50_000,

@@ -1,7 +1,8 @@
 """Steady load, balanced over the instances as a gateway would."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import count
 from random import Random
 from time import monotonic
@@ -24,6 +25,7 @@ _VALUES_IN_USE = 12
 _CALLS_PER_VALUE = 30
 _CHANNEL_OPTIONS = [
     ("grpc.lb_policy_name", "round_robin"),
+    ("grpc.use_local_subchannel_pool", 1),  # Otherwise all callers would share one connection.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 100),
 ]
@@ -58,16 +60,16 @@ class Caller:
     def call(self, keys: tuple[Key, ...], deadline: float) -> Call:
         asked, sent = request(keys), monotonic()
         try:
-            outcome = _outcome(self.check(asked, timeout=deadline))
+            decision = self.check(asked, timeout=deadline)
         except grpc.RpcError as error:
-            outcome = error.code().name
-        return Call(keys, sent, monotonic(), outcome)
+            return Call(keys, sent, monotonic(), error.code().name)
+        return Call(keys, sent, monotonic(), _outcome(decision), decision.degraded)
 
     def call_many(self, keys: Sequence[Key]) -> list[Call]:
         sent, decisions = monotonic(), self.decide(keys, cost=1)
         ended = monotonic()
         return [
-            Call((key,), sent, ended, _outcome(decision))
+            Call((key,), sent, ended, _outcome(decision), decision.degraded)
             for key, decision in zip(keys, decisions, strict=True)
         ]
 
@@ -83,6 +85,8 @@ class Caller:
         looks = self.decide(keys, cost=0)
         if errors := {each.error.message for each in looks if each.HasField("error")}:
             raise RuntimeError(f"the counts could not be read: {errors}")
+        if any(each.degraded for each in looks):
+            raise RuntimeError("the counts were read from a standby")
         return {key: SIZE - each.limit.remaining for key, each in zip(keys, looks, strict=True)}
 
     def close(self) -> None:
@@ -95,26 +99,35 @@ def _outcome(decision: pb.Decision) -> str:
     return ADMITTED if decision.allowed else REFUSED
 
 
-class Load:
-    """Half of the requests meet one limit, and half meet three."""
+Mix = Callable[[Random, int], tuple[Key, ...]]
+"""A mix chooses the keys of the call that has this number."""
 
-    def __init__(self, caller: Caller, deadline: float) -> None:
+
+def usual_mix(random: Random, number: int) -> tuple[Key, ...]:
+    """Half of the requests meet one limit, and half meet three."""
+    oldest = number // _CALLS_PER_VALUE
+    names = random.sample(ALGORITHMS, random.choice([1, 3]))
+    return tuple((name, str(oldest + random.randrange(_VALUES_IN_USE))) for name in names)
+
+
+class Load:
+    """Runs a thread for each caller, which waits for each answer."""
+
+    def __init__(self, callers: Sequence[Caller], deadline: float, mix: Mix = usual_mix) -> None:
         self.calls: list[Call] = []
-        self._caller, self._deadline = caller, deadline
+        self._callers, self._deadline, self._mix = callers, deadline, mix
         self._numbers = count()
         self._stopping = threading.Event()
-        self._threads = [threading.Thread(target=self._run, args=[n]) for n in range(CALLERS)]
+        self._threads = [threading.Thread(target=self._run, args=[n]) for n in range(len(callers))]
         for thread in self._threads:
             thread.start()
 
-    def _run(self, seed: int) -> None:
-        random = Random(seed)
+    def _run(self, caller: int) -> None:
+        random = Random(caller)
         while not self._stopping.is_set():
-            oldest = next(self._numbers) // _CALLS_PER_VALUE
-            names = random.sample(ALGORITHMS, random.choice([1, 3]))
-            keys = tuple((name, str(oldest + random.randrange(_VALUES_IN_USE))) for name in names)
-            call = self._caller.call(keys, self._deadline)
-            self.calls.append(call)
+            keys = self._mix(random, next(self._numbers))
+            call = self._callers[caller].call(keys, self._deadline)
+            self.calls.append(replace(call, caller=caller))
             # Callers wake together, so that both instances decide on the same keys at once.
             self._stopping.wait(PAUSE - monotonic() % PAUSE)
 
@@ -123,9 +136,9 @@ class Load:
         wait_until(lambda: len(self.calls) >= goal, 60)
 
     def wait_for_verdicts(self, number: int) -> None:
-        """Until that many new calls in a row have had one."""
+        """Wait until Redis has judged that many new calls in a row."""
         self.wait_for_calls(number)
-        wait_until(lambda: not any(call.has_failed for call in self.calls[-number:]), 30)
+        wait_until(lambda: not any(call.missed_redis for call in self.calls[-number:]), 30)
 
     def stop(self) -> None:
         self._stopping.set()

@@ -19,6 +19,12 @@ class Call:
     sent: float  # on the monotonic clock
     ended: float
     outcome: str  # ADMITTED, REFUSED, or the gRPC status of a call that got no verdict
+    is_degraded: bool = False
+    caller: int = 0  # This is the number of the load's caller that made it.
+
+    @property
+    def missed_redis(self) -> bool:
+        return self.has_failed or self.is_degraded
 
     @property
     def has_failed(self) -> bool:

@@ -1,31 +1,49 @@
-"""Shows that the checker can fail, by running a copy of the server with one line of Lua changed."""
+"""Shows that the checkers can fail, by running a copy of the server with a few lines changed."""
 
 import shutil
 from pathlib import Path
 
 import ratekeeper_server
+from chaos import standbys
 from chaos.trial import Trial
 
 
-def _serve_broken(trial: Trial, right: str, wrong: str) -> None:
+def _break(trial: Trial, file: str, right: str, wrong: str, objection: str) -> None:
+    """Change one line of the trial's copy of the server, which must draw this objection."""
     copy = trial.folder / "broken/ratekeeper_server"
-    shutil.copytree(Path(ratekeeper_server.__file__).parent, copy)
-    driver = copy / "lua/driver.lua"
-    source = driver.read_text()
+    if not copy.exists():
+        shutil.copytree(Path(ratekeeper_server.__file__).parent, copy)
+    source = (copy / file).read_text()
     if source.count(right) != 1:
-        raise RuntimeError(f"lua/driver.lua no longer has exactly one `{right}`")
-    driver.write_text(source.replace(right, wrong))
-    trial.is_sabotaged = True
+        raise RuntimeError(f"{file} no longer has exactly one `{right}`")
+    (copy / file).write_text(source.replace(right, wrong))
+    trial.env = {"PYTHONPATH": str(copy.parent)}
+    trial.expected_objections.add(objection)
+
+
+def _serve_broken_script(trial: Trial, right: str, wrong: str, objection: str) -> None:
+    _break(trial, "lua/driver.lua", right, wrong, objection)
     trial.store()
-    trial.serve(env={"PYTHONPATH": str(copy.parent)})
+    trial.serve()
     trial.load.wait_for_calls(400)  # for keys to fill
 
 
 def off_by_one(trial: Trial) -> None:
     """control: a script that admits one too many"""
-    _serve_broken(trial, "state.used + needs > limit.size", "state.used + needs > limit.size + 1")
+    right = "state.used + needs > limit.size"
+    _serve_broken_script(trial, right, f"{right} + 1", "over-admitted")
 
 
 def charges_refusals(trial: Trial) -> None:
     """control: a script that charges refused requests"""
-    _serve_broken(trial, "(not denied or limit.count_denied)", "(not over or limit.count_denied)")
+    right, wrong = "(not denied or limit.count_denied)", "(not over or limit.count_denied)"
+    _serve_broken_script(trial, right, wrong, "overcharged")
+
+
+def careless_standby(trial: Trial) -> None:
+    """control: a standby that grants one too many, forgets refusals, and reports its use twice"""
+    share, amount = "limit.size // instances", "digest, amount, FORCE"
+    _break(trial, "standby/shares.py", share, f"{share} + 1", "over its share")
+    _break(trial, "standby/refusals.py", "now - LATELY_SECONDS", "now", "passed a refusal")
+    _break(trial, "standby/ledger.py", amount, "digest, 2 * amount, FORCE", "overcharged")
+    standbys.local_restarted(trial)

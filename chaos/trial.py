@@ -3,37 +3,42 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 
+import httpx
 import psutil
 
 from chaos import checker, record
 from chaos.forms import Form
-from chaos.load import ALGORITHMS, DOMAIN, SIZE, Caller, Load
-from chaos.record import LATE, Call, Period
+from chaos.load import ALGORITHMS, CALLERS, DOMAIN, SIZE, Caller, Load
+from chaos.record import LATE, Call, Key, Period
 from harness import topologies
+from harness.processes import wait_until
 from harness.servers import Service, ratekeeper
 from harness.topologies import Setup, Topology
 
 SLOTS, LEASE_SECONDS, LOGINS_A_MINUTE = 3, 3, 5
+DAILY = MONTHLY = 100
 
 _LIMITS = {
     **{name: f"rate: {SIZE}/y, algorithm: {name}" for name in ALGORITHMS},
     "job": f"concurrency: {SLOTS}, lease: {LEASE_SECONDS}s",
     "export": f"concurrency: {SLOTS}, lease: 10m",
     "login": f"rate: {LOGINS_A_MINUTE}/m",
-    "daily": "rate: 100/d",
+    "daily": f"rate: {DAILY}/d",
+    "monthly": f"rate: {MONTHLY}/month, algorithm: fixed_window",
+    "guess": "rate: 5/s, burst: 1, block_for: 1h",  # It refills, so only a ban keeps a caller out.
     "noise": "rate: 100/s",
 }
 
 
-def rules(limits: Mapping[str, str]) -> str:
+def rules(limits: Mapping[str, str], on_failure: str = "error") -> str:
     """Each limit goes by the attribute of its own name."""
-    return f"domain: {DOMAIN}\nlimits:\n" + "".join(
+    return f"domain: {DOMAIN}\non_failure: {on_failure}\nlimits:\n" + "".join(
         f'  - {{name: {name}, when: {{{name}: "*"}}, per: {name}, {settings}}}\n'
         for name, settings in (_LIMITS | dict(limits)).items()
     )
@@ -64,9 +69,12 @@ class Trial:
         self.result = Result()
         self.outage: Period | None = None  # only then, and while it recovers, may calls fail
         self.may_lose: Period | None = None
-        self.is_sabotaged = False  # if so, the checker must object
+        self.expected_objections: set[str] = set()  # A control must draw each of these kinds.
+        self.env: Mapping[str, str] = {}  # The instances get these variables.
+        self.check: Callable[[list[Call], Mapping[Key, int]], checker.Findings] = self._check
+        self.settle_seconds = 0.0  # The counts may take this long to become right.
+        self.give_back_seconds: float | None = None  # It is set on a cluster.
         self._binary = binary
-        self._is_cluster = False
         self._logs: list[Path] = []
         self._memory_growth = self._allowed_growth = 0
 
@@ -77,15 +85,21 @@ class Trial:
         failure_timeout_ms: int = Setup.failure_timeout_ms,
     ) -> Topology:
         setup = Setup(self._binary, config=config, failure_timeout_ms=failure_timeout_ms)
-        self._is_cluster = shape is topologies.cluster
         self.topology = self.stack.enter_context(shape(self.folder, setup))
+        if len(self.topology.primaries) > 1:  # The last refusals may still be giving back.
+            self.give_back_seconds = self.settle_seconds = self.form.give_back_seconds
         return self.topology
 
-    def serve(
-        self, *options: str, url: str = "", env: Mapping[str, str] | None = None, ready: bool = True
-    ) -> None:
+    def serve(self, *options: str, url: str = "", ready: bool = True) -> None:
         """Start two instances and the load, and let it run for a while."""
-        self.rules_file.write_text(rules({}))
+        self.start_instances(*options, url=url, ready=ready)
+        self.start_load(Load([self.caller] * CALLERS, self.form.deadline), wait=ready)
+
+    def start_instances(
+        self, *options: str, url: str = "", ready: bool = True, on_failure: str = "error"
+    ) -> None:
+        self.rules_file.write_text(rules({}, on_failure))
+        env = self.env
         arguments = self.rules_file, "--redis", url or self.topology.url, *self.form.options
 
         def start(grpc_port: int = 0) -> Service:
@@ -100,12 +114,21 @@ class Trial:
         self._start = start
         with ThreadPoolExecutor() as pool:
             self.instances = list(pool.map(start, [0, 0]))
-        self.caller = Caller(each.grpc_port for each in self.instances)
-        self.stack.callback(self.caller.close)
-        self.load = Load(self.caller, self.form.deadline)
-        self.stack.callback(self.load.stop)
-        if ready:
-            self.load.wait_for_calls(self.form.calls_around)
+        self.caller = self.connect(*self.instances)
+
+    def connect(self, *instances: Service) -> Caller:
+        return self.stack.enter_context(closing(Caller(each.grpc_port for each in instances)))
+
+    def start_load(self, load: Load, wait: bool = True) -> None:
+        self.load = load
+        self.stack.callback(load.stop)
+        if wait:
+            load.wait_for_calls(self.form.calls_around)
+
+    def wait_for_company(self) -> None:
+        """Wait until each instance has heard of the other, since a share depends on that."""
+        urls = [f"{each.http}/metrics" for each in self.instances]
+        wait_until(lambda: all("\nratekeeper_instances 2" in httpx.get(url).text for url in urls))
 
     def replace(self, index: int) -> None:
         """Start an instance on the gRPC port of one that has stopped."""
@@ -151,8 +174,8 @@ class Trial:
             self.require("Traceback" not in log.read_text(errors="replace"), f"a crash in {log}")
 
     def _judge_answers(self, calls: list[Call]) -> None:
-        result, failed = self.result, [call for call in calls if call.has_failed]
-        result.calls, result.failed = len(calls), len(failed)
+        result, failed = self.result, [call for call in calls if call.missed_redis]
+        result.calls, result.failed = len(calls), sum(call.has_failed for call in failed)
         result.slowest = max(call.ended - call.sent for call in calls)
         late = sum(call.outcome == LATE for call in calls)
         self.require(not late, f"{late} calls had no answer by their deadline")
@@ -161,22 +184,27 @@ class Trial:
             result.recovery = max(last - self.outage.end, 0)
             self.require(result.recovery <= self.form.recovery, "recovery took too long")
             failed = [call for call in failed if call.ended < self.outage.start]
-        self.require(not failed, f"{len(failed)} calls failed without cause, such as {failed[:1]}")
+        self.require(
+            not failed, f"{len(failed)} calls missed Redis for no cause, such as {failed[:1]}"
+        )
+
+    def _check(self, calls: list[Call], used: Mapping[Key, int]) -> checker.Findings:
+        return checker.check(calls, SIZE, used, self.may_lose, self.give_back_seconds)
 
     def _judge_counts(self, calls: list[Call]) -> None:
         keys = list({key for call in calls for key in call.keys})
-        give_back_seconds = self.form.give_back_seconds if self._is_cluster else None
-        # On a cluster, the last refusals may still be giving back.
-        give_up_at = monotonic() + (give_back_seconds or 0)
+        give_up_at = monotonic() + self.settle_seconds
         while True:
-            used = self.caller.used(keys)
-            found = checker.check(calls, SIZE, used, self.may_lose, give_back_seconds)
-            if not found.violations or monotonic() > give_up_at:
+            found = self.check(calls, self.caller.used(keys))
+            kinds = {each.partition(":")[0] for each in found.violations}
+            has_all = self.expected_objections <= kinds and not found.lost
+            if (has_all if self.expected_objections else not kinds) or monotonic() > give_up_at:
                 break
+            sleep(0.05)
         self.result.findings = found
-        if self.is_sabotaged:
-            self.require(found.violations, "the checker noticed nothing")
-            kinds = sorted({each.partition(":")[0] for each in found.violations})
-            self.note(f"{len(found.violations)} objections: {', '.join(kinds)}")
+        if self.expected_objections:
+            missed = self.expected_objections - kinds
+            self.require(not missed, f"the checker did not notice: {missed}")
+            self.note(f"{len(found.violations)} objections: {', '.join(sorted(kinds))}")
         else:
             self.result.violations += found.violations

@@ -2,6 +2,7 @@
 
 import pytest
 
+from chaos import share_checker
 from chaos.checker import check
 from chaos.record import ADMITTED, REFUSED, Call, Period
 from chaos.sites import bounds
@@ -58,6 +59,52 @@ def test_a_cluster_may_refuse_too_readily_only_for_a_moment():
     assert objections(calls, {A: 2, B: 1}, give_back_seconds=1) == []
     assert objections(calls, {A: 2, B: 1}, give_back_seconds=0.5) == ["refused with room left"]
     assert objections(calls, {A: 2, B: 1}) == ["refused with room left"]
+
+
+def outage_objections(story, used, keys=(A,), away=(), **details):
+    """Judge one call a second for a limit of 4, whose share is 2.
+
+    A word of the story is an outcome, and then the caller's number if the answer was degraded.
+    """
+    calls = [
+        Call((A,), at, at + 0.1, OUTCOMES[word[0]], len(word) > 1, int(word[1:] or 0))
+        for at, word in enumerate(story.split())
+    ]
+    marked = away or [call.sent for call in calls if call.is_degraded]
+    outage = share_checker.Outage(marked[0], Period(marked[0], marked[-1] + 0.5), keys, **details)
+    found = share_checker.check(calls, 4, {A: used}, outage)
+    return [each.partition(":")[0] for each in found.violations]
+
+
+@pytest.mark.parametrize(
+    ("story", "used", "expected"),
+    [
+        ("+ + + + +0 +0 -0 +1 +1 -1 -", 4, []),
+        ("+ + + + + -0", 4, ["over-admitted"]),
+        ("+0 +2 +0", 3, ["over its share"]),
+        ("+ + + + - +0", 4, ["passed a refusal"]),
+        ("+ + + + - +1", 4, []),
+        ("+0 +0", 1, ["lost counts"]),
+        ("+0 +0", 3, []),
+        ("+0 +0", 4, ["overcharged"]),
+        ("+0 -0", 1, ["refused with room left"]),
+        ("+0 + +0", 3, ["not marked"]),
+        ("+0 ?0", 1, ["no verdict"]),
+    ],
+)
+def test_one_key_through_an_outage(story, used, expected):
+    assert outage_objections(story, used) == expected
+
+
+def test_a_mark_needs_an_outage_of_the_keys_own_shard():
+    assert outage_objections("+0", 1, keys=()) == ["marked for no cause"]
+    assert outage_objections("+0 +0", 2, away=[1]) == ["marked for no cause"]
+
+
+def test_a_barred_key_passes_only_until_the_workers_have_told_each_other():
+    assert outage_objections("+0 -0", 4, barred=[A]) == ["passed a refusal"]
+    assert outage_objections("+0 -0", 4, barred=[A], spread_seconds=1) == []
+    assert outage_objections("-0 +0", 4, barred=[A], spread_seconds=1) == ["passed a refusal"]
 
 
 def site_objections(kind, statuses, leeway=None, counts=None, stay=0.05, degraded=()):
