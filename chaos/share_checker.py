@@ -19,13 +19,7 @@ class Outage:
     away: Period  # Redis was certainly away in this time.
     keys: Collection[Key]  # These keys were on the server that went away.
     barred: Collection[Key] = ()  # Each instance had refused these, as spent or banned.
-    spread_seconds: float = 0  # A worker may take this long to tell the others of its refusals.
     give_back_seconds: float | None = None  # On a cluster, a refusal takes for this long.
-
-    def is_known_to_all(self, call: Call) -> bool:
-        """Return whether every worker must know its instance's refusals by this call."""
-        is_early = call.sent < self.away.start + self.spread_seconds
-        return not (self.spread_seconds and is_early)
 
 
 def instance_of(caller: int) -> int:
@@ -40,8 +34,7 @@ def check(calls: Sequence[Call], size: int, used: Mapping[Key, int], outage: Out
     for key, asked in record.by_key.items():
         passed = [call for call in asked if call.outcome == ADMITTED]
         if key in outage.barred:
-            late = [call for call in passed if outage.is_known_to_all(call)]
-            found.violations += (f"passed a refusal: {call}" for call in late)
+            found.violations += (f"passed a refusal: {call}" for call in passed)
             continue
         admitted = len(passed)
         found.over_admitted += max(admitted - size, 0)
@@ -120,7 +113,7 @@ class _Record:
         for call in asked:
             if call.outcome == REFUSED and len(call.keys) == 1 and not call.is_degraded:
                 refused_at.setdefault(instance_of(call.caller), call.ended)
-        for call in filter(self._outage.is_known_to_all, admitted):
+        for call in admitted:
             standby = self._standby_of(key, call)
             if standby in refused_at and refused_at[standby] < call.sent:
                 yield f"passed a refusal: {call}"

@@ -23,7 +23,6 @@ from ratekeeper_server.store.keys import Keys
 _SPENT = [(name, f"spent{n}") for name in ALGORITHMS for n in range(4)]
 _BANNED = [("guess", f"banned{n}") for n in range(16)]
 _REPORT_SECONDS = 1  # A worker tells the others of itself this often.
-_SPREAD_SECONDS = 1  # An idle worker looks for an outage four times a second.
 
 
 def local_restarted(trial: Trial) -> None:
@@ -80,11 +79,11 @@ def _go_without(
 
     away = interrupt(trial, trial.form.standby_seconds, harm_and_ask_for_barred_keys, cure)
     assert trial.outage
-    began, spread = trial.outage.start, _SPREAD_SECONDS if workers > 1 else 0
+    began = trial.outage.start
 
     def check(calls: list[Call], used: Mapping[Key, int]) -> Findings:
         keys = _on_first_primary(trial, used)
-        outage = Outage(began, away, keys, set(barred), spread, trial.give_back_seconds)
+        outage = Outage(began, away, keys, set(barred), trial.give_back_seconds)
         return share_checker.check(calls, SIZE, used, outage)
 
     trial.check, trial.settle_seconds = check, trial.form.recovery

@@ -101,10 +101,9 @@ def test_a_mark_needs_an_outage_of_the_keys_own_shard():
     assert outage_objections("+0 +0", 2, away=[1]) == ["marked for no cause"]
 
 
-def test_a_barred_key_passes_only_until_the_workers_have_told_each_other():
+def test_a_barred_key_may_not_pass():
     assert outage_objections("+0 -0", 4, barred=[A]) == ["passed a refusal"]
-    assert outage_objections("+0 -0", 4, barred=[A], spread_seconds=1) == []
-    assert outage_objections("-0 +0", 4, barred=[A], spread_seconds=1) == ["passed a refusal"]
+    assert outage_objections("-0 -0", 4, barred=[A]) == []
 
 
 def site_objections(kind, statuses, leeway=None, counts=None, stay=0.05, degraded=()):

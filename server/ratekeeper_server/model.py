@@ -130,7 +130,7 @@ class Limit:
     beneath: "tuple[Limit, ...]" = ()
     follows: bool = False  # It lies beneath another.
     is_hashed: bool = False  # Its subjects are a key's digest, and then an override's id.
-    on_standby: bool = False  # It is an instance's share, whose slots any release may free.
+    on_standby: bool = False  # The standby has counted this. Any release may free such a slot.
     reads_accounts: bool = False  # Its bucket or its size may depend on an account.
     read_only: bool = False  # A look at it changes nothing, and may show less than 0 remaining.
 

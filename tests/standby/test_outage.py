@@ -118,10 +118,13 @@ def test_use_whose_window_has_passed_is_not_added(service, url):
     wait_until(lambda: used(service, "second=kim org=acme") == [0, 4])
 
 
-def test_a_refusal_stands_in_every_worker_and_ends_with_a_reset(serve, url):
+def test_a_refusal_stands_in_every_worker_but_not_for_a_larger_plan(serve, url):
     service = serve(RULES, "--workers", "2", redis=url)
     assert (passed(service, 7, "org=acme"), passed(service, 5, "banning=kim")) == (6, 4)
     time.sleep(0.1)  # Only the ban is left of that limit.
+    with refusing_writes(url, service):
+        assert on_new_connections(service, 8, {"org": "acme"}) == 0
+    wait_until(lambda: not check(service, "org=acme").degraded)
     with frozen(url):
         spent, banned = check(service, "org=acme"), check(service, "banning=kim")
         assert (spent.reason, banned.reason) == (pb.Decision.RATE, pb.Decision.BANNED)

@@ -100,7 +100,8 @@ class _Service:
         self.fleet = Fleet(self.store)
         self.standby = None
         if shared.standby_url:
-            self.standby = Standby(Store(shared.standby_url, script, STANDBY_TIMEOUT), self.fleet)
+            own_store = Store(shared.standby_url, script, STANDBY_TIMEOUT)
+            self.standby = Standby(own_store, self.fleet, settings.workers > 1)
         self.engine = Engine(self.store, self.standby, self.fleet)
         self.accounts = AccountTable(self.store, self.engine)
         self.overrides = OverrideTable(self.store, self.engine, self.accounts)

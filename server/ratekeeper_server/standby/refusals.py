@@ -1,12 +1,13 @@
 """Remembers whom the shared Redis has lately refused, so that the standby refuses them too.
 
 A worker keeps these in its own memory while Redis answers. In an outage it copies them to the
-standby, where all the instance's workers see them, and afterwards it takes them out again.
+standby, where all the instance's workers see them, and afterwards it takes them out again. Other
+workers would miss them in an outage's first moment, so those get short-lived copies ahead.
 """
 
 from collections import OrderedDict
 from itertools import islice
-from math import ceil
+from math import ceil, inf
 from time import monotonic
 from typing import Final, TypeAlias
 
@@ -31,16 +32,18 @@ MAX_BYTES: Final = 4 << 20
 _ENTRY_BYTES: Final = 300
 _SHORTEST_US: Final = 2 * SECOND_US  # Shorter refusals would only crowd the others out.
 _AT_ONCE: Final = 100
+_SHARED_FOR_SECONDS: Final = 60  # After this, a further refusal renews the other workers' copy.
 
 _Bucket: TypeAlias = tuple[Limit, bytes]
-_Times: TypeAlias = tuple[float, float]
-"""A refusal was seen at the first of these times, and ends at the second."""
+_Times: TypeAlias = tuple[float, float, float]
+"""These are the times at which a refusal was last seen, ends, and was last shared."""
 
 
 class Refusals:
     """The spent and banned buckets that one worker knows of, within a bound in bytes."""
 
-    def __init__(self, script: Script, standby: Backend) -> None:
+    def __init__(self, script: Script, standby: Backend, has_other_workers: bool) -> None:
+        self._most_shared = self._shares_left = _AT_ONCE if has_other_workers else 0
         self._script, self._standby = script, standby
         self._noted = OrderedDict[_Bucket, _Times]()
         self._copied: dict[_Bucket, _Times] = {}
@@ -54,8 +57,16 @@ class Refusals:
             limit = plan.limits[at]
             is_spent = flags & (OVER | NEVER) == OVER and left < limit.unit
             if is_spent and wait_us >= _SHORTEST_US and limit.algorithm is not Algorithm.semaphore:
-                now = monotonic()
-                self._keep((limit, subjects[at]), (now, now + wait_us / SECOND_US))
+                bucket, now, seconds = (limit, subjects[at]), monotonic(), wait_us / SECOND_US
+                _, ends_at, shared_at = self._noted.get(bucket, (0, 0, -inf))
+                if self._shares_left and (now > shared_at + _SHARED_FOR_SECONDS or now > ends_at):
+                    self._shares_left, shared_at = self._shares_left - 1, now
+                    self._submit(self._marking(bucket, min(seconds, LATELY_SECONDS)))
+                self._keep(bucket, (now, now + seconds, shared_at))
+
+    def start_turn(self) -> None:
+        """Allow a few more refusals to be shared, so that a flood of them costs little."""
+        self._shares_left = self._most_shared
 
     def _keep(self, bucket: _Bucket, times: _Times) -> None:
         if bucket not in self._noted:
@@ -73,15 +84,10 @@ class Refusals:
         charges: list[Charge] = []
         now = monotonic()
         for bucket in filter(self._noted.__contains__, buckets):
-            seen_at, ends_at = times = self._take(bucket)
+            seen_at, ends_at, _ = self._take(bucket)
             if seen_at > now - LATELY_SECONDS and ends_at > now:
-                self._copied[bucket] = times
-                marker, digest = self._marker(bucket)
-                # The first charge keeps two workers' copies from adding up.
-                charges += (
-                    (marker, digest, 0, CLEAR),
-                    (marker, digest, ceil((ends_at - now) * 1000), FORCE),
-                )
+                self._copied[bucket] = seen_at, ends_at, -inf
+                charges += self._marking(bucket, ends_at - now)
         self._submit(charges)
 
     def copy_some(self) -> None:
@@ -96,6 +102,11 @@ class Refusals:
             self._keep(bucket, self._noted.get(bucket, times))
             charges.append((*self._marker(bucket), 0, CLEAR))
         self._submit(charges)
+
+    def _marking(self, bucket: _Bucket, seconds: float) -> list[Charge]:
+        marker, digest = self._marker(bucket)
+        # The first charge keeps two workers' copies from adding up.
+        return [(marker, digest, 0, CLEAR), (marker, digest, ceil(seconds * 1000), FORCE)]
 
     def _marker(self, bucket: _Bucket) -> _Bucket:
         limit, subject = bucket

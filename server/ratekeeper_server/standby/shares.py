@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Final
 
-from ratekeeper_server.model import MAX_COST, Algorithm, Limit, OnFailure
+from ratekeeper_server.model import MAX_COST, Algorithm, Limit
 
 _BUCKETS: Final = Algorithm.token_bucket, Algorithm.leaky_bucket
 # The other instances may never hear of a slot's release, so it must not be held for long.
@@ -98,5 +98,5 @@ def late_form(limit: Limit) -> Limit:
         growing_bans_us=(),
         pausable=False,
         provisional=False,
-        on_failure=OnFailure.error,  # If Redis fails again, the share must not be charged again.
+        on_standby=True,  # If Redis cannot take it, the share must not be charged again.
     )

@@ -49,10 +49,10 @@ class Company(Protocol):
 class Standby:
     """The engine's fallback. It grants this instance's share of each limit."""
 
-    def __init__(self, store: Store, company: Company) -> None:
+    def __init__(self, store: Store, company: Company, has_other_workers: bool) -> None:
         self._store, self._script, self._company = store, store.script, company
         self._engine = Engine(store, name="the standby")
-        self._refusals = Refusals(store.script, self._engine)
+        self._refusals = Refusals(store.script, self._engine, has_other_workers)
         self._ledger = Ledger(store.script.keys, self._engine)
         self._used_at = -inf
         self.note_refusal = self._refusals.note
@@ -93,7 +93,7 @@ class Standby:
         times: list[int] = []
         for at in positions:
             limit, _, cost, action = listed[at]
-            if action in _ADJUSTMENTS:
+            if action in _ADJUSTMENTS and not limit.on_standby:
                 charges += [(form(limit, instances), digests[at], cost, action) for form in forms]
                 times += [job.taken_us[at] if job.taken_us else 0] * len(forms)
         if charges:
@@ -111,6 +111,7 @@ class Standby:
         connection = asyncio.create_task(self._engine.run())
         try:
             while True:
+                self._refusals.start_turn()
                 if shared.is_down or not self._company.can_publish:
                     self._used_at = monotonic()
                     self._refusals.copy_some()
