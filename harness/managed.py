@@ -24,6 +24,7 @@ class ManagedProxy(FaultyProxy):
     needs_keys = False  # If so, a script without keys is refused.
     info: bytes | None = None  # This takes the place of every INFO.
     script_error = b""  # This is the answer to SCRIPT LOAD, and to any script with a shebang.
+    unknown: tuple[bytes, ...] = ()  # The provider has removed these commands.
     refusals = 0
 
     def _read(self, source: socket.socket, is_reply: bool) -> Iterator[bytes]:
@@ -46,6 +47,8 @@ class ManagedProxy(FaultyProxy):
 
     def _error(self, command: Command) -> bytes:
         name, keys = command[0], command[1:] if command[0] in (b"MGET", b"UNLINK") else ()
+        if name.upper() in self.unknown:
+            return b"ERR unknown command"
         if name in (b"EVAL", b"EVALSHA"):
             keys = command[3 : 3 + int(command[2])]
             if self.needs_keys and not keys:

@@ -1,18 +1,19 @@
 """`doctor`, the dashboard's overview and the metrics say what is wrong, and how to fix it."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import httpx
 import pytest
 import redis
 
+from harness.managed import ManagedProxy
 from harness.processes import free_port, wait_until
 from harness.releases import FORMAT_1, release
 from harness.servers import local_redis
 from harness.topologies import local_cluster
 from tests.admin import run
 from tests.calls import check, check_many, check_request, metric, samples
-from tests.control.rented import rented
 
 RULES = """
 domain: test
@@ -92,18 +93,17 @@ def test_a_redis_that_takes_no_decisions_is_named(serve, own_redis, command, cau
 
 
 def test_a_rented_redis_is_examined_as_far_as_it_allows(serve, redis_url, stack):
-    proxy = stack.enter_context(rented(redis_url))
+    proxy, telling = (stack.enter_context(closing(ManagedProxy(redis_url))) for _ in "12")
+    for each, info in (proxy, b"uptime_in_days:1\r\n"), (telling, b"used_memory:8388608\r\n"):
+        each.needs_keys, each.unknown, each.info = True, (b"CONFIG", b"TIME"), info
     service = serve(RULES, redis=proxy.url)
-
-    telling = stack.enter_context(rented(redis_url))
-    telling.info += "used_memory:8388608\r\n"
 
     text, sized = doctors([service], [None, "--redis", telling.url, "--redis-memory", "10"], code=0)
     for words in "decision ok", "ACL ok", "does not tell its use", "does not tell its policy":
         assert words in text
     assert "memory warning 8.0 MB of 10.0 MB (80%) in use; from 75%" in sized
 
-    proxy.script_error = "CROSSSLOT Keys in request don't hash to the same slot"
+    proxy.script_error = b"CROSSSLOT Keys in request don't hash to the same slot"
     wait_until(lambda: "several shards behind one address" in shown(service))
 
 
