@@ -7,6 +7,7 @@ from harness.processes import wait_until
 from harness.servers import local_redis
 from harness.topologies import local_cluster
 from ratekeeper.v1 import limiter_pb2 as pb
+from tests.admin import run
 from tests.calls import api, check, check_many, check_request, metric, on_lease, settle, used
 from tests.standby.outages import passed, wait_for_company
 
@@ -75,6 +76,8 @@ def test_a_flood_evicts_nothing_and_its_new_callers_are_still_limited(serve, nod
     wait_until(lambda: metric(later, "closed_limits") == 1)
     wait_for_company(service, later)
     assert used(later, "ip=unseen") == [0]
+    run(later, "reset test ip=new", check=True)
+    wait_until(lambda: passed(service, 1, "ip=new"))
     for client in clients:
         client.config_set("maxmemory", "256mb")
     wait_until(lambda: metric(service, "closed_limits") == metric(later, "closed_limits") == 0)

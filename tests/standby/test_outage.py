@@ -133,6 +133,13 @@ def test_a_refusal_stands_in_every_worker_but_not_for_a_larger_plan(serve, url):
         assert passed(service, 1, "org=acme plan=pro") == 1
 
 
+def test_a_reset_ends_a_refusal_that_another_instance_remembers(pair, url):
+    assert passed(pair[1], 7, "org=acme") == 6
+    run(pair[0], "reset test org=acme", check=True)
+    with refusing_writes(url, *pair):
+        wait_until(lambda: on_new_connections(pair[1], 1, {"org": "acme"}))
+
+
 def test_the_standby_bans_nobody_for_going_over_a_share(service, url):
     with refusing_writes(url, service):
         assert passed(service, 9, "banning=kim") == 4
@@ -143,11 +150,14 @@ def test_the_standby_bans_nobody_for_going_over_a_share(service, url):
 
 def test_overrides_accounts_and_the_access_list_go_on_working(service, url):
     run(service, "account set test key=k1 org=acme plan=pro", check=True)
-    for terms in "one=kim --rate 3/d", "one=lee --block", "one=max --exempt":
+    for terms in "one=kim --rate 3/d", "one=lee --block --for 1h", "one=max --exempt":
         run(service, f"override set test {terms}", check=True)
     with refusing_writes(url, service):
         callers = "key=k1", "one=kim", "one=lee", "one=max", "client_ip=192.0.2.66"
         assert [passed(service, 30, each) for each in callers] == [20, 3, 0, 30, 0]
+        blocked = check(service, "one=lee org=acme")
+        assert (blocked.reason, blocked.response.status) == (pb.Decision.BANNED, 429)
+        assert blocked.degraded and blocked.retry_after_ms > 3_500_000
 
     wait_until(lambda: (used(service, "key=k1"), used(service, "one=kim")) == ([20], [3]))
 

@@ -102,6 +102,7 @@ class _Service:
         if shared.standby_url:
             own_store = Store(shared.standby_url, script, STANDBY_TIMEOUT)
             self.standby = Standby(own_store, self.fleet, settings.workers > 1)
+            self.fleet.on_reset = self.standby.forget
         self.engine = Engine(self.store, self.standby, self.fleet)
         self.accounts = AccountTable(self.store, self.engine)
         self.overrides = OverrideTable(self.store, self.engine, self.accounts)
@@ -160,7 +161,9 @@ class _Service:
     def _admin_server(self) -> HttpServer:
         token = self.settings.admin_token.encode()
         catalog = Catalog(self.rules, self.inline, self.overrides, self.accounts)
-        counters = Counters(self.rules, self.limiter, self.store, self.overrides, catalog)
+        counters = Counters(
+            self.rules, self.limiter, self.store, self.overrides, catalog, self.fleet
+        )
         overrides = Overrides(catalog, self.store, self.overrides)
         accounts = Accounts(self.rules, self.keys.secret, self.accounts, self.overrides)
         usages = Usages(self.rules, self.keys.secret, self.limiter, self.accounts, self.overrides)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from contextlib import suppress
 from typing import Any, Final
 
 from ratekeeper_server.charges import BANNED, NEVER, OVER, Outcome
@@ -9,6 +10,7 @@ from ratekeeper_server.control import audit
 from ratekeeper_server.control.awaited import Awaited
 from ratekeeper_server.control.callers import Caller
 from ratekeeper_server.control.catalog import Catalog
+from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.limiter import Abilities, Limiter, Options, Request, Verdict
 from ratekeeper_server.limiter.override_record import Generation
 from ratekeeper_server.limiter.override_table import RESET, OverrideTable
@@ -19,6 +21,7 @@ from ratekeeper_server.rules.matching.matcher import Bucket
 from ratekeeper_server.rules.wording.description import is_paced, terms_text
 from ratekeeper_server.rules.wording.masking import caller_label
 from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.link import StoreError
 
 _OPERATOR: Final = Abilities(can_release=False, can_report=False, can_wait=True)
 
@@ -51,8 +54,9 @@ class Counters:
         store: Store,
         table: OverrideTable,
         catalog: Catalog,
+        fleet: Fleet,
     ) -> None:
-        self._catalog = catalog
+        self._catalog, self._fleet = catalog, fleet
         self._rules, self._limiter, self._store, self._table = rules, limiter, store, table
         self._secret = store.script.keys.secret
 
@@ -132,6 +136,8 @@ class Counters:
             layers = [key + ending for ending in sorted(self._table.layers(limit, subject))]
             for each in *layers, keys.ban(limit, key):
                 await self._store.call(keys.tag(key), "UNLINK", each)
+            with suppress(StoreError):  # A user without that right has still cleared the count.
+                await self._fleet.announce_reset(limit.full_name, key)
             if (limit.label, subject) not in done:
                 caller = caller_label(limit, subject, self._secret)
                 audit.record(by, f"reset {caller} in {limit.domain}/{limit.label}")

@@ -4,13 +4,14 @@ import asyncio
 import json
 import time
 from collections import Counter, defaultdict, deque
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Final, NamedTuple, NoReturn
 
 from redis import RedisError
 
 from ratekeeper_server.control.instances import SILENT_AFTER, Instance, Report, summed_up, worker_of
-from ratekeeper_server.model import LimitName
+from ratekeeper_server.model import LimitName, join, split
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
 
@@ -34,6 +35,8 @@ class Fleet:
 
     def __init__(self, store: Store) -> None:
         self._store = store
+        self.on_reset: Callable[[LimitName, bytes], Awaitable[None]] | None = None
+        self._resets = store.script.keys.named(f"resets:{store.topology.database}")
         # Channels know nothing of databases.
         self.channel = store.script.keys.named(f"reports:{store.topology.database}")
         self._reports: deque[tuple[float, bytes]] = deque()  # read only when someone asks
@@ -69,12 +72,25 @@ class Fleet:
                     client = await self._store.client()
                 async with client.pubsub() as channel:
                     async with self._store.attempt():
-                        await channel.subscribe(self.channel)
+                        await channel.subscribe(self.channel, self._resets)
                     # Our own reports come every second, unless this connection is dead.
                     while message := await channel.get_message(timeout=SILENT_AFTER):
                         if message["type"] == "message":
-                            self._count(self.keep(message["data"]))
+                            await self._hear(message["channel"], message["data"])
             await asyncio.sleep(0.25)
+
+    async def _hear(self, channel: bytes, message: bytes) -> None:
+        if channel == self.channel:
+            self._count(self.keep(message))
+        elif self.on_reset:
+            domain, label, key = split(message)
+            await self.on_reset((domain.decode(), label.decode()), key)
+
+    async def announce_reset(self, name: LimitName, key: bytes) -> None:
+        """Tell every worker that a bucket's key was cleared, for its standby. Raises StoreError."""
+        async with self._store.attempt():
+            client = await self._store.client()
+            await client.publish(self._resets, join(*map(str.encode, name), key))
 
     def _count(self, report: Report) -> None:
         """Keep up with how many instances and workers there are, and what they have closed."""

@@ -5,7 +5,7 @@ from functools import partial
 from time import monotonic
 from typing import Final
 
-from ratekeeper_server.charges import OVER, UNJUDGED, Outcome
+from ratekeeper_server.charges import OVER, UNJUDGED, Kind, Outcome
 from ratekeeper_server.engine import Backend, Job, Standing
 from ratekeeper_server.engine.fallback import take_over
 from ratekeeper_server.engine.job import release_claims
@@ -13,7 +13,13 @@ from ratekeeper_server.limiter import receipts, tickets
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.limiter.request import Options, Replier, Request
 from ratekeeper_server.limiter.tally import Tally
-from ratekeeper_server.limiter.verdict import BY_POLICY, Verdict, sum_up, with_end_of_block
+from ratekeeper_server.limiter.verdict import (
+    BY_POLICY,
+    Verdict,
+    by_blocks,
+    sum_up,
+    with_end_of_block,
+)
 from ratekeeper_server.model import OnFailure
 from ratekeeper_server.standby import Standby
 from ratekeeper_server.store.leases import lease_id, lease_ms
@@ -99,9 +105,12 @@ class Checks:
 
     def failed(self, job: Job, reason: str) -> None:
         request: Request = job.context
+        plan, _, _ = job.charges
+        if plan.kind is Kind.CHECK and (outcomes := by_blocks(plan)):
+            job.standing = Standing.LOCAL
+            return self.decided(job, outcomes)
         if take_over(self._backend, job, self, reason):
             return
-        plan, _, _ = job.charges
         is_unjudged = job.standing is _SHARED_ONLY or (
             plan.local and job.standing is not Standing.LOCAL
         )

@@ -12,8 +12,10 @@ from ratekeeper_server.charges import (
     NO_OUTCOME,
     OVER,
     REFUSED,
+    UNJUDGED,
     Charges,
     Outcome,
+    Plan,
 )
 from ratekeeper_server.model import MAX_COST, SECOND_US, Algorithm, Limit, OnFailure, Response
 from ratekeeper_server.rules.matching.matcher import DescriptorRule
@@ -162,6 +164,14 @@ def _reason(limit: Limit, cost: int, outcome: Outcome) -> Reason:
     if 0 < cost <= left and limit.algorithm is Algorithm.leaky_bucket:
         return Reason.TOO_LATE
     return Reason.RATE if limit.period_us else Reason.CONCURRENCY
+
+
+def by_blocks(plan: Plan) -> list[Outcome]:
+    """Return the outcomes of a request that an operator's block refuses, which needs no Redis."""
+    is_blocked = [limit.override == "block" for limit in plan.limits]
+    if not any(is_blocked):
+        return []
+    return [(REFUSED | (OVER | NEVER if each else UNJUDGED), 0, 0, 0, 0) for each in is_blocked]
 
 
 def with_end_of_block(limit: Limit, outcome: Outcome) -> Outcome:

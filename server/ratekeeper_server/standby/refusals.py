@@ -23,7 +23,7 @@ from ratekeeper_server.charges import (
     by_column,
 )
 from ratekeeper_server.engine import Backend, Job
-from ratekeeper_server.model import SECOND_US, Algorithm, Limit
+from ratekeeper_server.model import SECOND_US, Algorithm, Limit, LimitName
 from ratekeeper_server.standby.shares import refusal_of
 from ratekeeper_server.store.script import Script
 
@@ -102,6 +102,15 @@ class Refusals:
             self._keep(bucket, self._noted.get(bucket, times))
             charges.append((*self._marker(bucket), 0, CLEAR))
         self._submit(charges)
+
+    def forget(self, name: LimitName, digest: bytes) -> None:
+        """Drop the refusals of the bucket that has this digest."""
+        for bucket in [each for each in (*self._noted, *self._copied) if each[0].full_name == name]:
+            if self._marker(bucket)[1] == digest:
+                self._submit(self._marking(bucket, 0))
+                self._copied.pop(bucket, None)
+                if bucket in self._noted:
+                    self._take(bucket)
 
     def _marking(self, bucket: _Bucket, seconds: float) -> list[Charge]:
         marker, digest = self._marker(bucket)

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from math import inf
 from time import monotonic
 from typing import Final, NoReturn, Protocol
@@ -19,12 +20,14 @@ from ratekeeper_server.charges import (
     one_by_one,
 )
 from ratekeeper_server.engine import Engine, Job
-from ratekeeper_server.model import Algorithm, Limit
+from ratekeeper_server.model import Algorithm, Limit, LimitName
 from ratekeeper_server.standby.judgement import Judgement
 from ratekeeper_server.standby.ledger import Ledger
 from ratekeeper_server.standby.refusals import Refusals
 from ratekeeper_server.standby.shares import share_of, unsent_of
 from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.keys import digest_in
+from ratekeeper_server.store.link import StoreError
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +108,12 @@ class Standby:
     def on_leases(self, job: Job) -> None:
         job.charges = by_column((_RELEASES_ANY, *each[1:]) for each in one_by_one(job.charges))
         self._engine.submit(job)
+
+    async def forget(self, name: LimitName, key: bytes) -> None:
+        """Clear what an operator has reset. A share has the same key as its bucket."""
+        self._refusals.forget(name, digest_in(key))
+        with suppress(StoreError):
+            await self._store.call(0, "UNLINK", key)
 
     async def run(self, shared: Engine) -> NoReturn:
         """Keep the connection, and do the work that starts and ends an outage."""
