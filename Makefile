@@ -29,6 +29,7 @@ generated: | $(UV)
 	$(UV) tool run --from grpcio-tools==1.71.0 --with mypy-protobuf==3.6.0 python -m grpc_tools.protoc \
 		-Iproto --python_out=client --mypy_out=client proto/ratekeeper/v1/*.proto
 	$(RUN) ratekeeper schema > docs/rules.schema.json
+	$(RUN) ratekeeper gateway envoy examples/envoy/rules.yaml > examples/envoy/envoy.yaml
 
 .tools/bin/uv:
 	python3 -m venv .tools

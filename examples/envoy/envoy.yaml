@@ -1,5 +1,5 @@
-# Envoy on port 10000, in front of an application on 9000. It asks Ratekeeper, on 8081, about every
-# request, and leaves all matching to a rule file with `limits`.
+# `ratekeeper gateway` wrote this for the domain `shop`. It has only what the rules needed then, so
+# run the command again when they change.
 static_resources:
   listeners:
     - address: {socket_address: {address: 127.0.0.1, port_value: 10000}}
@@ -10,7 +10,6 @@ static_resources:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: shop
                 use_remote_address: true
-                http2_protocol_options: {max_concurrent_streams: 100}
                 access_log: # `ratekeeper replay` reads this format
                   - name: stdout
                     typed_config: {"@type": type.googleapis.com/envoy.extensions.access_loggers.stream.v3.StdoutAccessLog}
@@ -31,7 +30,7 @@ static_resources:
                   - name: envoy.filters.http.ratelimit
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimit
-                      domain: shop # as in your rule file
+                      domain: shop
                       timeout: 6s # a leaky bucket holds a request for up to 80% of this
                       failure_mode_deny: false # true refuses requests that got no verdict
                       rate_limited_as_resource_exhausted: true # gRPC callers would retry UNAVAILABLE
@@ -50,28 +49,24 @@ static_resources:
                             retry_host_predicate:
                               - name: envoy.retry_host_predicates.previous_hosts
                                 typed_config: {"@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate}
-                      # Envoy drops a descriptor if one of its headers is missing, so each
-                      # attribute has its own. Add one for each header that your rules name,
-                      # in `client_ip_header` too.
                       rate_limits:
                         - actions: [{remote_address: {}}]
-                        - actions: [{request_headers: {header_name: ":method", descriptor_key: method}}]
-                        - actions: [{request_headers: {header_name: ":authority", descriptor_key: host}}]
-                        - actions: [{request_headers: {header_name: ":path", descriptor_key: path}}]
-                        # `request_headers` would send only the first value of a repeated header.
                         - actions:
-                            - extension:
+                            - extension: # `request_headers` would send only the first value of a repeated header.
                                 name: "header:cookie"
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput
                                   header_name: cookie
                         - actions:
-                            - extension:
+                            - extension: # `request_headers` would send only the first value of a repeated header.
                                 name: "header:x-api-key"
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput
                                   header_name: x-api-key
-                        - apply_on_stream_done: true # This gives slots back, and reports the response.
+                        - actions: [{request_headers: {header_name: ":authority", descriptor_key: host}}]
+                        - actions: [{request_headers: {header_name: ":method", descriptor_key: method}}]
+                        - actions: [{request_headers: {header_name: ":path", descriptor_key: path}}]
+                        - apply_on_stream_done: true # This ends the request, by the lease that Ratekeeper gave it.
                           actions:
                             - metadata:
                                 descriptor_key: ratekeeper.lease
@@ -94,9 +89,15 @@ static_resources:
                   - name: envoy.filters.http.router
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router
-                # The protocol can only say 429. Add a mapper for each other status that your rules use.
+                http2_protocol_options: {max_concurrent_streams: 100}
+                # The protocol can only say 429, so each other status needs a mapper.
                 local_reply_config:
                   mappers:
+                    - status_code: 302
+                      filter:
+                        metadata_filter:
+                          match_if_key_not_found: false
+                          matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {double_match: {exact: 302}}}
                     - status_code: 403
                       filter:
                         metadata_filter:
@@ -107,11 +108,6 @@ static_resources:
                         metadata_filter:
                           match_if_key_not_found: false
                           matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {double_match: {exact: 503}}}
-                    - status_code: 302
-                      filter:
-                        metadata_filter:
-                          match_if_key_not_found: false
-                          matcher: {filter: envoy.filters.http.ratelimit, path: [{key: status}], value: {double_match: {exact: 302}}}
   clusters:
     - name: app
       load_assignment:

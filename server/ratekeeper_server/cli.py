@@ -6,6 +6,7 @@ from ratekeeper_server.commands.account import account
 from ratekeeper_server.commands.callers import check, inspect, reset
 from ratekeeper_server.commands.doctor import doctor
 from ratekeeper_server.commands.explain import explain
+from ratekeeper_server.commands.gateway import gateway
 from ratekeeper_server.commands.limits import limits
 from ratekeeper_server.commands.override import override
 from ratekeeper_server.commands.replay import replay
@@ -19,6 +20,7 @@ from ratekeeper_server.commands.usage import usage
         serve,
         validate,
         schema,
+        gateway,
         explain,
         replay,
         limits,

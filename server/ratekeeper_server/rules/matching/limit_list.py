@@ -98,6 +98,8 @@ class LimitList:
         by = spec.accounts.by if spec.accounts else b""
         self.responses = frozenset(limit.response for limit in self.limits)
         self.has_access_list = bool(spec.access)
+        self.denies_some = any(item.deny for item in spec.access)
+        self.has_trusted_proxies = bool(spec.trusted_proxies)
         self.client_ip_header = spec.client_ip_header
         self._selector = Selector(
             self.rules,
