@@ -116,7 +116,9 @@ def test_descriptors_are_derived_once_and_the_rest_are_named(write):
           - {key: remote_address, value: 10.0.0.1, rate_limit: *limit}
           - key: generic_key
             value: slow
-            descriptors: [{key: remote_address, rate_limit: *limit}, {key: user, rate_limit: *limit}]
+            descriptors:
+              - {key: remote_address, rate_limit: *limit}
+              - {key: user, rate_limit: *limit}
     """)
     derived = ["remote_address", "generic_key remote_address"]
 
@@ -138,7 +140,9 @@ def test_without_a_descriptor_the_routes_keep_their_own(write):
     rules = write("domain: edge\ndescriptors: [{key: pool, rate_limit: {concurrency: 1}}]")
 
     assert keys_sent(manager_for(rules)) == []
-    assert "only your routes'" in printed("envoy", rules)[1]
+    routes, lease = printed("envoy", rules)[1].splitlines()[1:]
+    assert "only your routes'" in routes
+    assert "`ratekeeper.lease`" in lease
 
 
 @pytest.mark.parametrize(

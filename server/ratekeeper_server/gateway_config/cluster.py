@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from ipaddress import ip_address
 from typing import Final
 
 from ratekeeper_server.gateway_config.yaml_text import fill, joined, scalar, sequence
-from ratekeeper_server.settings import Address
+from ratekeeper_server.settings import Address, is_ip_address
 
 LOCAL_INSTANCE: Final = Address("127.0.0.1", 8081)
 _SECOND_INSTANCE: Final = Address("127.0.0.1", 8091)
@@ -42,7 +41,7 @@ def endpoints(cluster: str, addresses: Sequence[Address]) -> str:
     listed = _listed(addresses)
     if list(addresses) == [LOCAL_INSTANCE]:
         listed = joined(listed, f"# For a second instance: {_listed([_SECOND_INSTANCE])}")
-    discovery = "" if all(_is_ip(each.host) for each in addresses) else fill("dns")
+    discovery = "" if all(is_ip_address(each.host) for each in addresses) else fill("dns")
     return fill("endpoints", name=cluster, discovery=discovery, endpoints=listed)
 
 
@@ -62,19 +61,11 @@ def _tls(service: Service) -> str:
     return fill(
         "tls",
         ca=scalar(service.tls_ca),
-        sni="" if _is_ip(names[0]) else f"sni: {scalar(names[0])}",
+        sni="" if is_ip_address(names[0]) else f"sni: {scalar(names[0])}",
         certificate=service.tls_cert and f"tls_certificates: [{own}]",
         names=sequence(
-            f"{{san_type: {'IP_ADDRESS' if _is_ip(name) else 'DNS'}, "
+            f"{{san_type: {'IP_ADDRESS' if is_ip_address(name) else 'DNS'}, "
             f"matcher: {{exact: {scalar(name)}}}}}"
             for name in dict.fromkeys(names)
         ),
     )
-
-
-def _is_ip(host: str) -> bool:
-    try:
-        ip_address(host)
-    except ValueError:
-        return False
-    return True

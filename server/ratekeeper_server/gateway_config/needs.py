@@ -146,6 +146,8 @@ def _add_branches(
         )
     if not descriptors:
         notes.append("No descriptor could be derived, so only your routes' `rate_limits` apply.")
+        if needs.has_slots or needs.has_reports:
+            notes.append("Those must also send `ratekeeper.lease` back when the stream ends.")
     needs.notes += dict.fromkeys(notes)
 
 

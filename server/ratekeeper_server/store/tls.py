@@ -2,17 +2,18 @@
 
 import ssl
 from collections.abc import Mapping, Sequence
-from ipaddress import ip_address
 from typing import Any, Final
 
 from redis.asyncio.connection import SSLConnection
+
+from ratekeeper_server.settings import is_ip_address
 
 _MISMATCHES: Final = 62, 64  # These are OpenSSL's codes for a wrong host name and a wrong address.
 
 
 def tls_options(options: Mapping[str, Any], host: str, url_hosts: Sequence[str]) -> dict[str, Any]:
     """Return what to add to redis-py's options for a TLS connection to this host."""
-    names = [each for each in url_hosts if not _is_address(each)] if _is_address(host) else []
+    names = [each for each in url_hosts if not is_ip_address(each)] if is_ip_address(host) else []
     added = {"connection_class": _NamedConnection, "names": [*dict.fromkeys(names), host]}
     # From Python 3.13 on, the default demands extensions that some providers' certificates lack.
     # Without this flag, the chain, the dates and the name are still verified.
@@ -20,14 +21,6 @@ def tls_options(options: Mapping[str, Any], host: str, url_hosts: Sequence[str])
         excluded = options.get("ssl_exclude_verify_flags", ())
         added["ssl_exclude_verify_flags"] = [*excluded, ssl.VERIFY_X509_STRICT]
     return added
-
-
-def _is_address(host: str) -> bool:
-    try:
-        ip_address(host)
-    except ValueError:
-        return False
-    return True
 
 
 class _NamedConnection(SSLConnection):
