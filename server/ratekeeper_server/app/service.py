@@ -27,6 +27,7 @@ from ratekeeper_server.control.counters import Counters
 from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.control.health import Examiner
 from ratekeeper_server.control.inline_registry import InlineRegistry
+from ratekeeper_server.control.masks import Masks
 from ratekeeper_server.control.overrides import Overrides
 from ratekeeper_server.control.trial import Trial, trial_charges
 from ratekeeper_server.control.usage import Usages
@@ -110,6 +111,7 @@ class _Service:
             self.rules, self.overrides, self.engine, settings.max_delay, self.accounts, self.standby
         )
         self.inline = InlineRegistry(self.store, self.engine, self.limiter.sightings)
+        self.masks = Masks(self.store)
         self.state = State(self.engine, self.standby, self.rules, self.fleet)
         self.totals = Totals(shared.totals, worker)
         name = settings.name or f"{socket.gethostname()}:{address_of(self._sockets['gRPC']).port}"
@@ -121,7 +123,7 @@ class _Service:
             self.fleet,
             self.rules,
             partial(self._state, name),
-            self.keys.secret,
+            self.masks,
         )
         self.health = Health(["ratelimit", envoy.SERVICE, api.SERVICE])
         self.servers = self._decision_servers() | {"admin": self._admin_server()}

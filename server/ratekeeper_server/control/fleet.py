@@ -118,7 +118,7 @@ class Fleet:
         fields: Report = json.loads(report)
         latest, worker = self._latest, worker_of(fields)
         latest.pop(worker, None)
-        latest[worker] = fields | {"heard_at": now, "limits": (), "callers": ()}
+        latest[worker] = fields | {"heard_at": now, "limits": (), "callers": (), "attributes": {}}
         while len(latest) > MOST_REMEMBERED or (
             next(iter(latest.values()))["heard_at"] < now - REMEMBERED_SECONDS
         ):
@@ -149,6 +149,7 @@ class Fleet:
         callers: Counter[tuple[str, ...]] = Counter()
         for *caller, count in (row for report in recent for row in report["callers"]):
             callers[tuple(caller)] += count
+        attributes = {k: v for report in recent for k, v in report.get("attributes", {}).items()}
         return {
             "now": now,
             "redis_ok": self.can_publish,
@@ -156,6 +157,7 @@ class Fleet:
             "seconds": _seconds([each for each in reports if since < each["at"] < now - 1.5]),
             "callers": [
                 {"domain": domain, "limit": limit, "caller": caller, "refused": count}
+                | {"attributes": attributes.get(caller)}
                 for (domain, limit, caller), count in callers.most_common(20)
             ],
         }, recent

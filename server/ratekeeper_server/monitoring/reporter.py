@@ -13,6 +13,7 @@ from typing import Any, Final, NoReturn
 from ratekeeper_server import notices
 from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.control.instances import FAILURES, SILENT_AFTER, Report
+from ratekeeper_server.control.masks import Masks
 from ratekeeper_server.engine.stats import Stats
 from ratekeeper_server.limiter.tally import Tally
 from ratekeeper_server.model import Algorithm, Limit
@@ -21,7 +22,7 @@ from ratekeeper_server.monitoring.totals import EXTRA_HITS, INLINE_NAME, RESULTS
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.values.attributes import comes_from_end_user
-from ratekeeper_server.rules.wording.masking import caller_label, lacking
+from ratekeeper_server.rules.wording.masking import Shown, label_of, lacking
 from ratekeeper_server.text import text_of
 
 MOST_LIMITS: Final = 200  # in one report
@@ -58,11 +59,11 @@ class Reporter:
         fleet: Fleet,
         rules: LiveRules,
         state: Callable[[], dict[str, Any]],
-        secret: bytes,
+        masks: Masks,
     ) -> None:
         self._tally, self._totals, self._refusals = tally, totals, refusals
         self._stats = stats
-        self._fleet, self._rules, self._state, self._secret = fleet, rules, state, secret
+        self._fleet, self._rules, self._state, self._masks = fleet, rules, state, masks
         self._began = time.monotonic()
         self._borrowed: dict[int, int] = {}  # We have each other worker's reports up to this time.
         self._start_second()
@@ -70,7 +71,7 @@ class Reporter:
     def _start_second(self) -> None:
         self._events: Counter[str] = Counter()
         self._limits: dict[tuple[str, str], _Second] = defaultdict(_Second)
-        self._callers: Counter[tuple[str, str, str]] = Counter()
+        self._callers: Counter[tuple[str, str, Shown]] = Counter()
 
     def gather(self) -> None:
         """Bring the totals up to date."""
@@ -97,7 +98,7 @@ class Reporter:
                 second.refused += row.refused
                 second.shadow += row.shadow
         for (limit, subject), count in nlargest(MOST_CALLERS, taken.refused.items(), itemgetter(1)):
-            caller = caller_label(limit, subject, self._secret)[:500]
+            caller = self._masks.shown(limit, subject)
             self._callers[limit.domain, limit.label or "(inline)", caller] += count
             for attribute in lacking(limit, subject):
                 notices.notice(
@@ -131,7 +132,8 @@ class Reporter:
         self._totals.own[UNSENT] = state["unsent"]
         self._totals.share()
         events, limits = self._events, self._limits
-        callers = [(*caller, count) for caller, count in self._callers.most_common(MOST_CALLERS)]
+        most = self._callers.most_common(MOST_CALLERS)
+        callers = [(domain, name, label_of(who)[:500], n) for (domain, name, who), n in most]
         self._start_second()
         self._refusals.second_ended(sum(row.refused for row in limits.values()), callers)
         busiest = nlargest(MOST_LIMITS, limits.items(), lambda each: each[1].rank())
@@ -141,6 +143,8 @@ class Reporter:
             **{kind: events[kind] for kind in _EVENTS},
             "limits": [(*name, row.allowed, row.refused, row.shadow) for name, row in busiest],
             "callers": callers,
+            # These stand apart, since the previous release reads rows of exactly four fields.
+            "attributes": {label_of(who)[:500]: who for (_, _, who), _ in most},
             **more,
         }
         if await self._fleet.publish(report):

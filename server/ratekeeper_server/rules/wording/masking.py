@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from hashlib import blake2b
-from typing import Final
+from typing import Final, TypeAlias
 
 from ratekeeper_server.model import Limit, split
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address, address_text
@@ -12,14 +12,23 @@ from ratekeeper_server.text import printable, text_of
 _ADDRESSES: Final = b"client_ip", b"remote_address"
 _LONGEST: Final = 200
 
+Shown: TypeAlias = tuple[tuple[str, str], ...]
+"""A caller is shown as its attributes' names, each with its value or that value's mask."""
 
-def caller_label(limit: Limit, subject: bytes, secret: bytes = b"") -> str:
-    """Such as `client_ip=192.0.2.1 user=#9f2c41d0`."""
-    shown = [
-        f"{_text(name)}={_value(limit, name, value, secret)}"
-        for name, value in _pairs(limit, subject)
-    ]
-    return " ".join(shown) or "everyone"
+
+def shown_caller(limit: Limit, subject: bytes, key: bytes = b"") -> Shown:
+    return tuple(
+        (_text(name), _value(limit, name, value, key)) for name, value in _pairs(limit, subject)
+    )
+
+
+def label_of(caller: Shown) -> str:
+    """Return a caller in words, such as `client_ip=192.0.2.1 user=#9f2c41d0`."""
+    return " ".join(f"{name}={value}" for name, value in caller) or "everyone"
+
+
+def caller_label(limit: Limit, subject: bytes, key: bytes = b"") -> str:
+    return label_of(shown_caller(limit, subject, key))
 
 
 def lacking(limit: Limit, subject: bytes) -> list[str]:
