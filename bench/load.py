@@ -68,11 +68,13 @@ class Connection:
         )
         self._indexed = post_http + bytes(range(0x80 + 61 + len(fields), 0x80 + 61, -1))
 
-    def call(self, index: int, message: bytes, start: float) -> None:
+    def call(self, index: int, message: bytes, start: float, parent: bytes = b"") -> None:
         self._stream = stream = self._stream + 2
         self.open[stream] = index, start
+        # A header that is new in each call stays out of the table, which it would only churn.
+        traced = parent and b"\x00\x0btraceparent%c%b" % (len(parent), parent)
         self.unsent += (
-            frame(HEADERS, END_HEADERS, stream, self._headers),
+            frame(HEADERS, END_HEADERS, stream, self._headers + traced),
             frame(DATA, END_STREAM, stream, grpc_message(message)),
         )
         self._headers = self._indexed
@@ -111,8 +113,11 @@ class Connection:
         self._unread = data[at:]
 
 
-def drive(port: int, path: str, shape: Shape, messages: Sequence[bytes]) -> Run:
-    """Send each message once."""
+def drive(
+    port: int, path: str, shape: Shape, messages: Sequence[bytes], parents: Sequence[bytes] = ()
+) -> Run:
+    """Send each message once, with its `traceparent` if those are given."""
+    parents = parents or [b""] * len(messages)
     connections = [Connection(port, path) for _ in range(shape.connections)]
     by_socket = {each.socket: each for each in connections}
     sockets = list(by_socket)
@@ -124,7 +129,7 @@ def drive(port: int, path: str, shape: Shape, messages: Sequence[bytes]) -> Run:
         if shape.rate:
             # Latency counts from the scheduled time, so a stall cannot hide the calls behind it.
             while sent < len(messages) and (due := began + sent / shape.rate) <= now:
-                connections[sent % len(connections)].call(sent, messages[sent], due)
+                connections[sent % len(connections)].call(sent, messages[sent], due, parents[sent])
                 sent += 1
             if sent < len(messages):
                 pause = due - now
@@ -133,7 +138,7 @@ def drive(port: int, path: str, shape: Shape, messages: Sequence[bytes]) -> Run:
             while (
                 not shape.rate and len(connection.open) < shape.in_flight and sent < len(messages)
             ):
-                connection.call(sent, messages[sent], now)
+                connection.call(sent, messages[sent], now, parents[sent])
                 sent += 1
             connection.flush()
         ready = [by_socket[each] for each in select.select(sockets, [], [], pause)[0]]

@@ -88,6 +88,21 @@ class XdsSettings:
     longest_pause: float
 
 
+@dataclass(frozen=True, kw_only=True)
+class TracingSettings:
+    """Which checks become spans, and how those are sent."""
+
+    protocol: str  # OTLP goes by `http` or by `grpc`.
+    ratio: float
+    follows_parent: bool  # If so, the ratio is only for checks that come without a parent.
+    resource: tuple[tuple[str, str], ...] = ()  # These attributes win over the SDK's own.
+
+    @property
+    def package(self) -> str:
+        """The package that has the protocol's exporter."""
+        return f"opentelemetry.exporter.otlp.proto.{self.protocol}"
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)  # it has secrets
 class Settings:
     """Everything that `serve` has been told."""
@@ -126,6 +141,7 @@ class Settings:
         "RateLimit-Reset",
     )
     xds: XdsSettings | None = None  # If it is set, the rules come from there.
+    tracing: TracingSettings | None = None
     ready_before_rules: bool = False  # If not, readiness waits for the control plane's first rules.
     ready_needs_domain: bool = False  # The instance is ready only while its rules have a domain.
     envoy_shadow: bool = False

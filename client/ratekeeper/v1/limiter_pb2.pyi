@@ -51,6 +51,7 @@ class CheckRequest(google.protobuf.message.Message):
     EARLIER_FIELD_NUMBER: builtins.int
     COVERS_FIELD_NUMBER: builtins.int
     STRICT_FIELD_NUMBER: builtins.int
+    TRACEPARENT_FIELD_NUMBER: builtins.int
     domain: builtins.str
     cost: builtins.int
     """1 if absent. 0 looks without spending."""
@@ -62,6 +63,10 @@ class CheckRequest(google.protobuf.message.Message):
     """Refuse rather than ask for a longer delay than this."""
     strict: builtins.bool
     """Give the error UNAVAILABLE rather than allow the request with a degraded answer."""
+    traceparent: builtins.str
+    """The caller's span, as in W3C Trace Context. It takes the place of the call's header of this
+    name, so that each check of a CheckMany can have its own.
+    """
     @property
     def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]:
         """A name may repeat. For rules with `descriptors`, these are one descriptor's entries, in order."""
@@ -105,9 +110,10 @@ class CheckRequest(google.protobuf.message.Message):
         earlier: collections.abc.Iterable[global___CheckRequest] | None = ...,
         covers: collections.abc.Iterable[builtins.int] | None = ...,
         strict: builtins.bool = ...,
+        traceparent: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "cost", b"cost", "limit", b"limit", "max_delay_ms", b"max_delay_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "costs", b"costs", "covers", b"covers", "domain", b"domain", "earlier", b"earlier", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms", "strict", b"strict", "together", b"together"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "costs", b"costs", "covers", b"covers", "domain", b"domain", "earlier", b"earlier", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms", "strict", b"strict", "together", b"together", "traceparent", b"traceparent"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
     @typing.overload

@@ -11,7 +11,7 @@ from multiprocessing.sharedctypes import RawArray
 import uvloop
 
 from ratekeeper_server.app import ports
-from ratekeeper_server.app.service import Shared, run_service
+from ratekeeper_server.app.service import CannotTrace, Shared, run_service
 from ratekeeper_server.app.workers import supervise
 from ratekeeper_server.monitoring.totals import new_slots
 from ratekeeper_server.rpc.security import Certificates
@@ -27,7 +27,7 @@ _PROTOCOLS = {"gRPC": "h2", "HTTP": "http/1.1"}
 
 
 def serve(settings: Settings) -> None:
-    """Raises RulesError, BadCertificate, CannotListen, StoreUnfit or WorkerFailed at the start."""
+    """Raises RulesError, BadCertificate, CannotListen, CannotTrace, StoreUnfit or WorkerFailed."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     _allow_more_files()
     with ExitStack() as stack:
@@ -39,7 +39,7 @@ def serve(settings: Settings) -> None:
             shared.close_sockets(but_of=index)
             try:
                 uvloop.run(run_service(shared, index))
-            except StoreUnfit as error:
+            except (StoreUnfit, CannotTrace) as error:
                 log.error("%s", error)
                 sys.exit(1)
 

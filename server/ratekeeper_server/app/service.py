@@ -11,6 +11,8 @@ import ssl
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from ctypes import Array
 from dataclasses import dataclass
 from functools import partial
@@ -52,17 +54,23 @@ from ratekeeper_server.rpc.listener import Listener
 from ratekeeper_server.rpc.reflection import reflection
 from ratekeeper_server.rpc.spop import SpopServer
 from ratekeeper_server.rules.live import LiveRules
-from ratekeeper_server.settings import Settings
+from ratekeeper_server.settings import Settings, TracingSettings
 from ratekeeper_server.standby import Standby
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.script import Script
+from ratekeeper_server.tracing.checks import TracedLimiter
+from ratekeeper_server.tracing.sampling import Sampler
 
 log = logging.getLogger(__name__)
 
 START_SECONDS: Final = 3
 STANDBY_TIMEOUT: Final = 2.0
 GRACE_SECONDS: Final = 6  # above the default of --max-delay
+
+
+class CannotTrace(Exception):
+    """The OpenTelemetry SDK cannot use one of its variables."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ class Shared:
 
 
 class _Service:
-    def __init__(self, shared: Shared, worker: int) -> None:
+    def __init__(self, shared: Shared, worker: int, new_limiter: Callable[..., Limiter]) -> None:
         self._shared, self._worker = shared, worker
         self._sockets = {name: each[worker] for name, each in shared.sockets.items()}
         self.settings = settings = shared.settings
@@ -107,7 +115,7 @@ class _Service:
         self.engine = Engine(self.store, self.standby, self.fleet)
         self.accounts = AccountTable(self.store, self.engine)
         self.overrides = OverrideTable(self.store, self.engine, self.accounts)
-        self.limiter = Limiter(
+        self.limiter = new_limiter(
             self.rules, self.overrides, self.engine, settings.max_delay, self.accounts, self.standby
         )
         self.inline = InlineRegistry(self.store, self.engine, self.limiter.sightings)
@@ -154,7 +162,7 @@ class _Service:
         routes["json"] = partial(envoy_json.should_rate_limit, for_envoy)
         routes[api.SERVICE] = Connect(api.ApiService(limiter))
         return {
-            "gRPC": GrpcServer(methods, engine, token, age),
+            "gRPC": GrpcServer(methods, engine, token, age, bool(settings.tracing)),
             "HTTP": HttpServer(routes, token, probes.PUBLIC, age),
             "SPOE": SpopServer(partial(spoe.handle, limiter)),
             "metrics": HttpServer({settings.metrics_route: routes["metrics"]}, token),
@@ -260,8 +268,24 @@ class _Service:
             await self.store.close()
 
 
+@contextmanager
+def _kind_of_limiter(tracing: TracingSettings | None) -> Iterator[Callable[..., Limiter]]:
+    """Give what makes the worker's limiter, and send its last spans afterwards."""
+    if not tracing:
+        yield Limiter
+        return
+    from ratekeeper_server.tracing.export import Exporter
+
+    try:
+        exporter = Exporter(tracing)
+    except Exception as error:  # The SDK raises many kinds.
+        raise CannotTrace(f"the OTEL_ variables cannot be used: {error}") from None
+    with closing(exporter):
+        yield partial(TracedLimiter, Sampler(tracing.ratio, tracing.follows_parent), exporter.add)
+
+
 async def run_service(shared: Shared, worker: int) -> None:
-    """Raises StoreUnfit."""
+    """Raises StoreUnfit or CannotTrace."""
     loop = asyncio.get_running_loop()
     stopping = asyncio.Event()
     loop.add_signal_handler(signal.SIGHUP, shared.rules.reload_now)
@@ -274,10 +298,11 @@ async def run_service(shared: Shared, worker: int) -> None:
             stopping.set()
 
         loop.add_reader(supervisor.sentinel, orphaned)
-    service = _Service(shared, worker)
-    # A reload runs in a thread, and the default would let it hold up each step of a call for 5 ms.
-    sys.setswitchinterval(0.0002)
-    # Calls make no cycles, so the collector would mostly scan what lives for ever.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    await service.run(stopping)
+    with _kind_of_limiter(shared.settings.tracing) as new_limiter:
+        service = _Service(shared, worker, new_limiter)
+        # A reload runs in a thread, which by default could hold up each step of a call for 5 ms.
+        sys.setswitchinterval(0.0002)
+        # Calls make no cycles, so the collector would mostly scan what lives for ever.
+        gc.freeze()
+        gc.set_threshold(50_000)
+        await service.run(stopping)

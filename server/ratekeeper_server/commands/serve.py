@@ -108,22 +108,21 @@ def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
     from ratekeeper_server.app.envoy_env import translate
     from ratekeeper_server.app.ports import CannotListen
     from ratekeeper_server.app.serve import serve
+    from ratekeeper_server.app.service import CannotTrace
+    from ratekeeper_server.app.tracing_env import tracing_settings
     from ratekeeper_server.app.workers import WorkerFailed
     from ratekeeper_server.rpc.security import BadCertificate
     from ratekeeper_server.rules.loader import Sources
     from ratekeeper_server.store.connection import StoreUnfit
 
     settings["rules"] = Sources(settings["rules"])
-    warnings: list[str] = []
-    if envoy_env:
-        try:
-            theirs, warnings = translate(os.environ)
-        except ValueError as error:
-            raise click.ClickException(str(error)) from None
-        typed = click.core.ParameterSource.COMMANDLINE
-        settings |= {
-            k: v for k, v in theirs.items() if context.get_parameter_source(k) is not typed
-        }
+    try:
+        theirs, warnings = translate(os.environ) if envoy_env else ({}, [])
+        settings["tracing"] = tracing_settings(os.environ, envoy_env)
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    typed = click.core.ParameterSource.COMMANDLINE
+    settings |= {k: v for k, v in theirs.items() if context.get_parameter_source(k) is not typed}
     if not settings["rules"].paths:
         raise click.UsageError("name the RULES: one or more files or folders")
     if not settings["redis"]:
@@ -143,5 +142,13 @@ def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
         logging.getLogger(__name__).warning("%s", warning)
     try:
         serve(Settings(**settings))
-    except (RulesError, BadCertificate, CannotListen, StoreUnfit, WorkerFailed, OSError) as error:
+    except (
+        RulesError,
+        BadCertificate,
+        CannotListen,
+        CannotTrace,
+        StoreUnfit,
+        WorkerFailed,
+        OSError,
+    ) as error:
         raise click.ClickException(str(error)) from None

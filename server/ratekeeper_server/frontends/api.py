@@ -11,6 +11,9 @@ from ratekeeper_server.frontends import api_reply
 from ratekeeper_server.frontends.api_request import Mistake, read_caller, read_check, read_costs
 from ratekeeper_server.limiter import (
     Limiter,
+    Origin,
+    Replier,
+    StatedOrigin,
     UnknownDomain,
     Verdict,
     receipts,
@@ -27,7 +30,7 @@ MAX_PAUSE_DAYS: Final = 30
 M = TypeVar("M", bound=Message)
 
 
-class Call(Protocol):
+class Call(Origin, Protocol):
     """One call of the API, by gRPC or by Connect."""
 
     timeout: float
@@ -143,7 +146,16 @@ class ApiService:
         if incomplete := self._incomplete(check):
             call.reply(incomplete)
         else:
-            self._limiter.check(read_check(check, _Replier(call), call.timeout))
+            self._decide(call, check, _Replier(call))
+
+    def _decide(self, call: Call, check: pb.CheckRequest, replier: Replier) -> None:
+        origin: Origin = call
+        if stated := check.traceparent:
+            origin = StatedOrigin(stated.encode())
+            check.ClearField("traceparent")  # A receipt restates the check, and should stay short.
+        request = read_check(check, replier, call.timeout)
+        request.origin = origin
+        self._limiter.check(request)
 
     def _incomplete(self, check: pb.CheckRequest) -> bytes:
         """Return the answer to a check that may lack attributes which the rules read."""
@@ -162,7 +174,7 @@ class ApiService:
                 continue
             replier = _ManyReplier(answers, position)
             try:
-                self._limiter.check(read_check(check, replier, call.timeout))
+                self._decide(call, check, replier)
             except (Mistake, UnknownDomain) as mistake:
                 replier.send_error(*_status_of(mistake))
 

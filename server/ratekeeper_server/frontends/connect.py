@@ -193,6 +193,10 @@ class _Call(api.Call):
         self._request, self._procedure, self._thread = request, procedure, thread
         self._undo: Callable[[], object] | None = None
 
+    @property
+    def traceparent(self) -> bytes:
+        return self._request.traceparent
+
     def handle(self, message: bytes) -> None:
         # A `Method` is typed for gRPC's calls, but those of ApiService use only `api.Call`.
         self._procedure.method.on_message(cast(grpc.Call, self), message)

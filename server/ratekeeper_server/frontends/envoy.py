@@ -10,7 +10,7 @@ from ratekeeper_server.frontends import envoy_reply
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.frontends.envoy_request import LEASE, NoUnit, decode, take_ending
 from ratekeeper_server.frontends.reported_costs import reported_costs
-from ratekeeper_server.limiter import Abilities, Limiter, Request, Verdict
+from ratekeeper_server.limiter import Abilities, Limiter, Origin, Request, Verdict
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
 from ratekeeper_server.rules.matching.matcher import TooLarge
@@ -23,7 +23,7 @@ _AT_MOST: Final = slice(MAX_CHARGES + 1)  # A slice is faster to walk than the f
 _parse: Final = undecoded_pb2.RateLimitRequest.FromString
 
 
-class Caller(Protocol):
+class Caller(Origin, Protocol):
     """One call of ShouldRateLimit, by gRPC or as JSON."""
 
     timeout: float
@@ -100,7 +100,7 @@ class EnvoyService:
             replier.caller, replier.statuses = caller, len(descriptors)
             cost = request.hits_addend or 1
             self._limiter.check(
-                Request(_ENVOY, replier, domain, descriptors, decode, cost, caller.timeout)
+                Request(_ENVOY, replier, domain, descriptors, decode, cost, caller.timeout, caller)
             )
         except TooLarge as what:
             self.too_large(caller, what)

@@ -42,6 +42,10 @@ class _Caller:
     def __init__(self, request: Request) -> None:
         self._request = request
 
+    @property
+    def traceparent(self) -> bytes:
+        return self._request.traceparent
+
     def reply(self, message: bytes) -> bool:
         status, body = _short_reply(message) if len(message) < 1000 else _reply(message)
         return self._request.respond(status, [("Content-Type", "application/json")], body)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import lru_cache, partial
 from hashlib import blake2b
+from math import inf
 from typing import Final
 from urllib.parse import unquote_to_bytes
 
@@ -122,7 +123,9 @@ class ForwardAuth:
         if domain.find(b"%") >= 0:
             domain = unquote_to_bytes(domain)
         try:
-            self._limiter.check(Request(kind.abilities, replier, domain, pairs))
+            self._limiter.check(
+                Request(kind.abilities, replier, domain, pairs, None, 1, inf, request)
+            )
         except UnknownDomain as error:
             request.respond_with_text(404, f"{error}\n")
 

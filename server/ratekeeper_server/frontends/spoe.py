@@ -3,6 +3,8 @@
 import asyncio
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
+from math import inf
 from typing import Final
 
 from ratekeeper.shared.pages import page
@@ -23,6 +25,7 @@ from ratekeeper_server.limiter import (
 from ratekeeper_server.limiter.verdict import refusal
 from ratekeeper_server.model import Response
 from ratekeeper_server.rpc.spop import LogLine, Notice, read_text
+from ratekeeper_server.rpc.traceparent import find_traceparent
 from ratekeeper_server.rules.values.attributes import Pair
 
 _HAPROXY: Final = Abilities(name="HAProxy", keeps_order=False)
@@ -47,6 +50,13 @@ class _Replier:
 
     def __init__(self, notice: Notice) -> None:
         self.notice = notice
+
+    @property
+    def traceparent(self) -> bytes:
+        """The header among the end user's, or else an argument of that name."""
+        arguments = self.notice.arguments
+        blocks = [value for name, value in arguments if name == b"headers"]
+        return find_traceparent(chain(*map(_headers_in, blocks), arguments))
 
     def reply(self, verdict: Verdict) -> bool:
         headers = headers_for(verdict)
@@ -121,7 +131,7 @@ def _check(limiter: Limiter, notice: Notice) -> None:
             pairs.append((name, value))
     pairs.append((b"client_ip", b",".join([*hops, peer])))
     try:
-        limiter.check(Request(_HAPROXY, replier, domain, pairs))
+        limiter.check(Request(_HAPROXY, replier, domain, pairs, None, 1, inf, replier))
     except UnknownDomain:
         replier.reply(_MISCONFIGURED)
 

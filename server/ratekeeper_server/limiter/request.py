@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import Protocol
+from typing import Final, NamedTuple, Protocol
 
 from ratekeeper_server.limiter.verdict import Verdict
 from ratekeeper_server.model import SECOND_US, Costs, Limit
@@ -21,6 +21,23 @@ class Replier(Protocol):
 
     def if_unheard(self, undo: Callable[[], object]) -> None:
         """After `reply`, call `undo` if it turns out that the caller had left."""
+
+
+class Origin(Protocol):
+    """Where a request came from. Only a traced service asks, so the answer may take time."""
+
+    @property
+    def traceparent(self) -> bytes:
+        """The caller's span as W3C Trace Context writes it, unchecked. It is empty if unknown."""
+
+
+class StatedOrigin(NamedTuple):
+    """The origin of a request that names its span itself."""
+
+    traceparent: bytes
+
+
+_NO_ORIGIN: Final = StatedOrigin(b"")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +77,7 @@ class Request:
         "decode",
         "domain",
         "options",
+        "origin",
         "parts",
         "replier",
         "rules",
@@ -75,6 +93,7 @@ class Request:
         decode: Decoder | None = None,
         cost: int = 1,
         timeout: float = inf,
+        origin: Origin = _NO_ORIGIN,
     ) -> None:
         """The parts are attributes or, with a decoder for them, descriptors."""
         self.abilities = abilities
@@ -84,5 +103,6 @@ class Request:
         self.decode = decode
         self.cost = cost
         self.timeout = timeout
+        self.origin = origin
         self.options: Options | None = None
         self.rules: Sequence[DescriptorRule] | None = None  # The limiter sets these.

@@ -20,6 +20,7 @@ from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 from ratekeeper_server.rpc.compression import gunzip
 from ratekeeper_server.rpc.listener import BULKY, Connection, Listener
 from ratekeeper_server.rpc.security import find_token
+from ratekeeper_server.rpc.traceparent import TRACEPARENT, find_traceparent
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ _OK: Final = ((b"grpc-status", b"0"),)
 _ANSWERED: Final = b"ratekeeper-answered", b"1"
 _ON_ERRORS: Final = _ANSWERED, (b"grpc-accept-encoding", b"identity,gzip")
 _READ: Final = b":path", b"grpc-timeout"
+_ALWAYS_SENT: Final = b":method", b":scheme", b":authority", b"te", b"content-type"
 _TIMEOUT: Final = re.compile(rb"(\d{1,8})([HMSmun])")
 _SECONDS: Final = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 # Envoy resets each call that times out. The default allowance would answer a slow moment by
@@ -88,15 +90,23 @@ class Method:
 class Call:
     """One call. Whatever is sent after its end, or after the caller left, is dropped."""
 
-    __slots__ = ("_connection", "_started", "_stream", "buffer", "method", "timeout")
+    __slots__ = ("_connection", "_started", "_stream", "buffer", "method", "timeout", "traceparent")
 
-    def __init__(self, connection: "_Connection", stream: int, method: Method, timeout: float):
+    def __init__(
+        self,
+        connection: "_Connection",
+        stream: int,
+        method: Method,
+        timeout: float,
+        traceparent: bytes,
+    ) -> None:
         self._connection = connection
         self._stream = stream
         self._started = False
         self.buffer: bytearray | None = None
         self.method = method
         self.timeout = timeout  # in seconds; the handler keeps to it
+        self.traceparent = traceparent  # Only a server that is told to trace reads this header.
 
     def reply(self, message: bytes) -> bool:
         """Send the only message and end the call. Returns whether the caller was still there."""
@@ -175,6 +185,7 @@ class _Connection(Connection):
         self._method = _NO_METHOD
         self._refusal: tuple[Status, str] | None = _UNKNOWN_METHOD
         self._timeout = inf
+        self._traceparent_at = 0  # This is 0 if there is none, since a pseudo-header comes first.
         self._closing = False
         self._is_shedding = False
         self._unread = b""  # This input waits for the service to catch up.
@@ -272,8 +283,14 @@ class _Connection(Connection):
                 headers = event.headers
                 if len(headers) != self._header_count or self._pick(headers) != self._picked:
                     self._read_headers(headers)
+                traceparent = b""
+                if self._traceparent_at:
+                    name, traceparent = headers[self._traceparent_at]
+                    if name != TRACEPARENT:
+                        self._read_headers(headers)
+                        traceparent = find_traceparent(headers)
                 stream = event.stream_id
-                calls[stream] = call = Call(self, stream, self._method, self._timeout)
+                calls[stream] = call = Call(self, stream, self._method, self._timeout, traceparent)
                 if self._refusal:
                     call.fail(*self._refusal)
                 elif event.end_stream:
@@ -293,9 +310,11 @@ class _Connection(Connection):
     def _read_headers(self, headers: Headers) -> None:
         fields = dict(headers)
         timeout = _TIMEOUT.fullmatch(fields.get(b"grpc-timeout", b""))
-        read = [at for at, (name, _) in enumerate(headers) if name in _READ]
-        # If one is missing, it could turn up in any place.
-        self._pick = itemgetter(*read) if timeout and not self._server.token else tuple
+        if self._server.is_traced and (parent := fields.get(TRACEPARENT)):
+            self._traceparent_at = headers.index((TRACEPARENT, parent))
+        else:
+            self._traceparent_at = 0
+        self._pick = self._picker(headers, has_timeout=bool(timeout))
         self._header_count, self._picked = len(headers), self._pick(headers)
         self._method = self._server.methods.get(fields.get(b":path", b""), _NO_METHOD)
         self._refusal = _UNKNOWN_METHOD if self._method is _NO_METHOD else None
@@ -304,6 +323,19 @@ class _Connection(Connection):
             self._refusal = _NO_TOKEN
         self.has_called |= not self._refusal
         self._timeout = int(timeout[1]) * _SECONDS[timeout[2]] if timeout else inf
+
+    def _picker(self, headers: Headers, has_timeout: bool) -> Callable[[Headers], object]:
+        """Return what picks the headers that a reading depends on, but for `traceparent`.
+
+        A header that is missing could turn up in the place of any other.
+        """
+        parent_at = self._traceparent_at
+        if self._server.token or not has_timeout:
+            return itemgetter(slice(parent_at), slice(parent_at + 1, None)) if parent_at else tuple
+        names = enumerate(name for name, _ in headers)
+        if self._server.is_traced and not parent_at:
+            return itemgetter(*[at for at, name in names if name not in _ALWAYS_SENT])
+        return itemgetter(*[at for at, name in names if name in _READ])
 
     def _receive(self, call: Call, data: bytes, ended: bool) -> None:
         method = call.method
@@ -417,9 +449,11 @@ class GrpcServer(Listener[_Connection]):
         load: Load,
         token: bytes = b"",
         max_age: float = 0,
+        is_traced: bool = False,
     ) -> None:
         super().__init__(lambda: _Connection(self), max_age)
         self.token = token
+        self.is_traced = is_traced
         self.load = load
         self._paused: OrderedDict[_Connection, None] = OrderedDict()
         self._resuming: asyncio.TimerHandle | None = None

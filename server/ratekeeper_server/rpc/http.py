@@ -18,6 +18,7 @@ import httptools
 from ratekeeper.shared.pages import status_phrase
 from ratekeeper_server.rpc.listener import BULKY, Connection, Listener, widen_datagram_buffer
 from ratekeeper_server.rpc.security import find_token
+from ratekeeper_server.rpc.traceparent import find_traceparent
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +70,10 @@ class Request:
     def respond_with_text(self, status: int, text: str, headers: Headers = ()) -> bool:
         plain = ("Content-Type", "text/plain; charset=utf-8"), ("X-Content-Type-Options", "nosniff")
         return self.respond(status, (*plain, *headers), text.encode(errors="replace"))
+
+    @property
+    def traceparent(self) -> bytes:
+        return find_traceparent(self.headers)
 
     @property
     def peer(self) -> str:

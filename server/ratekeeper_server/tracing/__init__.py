@@ -1,0 +1,1 @@
+"""Turns a sample of checks into OpenTelemetry spans. Only `export.py` needs the extra `tracing`."""
