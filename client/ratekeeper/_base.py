@@ -18,6 +18,7 @@ from ratekeeper._costs import Amount, Cost, Price, amounts_of, price_of
 from ratekeeper._failures import Unavailable, Undecided
 from ratekeeper._follow_ups import Done, FollowUps, report, settlement
 from ratekeeper._reads import EVERYTHING, NOT_HEARD, Filtered, Reads
+from ratekeeper._tracing import encode_parent
 from ratekeeper._transport import Transport
 from ratekeeper._types import (
     Attributes,
@@ -225,7 +226,8 @@ class BaseClient:
         head = _codec.encode_terms(
             self.domain, limit, cost, hold, estimate, max_delay_ms, policy == "strict"
         )
-        check.session, check.request, check.sent_at = session, head + entry.encoded, now
+        check.request = head + encode_parent() + entry.encoded
+        check.session, check.sent_at = session, now
         check.again, check.reads = again, reads
         return check
 
