@@ -23,6 +23,7 @@ from bench import (
     replay,
     shapes,
     tags,
+    tracing,
     versus,
 )
 from bench.rig import Rig
@@ -32,7 +33,7 @@ PARTS = (
     *("realistic", "interfaces", "versus", "algorithms", "large-rules", "client", "gateways"),
     *("shapes", "behind-envoy", "middleware", "commands", "accounts"),
     *("cluster", "overload", "memory", "tags"),
-    "replay",
+    *("replay", "tracing"),
 )
 BINARY = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 
@@ -81,6 +82,7 @@ def main(
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),
             "replay": lambda: replay.run(rig),
+            "tracing": lambda: tracing.run(rig, earlier, calls, rounds),
         }
         for part in parts or PARTS:
             runs[part]()

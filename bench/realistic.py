@@ -1,6 +1,7 @@
 """The headline case: rules as people write them, asked as our Envoy example asks."""
 
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -101,8 +102,10 @@ class Visits:
             for each in self.attributes
         ]
 
-    def measure(self, rig: Rig, server: Server, shape: Shape) -> Figures:
-        load = partial(drive, server.port, PATH, shape, self.messages(server))
+    def measure(
+        self, rig: Rig, server: Server, shape: Shape, parents: Sequence[bytes] = ()
+    ) -> Figures:
+        load = partial(drive, server.port, PATH, shape, self.messages(server), parents)
         figures, run = rig.measure(server, load)
         codes = Counter(RateLimitResponse.FromString(r or b"").overall_code for r in run.replies)
         verdicts = codes[RateLimitResponse.OK], codes[RateLimitResponse.OVER_LIMIT]

@@ -49,9 +49,9 @@ def median_of(runs: list[Figures]) -> Figures:
     return Figures(*map(statistics.median, columns))
 
 
-def cpu_seconds(pid: int) -> float:
+def cpu_seconds(pid: int, thread: int | str = "*") -> float:
     # The scheduler's own count, in nanoseconds; `utime` is only sampled.
-    tasks = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    tasks = Path(f"/proc/{pid}/task").glob(f"{thread}/schedstat")
     return sum(int(task.read_text().split()[0]) for task in tasks) / 1e9
 
 
@@ -94,9 +94,15 @@ class Rig:
         return path
 
     @contextmanager
-    def ours(self, rules: str, redis_url: str = "", commit: str = "") -> Iterator[Server]:
+    def ours(
+        self,
+        rules: str,
+        redis_url: str = "",
+        commit: str = "",
+        env: Mapping[str, str] | None = None,
+    ) -> Iterator[Server]:
         """Start Ratekeeper, as it is now or as it was at a commit."""
-        env = release(commit, self.folder) if commit else None
+        env = {**(release(commit, self.folder) if commit else {}), **(env or {})}
         path = self.folder / f"rules-{free_port()}.yaml"
         path.write_text(rules)
         with ExitStack() as stack:
