@@ -151,6 +151,7 @@ spec:
           securityContext:
             runAsNonRoot: true
             runAsUser: 65532
+            seccompProfile: {type: RuntimeDefault}
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}

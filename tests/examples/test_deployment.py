@@ -13,6 +13,7 @@ import pytest
 import yaml
 
 from harness.gateways import gateway
+from harness.manifests import pod_of, read_manifest
 from harness.processes import ROOT, child, free_port, is_listening
 from harness.servers import ratekeeper
 from ratekeeper_server.store.embedded import find_server
@@ -71,9 +72,9 @@ def test_the_images_install_steps_give_a_healthy_server(program, redis_url, tmp_
         return not subprocess.run(probe, shell=True, env=env, capture_output=True).returncode
 
     assert not is_healthy()
-    stack.enter_context(
-        child(json.loads(instructions("CMD")[0]), tmp_path / "log", env)
-    ).wait_until(is_healthy)
+    stack.enter_context(child([tmp_path / "deploy/entrypoint"], tmp_path / "log", env)).wait_until(
+        is_healthy
+    )
 
 
 def test_only_envoy_is_published_and_only_on_loopback(compose):
@@ -201,14 +202,14 @@ def test_the_manifests_envoy_limits_logins_and_counts_preflights_by_address(
 
 
 def test_the_manifests_rules_and_probes_hold_while_redis_is_away(serve, redis_url):
-    rules, _, deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
-    [container] = deployment["spec"]["template"]["spec"]["containers"]
-    service = serve(rules["data"]["shop.yaml"])
+    objects = read_manifest("kubernetes.yaml")
+    [container] = pod_of(objects["Deployment", "ratekeeper"])["containers"]
+    service = serve(objects["ConfigMap", "ratekeeper-rules"]["data"]["shop.yaml"])
 
     def check_limit_and_probes(address):
         login = f"path=/login client_ip={address}"
         assert sum(passes(service, login, domain="shop") for _ in range(7)) == 5
-        for probe in "readinessProbe", "livenessProbe":
+        for probe in "startupProbe", "readinessProbe", "livenessProbe":
             assert httpx.get(service.http + container[probe]["httpGet"]["path"]).status_code == 200
 
     check_limit_and_probes("192.0.2.1")

@@ -1,0 +1,7 @@
+apiVersion: v2
+name: ratekeeper
+description: One exact rate limit across all your gateways and application servers
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.25.0-0"
