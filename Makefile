@@ -1,14 +1,19 @@
 # Needs only Python 3.11+ and make. If uv is not on PATH, it is installed into .tools/.
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
+HELM ?= $(or $(wildcard $(CURDIR)/.tools/conda/bin/helm),helm)
 
-.PHONY: run test lint bench chaos generated
+.PHONY: run test containers lint bench chaos generated
 
 run: | $(UV)
 	$(RUN) --no-dev --extra server --extra embedded ratekeeper serve examples/rules/shop.yaml --redis embedded
 
 test: | $(UV)
 	$(RUN) pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+# These tests need a Docker API, which DOCKER_HOST may name, and docker-compose.
+containers: | $(UV)
+	$(RUN) pytest tests/containers $(ARGS)
 
 lint: | $(UV)
 	$(RUN) ruff check
@@ -30,6 +35,7 @@ generated: | $(UV)
 		-Iproto --python_out=client --mypy_out=client proto/ratekeeper/v1/*.proto
 	$(RUN) ratekeeper schema > docs/rules.schema.json
 	$(RUN) ratekeeper gateway envoy examples/envoy/rules.yaml > examples/envoy/envoy.yaml
+	manifest=$$(HELM=$(HELM) deploy/render) && printf '%s\n' "$$manifest" > deploy/kubernetes.yaml
 
 .tools/bin/uv:
 	python3 -m venv .tools

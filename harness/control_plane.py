@@ -18,7 +18,9 @@ from ratekeeper_server.xds.stream import METHOD
 class ControlPlane:
     """Serves one set to every stream, and records what its clients say."""
 
-    def __init__(self, port: int, credentials: grpc.ServerCredentials | None = None) -> None:
+    def __init__(
+        self, port: int, credentials: grpc.ServerCredentials | None = None, host: str = "127.0.0.1"
+    ) -> None:
         self.requests: list[DiscoveryRequest] = []
         self.headers: dict[str, Any] = {}
         self._response: DiscoveryResponse | None = None
@@ -30,9 +32,9 @@ class ControlPlane:
         handlers = [grpc.method_handlers_generic_handler(service, {method: handler})]
         self._server = grpc.server(ThreadPoolExecutor(8), handlers=handlers)
         if credentials:
-            self._server.add_secure_port(f"127.0.0.1:{port}", credentials)
+            self._server.add_secure_port(f"{host}:{port}", credentials)
         else:
-            self._server.add_insecure_port(f"127.0.0.1:{port}")
+            self._server.add_insecure_port(f"{host}:{port}")
         self._server.start()
 
     def publish(self, version: str, configs: Sequence[Mapping[str, Any] | Resource]) -> None:

@@ -7,12 +7,16 @@ import docker
 import httpx
 import pytest
 import redis
+from testcontainers.core.config import testcontainers_config
 from testcontainers.core.container import DockerContainer
 
-from harness.processes import find_program, wait_until
+from harness.processes import find_program, free_port, wait_until
 from harness.proxy import FaultyProxy
 from harness.servers import local_redis, ratekeeper
 from harness.topologies import local_cluster
+
+# Those tests build an image, so they run only when they are named, as by `make containers`.
+collect_ignore = ["containers"]
 
 
 def docker_answers():
@@ -37,8 +41,14 @@ def redis_url(tmp_path_factory):
         with local_redis(tmp_path_factory.mktemp("redis")) as url:
             yield url
         return
-    with DockerContainer("redis:7", ports=[6379]) as container:
-        url = f"redis://{container.get_container_host_ip()}:{container.get_exposed_port(6379)}"
+    # This Redis has no password, so only loopback may reach it. Testcontainers would publish its
+    # reaper on every address, and the `with` removes the container anyway.
+    testcontainers_config.ryuk_disabled = True
+    port = free_port()
+    container = DockerContainer("redis:7")
+    container.ports["6379/tcp"] = ("127.0.0.1", port)
+    with container:
+        url = f"redis://127.0.0.1:{port}"
         wait_until(lambda: redis_answers(url))
         yield url
 
