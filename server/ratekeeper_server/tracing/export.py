@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 FLUSH_SECONDS: Final = 3
 # Spans cost far less in a run, while the SDK's code is in the processor's cache. A longer run
 # would hold up decisions.
-_RUN: Final = 32
-_RUN_SECONDS: Final = 0.2  # A record waits no longer than this for its run to fill.
+_RUN: Final = 64
+_RUN_SECONDS: Final = 1  # A record waits no longer than this for its run to fill.
 
 _IDS: Final = RandomIdGenerator()
 _SCOPE: Final = InstrumentationScope("ratekeeper")
@@ -75,7 +75,7 @@ class Exporter:
         """Make a finished span at once. A `Tracer` would take six times as long to get there."""
         caller = None
         if parent := read_parent(record.traceparent):
-            caller = SpanContext(parent.trace_id, parent.span_id, is_remote=True)
+            caller = SpanContext(int(parent["trace"], 16), int(parent["span"], 16), is_remote=True)
         trace_id = caller.trace_id if caller else _IDS.generate_trace_id()
         return ReadableSpan(
             "ratekeeper.check",

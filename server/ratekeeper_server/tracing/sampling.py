@@ -5,29 +5,16 @@ The SDK's samplers decide alike, but only on objects that cost more to build tha
 
 import re
 from random import random
-from typing import Final, NamedTuple
+from typing import Final
 
+# This matches a well-formed header.
 # W3C Trace Context forbids the version ff and ids of zeros, and lets later versions add fields.
-_TRACEPARENT: Final = re.compile(
-    rb"(?!ff|00.{54})[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-([0-9a-f]{2})"
-    rb"(?:-.*)?"
-)
+read_parent: Final = re.compile(
+    rb"(?!ff|00.{54})[0-9a-f]{2}-(?!0{32})(?P<trace>[0-9a-f]{32})-(?!0{16})(?P<span>[0-9a-f]{16})"
+    rb"-[0-9a-f](?:(?P<sampled>[13579bdf])|[02468ace])(?:-.*)?"
+).fullmatch
 _UNSAMPLED: Final = b"-00", b"-02"  # The flag 2 only says that the trace's id is random.
 _LOW_HALF: Final = slice(19, 35)  # The SDK's ratio goes by these 64 bits of the trace's id.
-
-
-class Parent(NamedTuple):
-    """The caller's span."""
-
-    trace_id: int
-    span_id: int
-    flags: int
-
-
-def read_parent(traceparent: bytes) -> Parent | None:
-    """Return the span that a header names, or None if the header is malformed."""
-    found = _TRACEPARENT.fullmatch(traceparent)
-    return Parent(int(found[1], 16), int(found[2], 16), int(found[3], 16)) if found else None
 
 
 class Sampler:
@@ -49,5 +36,5 @@ class Sampler:
             elif traceparent[_LOW_HALF] >= self._bound:
                 return False
             if parent := read_parent(traceparent):
-                return not self._follows_parent or bool(parent.flags & 1)
+                return not self._follows_parent or bool(parent["sampled"])
         return random() < self._ratio
