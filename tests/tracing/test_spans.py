@@ -92,10 +92,9 @@ def test_every_interface_gives_a_span_under_its_caller_and_none_of_its_values(se
     assert b"192.0.2.1" not in sent
 
 
-def test_a_traceparent_is_found_in_the_place_of_another_header(serve, receiver, stack):
+def test_a_traceparent_is_found_in_the_place_of_another_header(serve, receiver):
     service = serve(RULES, env=sending_to(receiver, OTEL_TRACES_SAMPLER="parentbased_always_off"))
     connection = Connection(service.grpc_port, calls.METHOD)
-    stack.callback(connection.socket.close)
     message, run = calls.request("user=a", domain="shop").SerializeToString(), Run([None] * 4)
     for number, name in enumerate([b"traceparenx", b"traceparent"] * 2):
         connection.call(number, message, 0, parent(number + 1).encode())
@@ -103,6 +102,7 @@ def test_a_traceparent_is_found_in_the_place_of_another_header(serve, receiver, 
     connection.flush()
     while connection.open:
         connection.read(run)
+    connection.socket.close()
     assert sorted(by_parent(after_stop(service, receiver))) == [2, 4]
 
 
