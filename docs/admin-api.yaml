@@ -107,6 +107,7 @@ paths:
               additionalProperties: false
               properties:
                 domain: {type: string}
+                search: {type: string, description: "A whole key, or words that must each be in the domain, the masked name or a NAME=VALUE."}
                 cursor: {$ref: "#/components/schemas/Cursor"}
             example: {domain: saas}
       responses:
@@ -120,6 +121,7 @@ paths:
                 properties:
                   cursor: {$ref: "#/components/schemas/Cursor"}
                   accounts: {type: array, items: {$ref: "#/components/schemas/ListedAccount"}}
+                  total: {type: integer, description: "The accounts of all domains, whatever the search."}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
 
@@ -173,6 +175,7 @@ paths:
               properties:
                 domain: {type: string}
                 attributes: {$ref: "#/components/schemas/Attributes", description: "The domain's `by`, for one caller."}
+                ids: {type: array, maxItems: 500, items: {type: string}, description: "Only these accounts, by their `id`."}
                 limit: {type: string}
                 cursor: {$ref: "#/components/schemas/Cursor"}
             example: {domain: saas}
@@ -408,6 +411,24 @@ paths:
                   domains: {type: array, items: {type: string}}
                   accounts: {$ref: "#/components/schemas/Texts", description: "The `by` of each domain that has accounts."}
                   warnings: {type: array, items: {type: string}, description: Why the inline limits may be out of date.}
+                  access_total: {type: integer}
+                  access:
+                    type: array
+                    description: The first 200 items of the access lists, whatever the search.
+                    items:
+                      type: object
+                      properties:
+                        domain: {type: string}
+                        position: {type: integer, description: Counted from 1.}
+                        effect: {enum: [allow, deny, exempt]}
+                        sources: {type: array, items: {type: string}, description: Its first 20 networks and files.}
+                        total: {type: integer}
+                  example:
+                    type: [object, "null"]
+                    description: A body for `check` that meets a limit, if one was found.
+                    properties:
+                      domain: {type: string}
+                      attributes: {$ref: "#/components/schemas/Attributes"}
                   limits:
                     type: array
                     items:
@@ -417,6 +438,9 @@ paths:
                         domain: {type: string}
                         limit: {type: string}
                         terms: {type: string}
+                        when: {type: string, description: "In words, or empty."}
+                        unless: {type: string}
+                        cases: {type: integer, description: How many cases may change its terms.}
                         per: {type: array, items: {type: string}}
                         shadow: {type: boolean}
                         inline: {type: boolean, description: "If so, `limit` starts with `(inline) `."}

@@ -31,6 +31,7 @@ from ratekeeper_server.control.health import Examiner
 from ratekeeper_server.control.inline_registry import InlineRegistry
 from ratekeeper_server.control.masks import Masks
 from ratekeeper_server.control.overrides import Overrides
+from ratekeeper_server.control.rule_book import RuleBook
 from ratekeeper_server.control.trial import Trial, trial_charges
 from ratekeeper_server.control.usage import Usages
 from ratekeeper_server.engine import Engine
@@ -181,8 +182,9 @@ class _Service:
         trial = Trial(requests, self.limiter.try_out, self.engine.stats.recent_failure)
         examiner = Examiner(self.store, self.fleet, trial, self.reporter.state)
         examine = partial(doctor.examine, examiner, accounts.stored_days)
+        book = RuleBook(catalog, self.rules)
         site = admin.Admin(
-            catalog, examine, examiner, counters, overrides, accounts, usages, bool(token)
+            book, examine, examiner, counters, overrides, accounts, usages, bool(token)
         )
         return HttpServer(site.routes, token, admin.PUBLIC)
 

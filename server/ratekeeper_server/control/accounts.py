@@ -14,7 +14,9 @@ from ratekeeper_server.control.account_reader import (
     AccountReaders,
     Entry,
     GivenAccount,
+    key_names,
 )
+from ratekeeper_server.control.account_search import AccountSearch
 from ratekeeper_server.control.billing_days import BillingDays
 from ratekeeper_server.control.key_buckets import KeyBuckets
 from ratekeeper_server.control.records import UNREADABLE, BadRecord, Import, Page
@@ -29,6 +31,7 @@ from ratekeeper_server.text import listing
 
 _ATTEMPTS: Final = 20
 _RECORDS_IN_A_TURN: Final = 50  # After this many, waiting decisions come first.
+_PAGES_IN_A_SEARCH: Final = 20  # One call reads this many at most, so that its answer comes soon.
 
 
 class AccountChange(GivenAccount):
@@ -48,6 +51,7 @@ class AccountPage(Page):
     """Asks for the next page of accounts."""
 
     domain: str | None = None
+    search: Annotated[str, Field(max_length=2000)] = ""
 
 
 class AccountRemoval(BaseModel):
@@ -155,19 +159,38 @@ class Accounts:
         await self._table.stored.write(changes)
 
     async def page(self, asked: AccountPage) -> dict[str, Any]:
-        cursor, records = await self._table.stored.page(asked.cursor)
         readers, shown = self._readers(), []
         if asked.domain is not None:
             readers.of(asked.domain)  # A misspelt domain must not look like one with no accounts.
-        for record_id, record in records.items():
+        search = AccountSearch(asked.search)
+        ids = [] if asked.cursor else search.ids_as_key(readers, key_names(self._rules.current))
+        by_key = zip(ids, await self._table.stored.read(ids), strict=True)
+        own = {record_id: record for record_id, record in by_key if record}
+        cursor, records = await self._candidates(search, asked.cursor)
+        for position, (record_id, record) in enumerate((own | records).items()):
+            if not position % _RECORDS_IN_A_TURN:
+                await asyncio.sleep(0)
             if not (account := read_account(record)):
                 blank = {"domain": "", "scope": "", "caller": "", "attributes": {}, "subjects": {}}
                 shown.append(
                     {"id": record_id.decode(errors="replace"), **blank, "state": UNREADABLE}
                 )
-            elif asked.domain in (None, account.domain):
+            elif asked.domain in (None, account.domain) and (
+                record_id in own or search.finds(account)
+            ):
                 shown.append(_shown(account, readers))
-        return {"cursor": cursor, "accounts": shown}
+        return {"cursor": cursor, "accounts": shown, "total": len(self._table.packed)}
+
+    async def _candidates(
+        self, search: AccountSearch, cursor: int
+    ) -> tuple[int, dict[bytes, bytes]]:
+        """Return the next cursor, and the next records that a search may find."""
+        for _ in range(_PAGES_IN_A_SEARCH):
+            cursor, page = await self._table.stored.page(cursor)
+            records = {key: record for key, record in page.items() if search.may_find(record)}
+            if records or not cursor:
+                break
+        return cursor, records
 
     async def remove(self, asked: AccountRemoval, by: str) -> dict[str, Any]:
         wanted = list(asked.ids)

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
-from typing import Any, Final
+from typing import Annotated, Any, Final
+
+from pydantic import Field
 
 from ratekeeper_server.control.account_reader import AccountReader, AccountReaders
 from ratekeeper_server.control.awaited import Awaited
@@ -10,12 +12,13 @@ from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.key_buckets import KeyBuckets
 from ratekeeper_server.control.records import Page
 from ratekeeper_server.limiter import Limiter
-from ratekeeper_server.limiter.account_record import Account, read_account
+from ratekeeper_server.limiter.account_record import Account, AccountId, read_account
 from ratekeeper_server.limiter.account_table import AccountTable
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.limiter.usage import Usage, usage_of
 from ratekeeper_server.model import MAX_CHARGES, Limit
 from ratekeeper_server.rules.live import LiveRules
+from ratekeeper_server.store.records import PAGE
 from ratekeeper_server.text import quoted, text_of
 
 UNKNOWN: Final = (
@@ -27,6 +30,8 @@ _ACCOUNTS_IN_A_TURN: Final = 32  # Redis is asked about so few at once that deci
 
 class UsagePage(Caller, Page):
     """A page of a domain's accounts or, with a caller's attribute, only its own."""
+
+    ids: Annotated[tuple[AccountId, ...], Field(max_length=PAGE)] = ()  # These replace the page.
 
 
 class Usages:
@@ -53,14 +58,21 @@ class Usages:
         if asked.attributes:
             cursor, accounts = 0, [await self._own(asked, reader, buckets)]
         else:
-            cursor, records = await self._accounts.stored.page(asked.cursor)
-            read = map(read_account, records.values())
+            cursor, records = await self._records(asked)
+            read = map(read_account, records)
             accounts = [each for each in read if each and each.scope == reader.scope]
         shown: list[dict[str, Any]] = []
         for at in range(0, len(accounts), _ACCOUNTS_IN_A_TURN):
             some = accounts[at : at + _ACCOUNTS_IN_A_TURN]
             shown += await asyncio.gather(*[self._of(each, buckets, asked.limit) for each in some])
         return {"cursor": cursor, "accounts": shown}
+
+    async def _records(self, asked: UsagePage) -> tuple[int, list[bytes]]:
+        if asked.ids:
+            found = await self._accounts.stored.read([each.encode() for each in asked.ids])
+            return 0, list(filter(None, found))
+        cursor, records = await self._accounts.stored.page(asked.cursor)
+        return cursor, list(records.values())
 
     async def _own(self, asked: Caller, reader: AccountReader, buckets: KeyBuckets) -> Account:
         """Return a caller's account. Since its value is at hand, none of its buckets is unknown."""

@@ -18,11 +18,11 @@ from ratekeeper_server.control.accounts import (
     Accounts,
 )
 from ratekeeper_server.control.callers import Caller, NotFound
-from ratekeeper_server.control.catalog import Catalog
 from ratekeeper_server.control.counters import Check, Counters, Reset
 from ratekeeper_server.control.health import Examiner
 from ratekeeper_server.control.overrides import NewOverride, Overrides, Removal
 from ratekeeper_server.control.records import BadRecord, Import, Page, cause_of
+from ratekeeper_server.control.rule_book import RuleBook
 from ratekeeper_server.control.usage import UsagePage, Usages
 from ratekeeper_server.rpc.http import MAX_REQUEST, Handler, Request, in_task
 from ratekeeper_server.rules.matching.matcher import TooLarge
@@ -64,7 +64,7 @@ class Admin:
 
     def __init__(
         self,
-        catalog: Catalog,
+        book: RuleBook,
         examine: Callable[[], Awaitable[object]],
         examiner: Examiner,
         counters: Counters,
@@ -76,7 +76,7 @@ class Admin:
         self._findings, self._has_token = examine, has_token
         self._operations: dict[bytes, _Operation] = {
             b"overview": _reading(_Since, lambda asked: examiner.overview(asked.since)),
-            b"rules": _reading(_Search, lambda asked: catalog.listed(asked.search, asked.domain)),
+            b"rules": _reading(_Search, lambda asked: book.listed(asked.search, asked.domain)),
             b"doctor": lambda fields, by: self._examine(),
             b"check": _reading(Check, counters.check),
             b"inspect": _reading(Caller, counters.inspect),

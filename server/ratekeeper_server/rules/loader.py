@@ -79,8 +79,11 @@ class Rules:
         lists = [each for each in self.domains.values() if isinstance(each, LimitList)]
         return {rule.id: rule for each in lists for rule in each.rules}
 
+    def rule_at(self, reference: bytes) -> ListRule | None:
+        return self._rules_by_id.get(reference[:ID_SIZE])
+
     def limit_at(self, reference: bytes) -> Limit | None:
-        rule = self._rules_by_id.get(reference[:ID_SIZE])
+        rule = self.rule_at(reference)
         return rule.by_reference(reference) if rule else None
 
     def why_no_domain(self, name: str) -> str:

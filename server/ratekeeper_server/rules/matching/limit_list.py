@@ -101,14 +101,13 @@ class LimitList:
         self.denies_some = any(item.deny for item in spec.access)
         self.has_trusted_proxies = bool(spec.trusted_proxies)
         self.client_ip_header = spec.client_ip_header
-        self._selector = Selector(
-            self.rules,
-            [
-                (next(iter(item.model_fields_set)), networks(item.allow + item.deny + item.exempt))
-                for item in spec.access
-            ],
-            by,
-        )
+        # Each item has its verdict, and its networks or the paths of the files that list them.
+        self.access = [
+            (next(iter(item.model_fields_set)), item.allow + item.deny + item.exempt)
+            for item in spec.access
+        ]
+        access = [(verdict, networks(sources)) for verdict, sources in self.access]
+        self._selector = Selector(self.rules, access, by)
         names = {name for rule in self.rules for name in rule.names}
         names |= {by} if by else set()
         names |= {CLIENT_IP} if spec.access else set()

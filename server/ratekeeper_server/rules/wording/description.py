@@ -6,7 +6,7 @@ from typing import Final
 from ratekeeper.shared.pacing import QUEUE_LENGTH
 from ratekeeper_server.model import UNITS_US, Algorithm, Limit, Response
 from ratekeeper_server.rules.values.addresses import EVERYONE, IPV4, Network, address_text
-from ratekeeper_server.rules.values.conditions import Choice, Choices
+from ratekeeper_server.rules.values.conditions import Choice, Choices, When
 from ratekeeper_server.text import listing, text_of
 
 _LETTERS: Final = {"d": "day", "h": "hour", "m": "minute", "s": "second"}
@@ -104,6 +104,16 @@ def terms_text(limit: Limit) -> str:
     gap = duration_text(max(round(limit.period_us // limit.count, -3), 1000))
     others = {k: v for k, v in settings.items() if k not in ("rate", "algorithm", "burst")}
     return settings_text({"paced, a call every": gap, **others})
+
+
+def condition_text(condition: When) -> str:
+    """Return a `when` or an `unless` in words, such as `method is POST and path is /login`."""
+    return " and ".join(f"{text_of(n)} is {choices_text(n, c)}" for n, c in condition.items())
+
+
+def source_text(source: Network | str) -> str:
+    """Return a network of an access list, or the file that has some."""
+    return f"file {source}" if isinstance(source, str) else _network_text(source)
 
 
 def choices_text(name: bytes, choices: Choices) -> str:

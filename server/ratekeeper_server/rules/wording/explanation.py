@@ -22,7 +22,12 @@ from ratekeeper_server.rules.matching.matcher import (
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address_text
 from ratekeeper_server.rules.values.attributes import Attributes
 from ratekeeper_server.rules.values.conditions import Choices, holds
-from ratekeeper_server.rules.wording.description import choices_text, name_of, settings_of
+from ratekeeper_server.rules.wording.description import (
+    choices_text,
+    condition_text,
+    name_of,
+    settings_of,
+)
 from ratekeeper_server.rules.wording.masking import caller_label, lacking
 from ratekeeper_server.text import listing, quoted, text_of
 
@@ -122,8 +127,7 @@ def _explain_list(domain: LimitList, pairs: Descriptor, accounts: Accounts) -> E
         }
         reasons = [_unmet(attributes, name, choices) for name, choices in failed.items()]
         if rule.unless and holds(rule.unless, attributes, grants=True):
-            terms = [f"{text_of(n)} is {choices_text(n, c)}" for n, c in rule.unless.items()]
-            reasons.append("unless: " + " and ".join(terms))
+            reasons.append(f"unless: {condition_text(rule.unless)}")
         likeness = sum(_likeness(attributes, name, choices) for name, choices in failed.items())
         ranked.append(((len(failed), -likeness), Missed(rule.limit.name, reasons or [obstacle])))
     found.not_matched = [missed for _, missed in sorted(ranked, key=lambda each: each[0])]
