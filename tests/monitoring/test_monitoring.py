@@ -100,9 +100,7 @@ def test_each_instance_knows_of_all(serve):
     wait_until(lambda: [each["workers"] for each in overview()["instances"]] == [1, 2])
     for each in first, second:
         at_once(each, 3, "team=red")
-    wait_until(
-        lambda: sum(row["refused"] for s in overview()["seconds"] for row in s["limits"]) == 6
-    )
+    wait_until(lambda: sum(each["refused"] for each in overview()["seconds"]) == 6)
     assert overview()["callers"] == [
         {"domain": "test", "limit": "open", "caller": "team=red", "refused": 6}
     ]

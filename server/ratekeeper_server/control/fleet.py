@@ -3,14 +3,15 @@
 import asyncio
 import json
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Final, NamedTuple, NoReturn
 
 from redis import RedisError
 
 from ratekeeper_server.control.instances import SILENT_AFTER, Instance, Report, summed_up, worker_of
+from ratekeeper_server.control.traffic import BULK, Callers, Seconds
 from ratekeeper_server.model import LimitName, join, split
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
@@ -22,7 +23,7 @@ REMEMBERED_SECONDS: Final = 3600  # An instance that has gone stays in view for 
 MOST_REMEMBERED: Final = 2000  # This bounds the workers whose last report is kept.
 _OVERHEAD_BYTES: Final = 150  # roughly, of keeping one report
 _FORGOTTEN_AFTER: Final = 5  # A worker that misses this many reports in a row has gone.
-_FAILURES: Final = "unavailable", "degraded"
+_BYTES_IN_A_TURN: Final = 16 << 10  # After reading this much, waiting decisions come first.
 
 
 class _Heard(NamedTuple):
@@ -41,6 +42,7 @@ class Fleet:
         self.channel = store.script.keys.named(f"reports:{store.topology.database}")
         self._reports: deque[tuple[float, bytes]] = deque()  # read only when someone asks
         self._bytes = 0
+        self._dropped_up_to = 0.0  # Large reports can cut the history short, which the page says.
         self._latest: dict[tuple[str, int], Report] = {}  # The longest silent worker comes first.
         self.can_publish = True
         # Each worker's last report through Redis. Their age is in our own reports, not in seconds,
@@ -114,27 +116,30 @@ class Fleet:
         reports.append((now, report))
         self._bytes += len(report) + _OVERHEAD_BYTES
         while reports and (self._bytes > MAX_BYTES or reports[0][0] < now - HISTORY_SECONDS):
-            self._bytes -= len(reports.popleft()[1]) + _OVERHEAD_BYTES
+            self._dropped_up_to, dropped = reports.popleft()
+            self._bytes -= len(dropped) + _OVERHEAD_BYTES
         fields: Report = json.loads(report)
         latest, worker = self._latest, worker_of(fields)
         latest.pop(worker, None)
-        latest[worker] = fields | {"heard_at": now, "limits": (), "callers": (), "attributes": {}}
+        latest[worker] = _brief(fields) | {"heard_at": now}
         while len(latest) > MOST_REMEMBERED or (
             next(iter(latest.values()))["heard_at"] < now - REMEMBERED_SECONDS
         ):
             del latest[next(iter(latest))]
         return fields
 
-    async def _since(self, start: float) -> list[dict[str, Any]]:
-        reports = []
+    async def _since(self, start: float) -> AsyncIterator[Report]:
+        """Give the reports one by one, so that a long history is never in memory as objects."""
+        unpaused = 0
         for heard_at, report in [each for each in self._reports if each[0] >= start]:
-            reports.append(json.loads(report) | {"heard_at": heard_at})
-            if len(reports) % 50 == 0:
-                await asyncio.sleep(0)  # decisions come first
-        return reports
+            yield json.loads(report) | {"heard_at": heard_at}
+            unpaused += len(report)
+            if unpaused > _BYTES_IN_A_TURN:
+                unpaused = 0
+                await asyncio.sleep(0)
 
     async def last_minute(self) -> list[Report]:
-        return await self._since(time.time() - CALLER_SECONDS)
+        return [_brief(each) async for each in self._since(time.time() - CALLER_SECONDS)]
 
     def instances(self, minute: list[Report], own: Report | None) -> list[Instance]:
         """Return all that were heard of. This worker's `own` state replaces its last report."""
@@ -143,44 +148,21 @@ class Fleet:
 
     async def traffic(self, since: float) -> tuple[dict[str, Any], list[Report]]:
         """Return the dashboard's figures, and the last minute's reports for further use."""
-        now = time.time()
-        reports = await self._since(min(since, now - CALLER_SECONDS))
-        recent = [each for each in reports if each["heard_at"] >= now - CALLER_SECONDS]
-        callers: Counter[tuple[str, ...]] = Counter()
-        for *caller, count in (row for report in recent for row in report["callers"]):
-            callers[tuple(caller)] += count
-        attributes = {k: v for report in recent for k, v in report.get("attributes", {}).items()}
+        now, seconds, callers, minute = time.time(), Seconds(), Callers(), []
+        async for report in self._since(min(since, now - CALLER_SECONDS)):
+            if since < report["at"] < now - 1.5:  # Each worker reports just after a second ends.
+                seconds.add(report)
+            if report["heard_at"] >= now - CALLER_SECONDS:
+                callers.add(report)
+                minute.append(_brief(report))
         return {
             "now": now,
             "redis_ok": self.can_publish,
-            # Each worker reports just after a second ends.
-            "seconds": _seconds([each for each in reports if since < each["at"] < now - 1.5]),
-            "callers": [
-                {"domain": domain, "limit": limit, "caller": caller, "refused": count}
-                | {"attributes": attributes.get(caller)}
-                for (domain, limit, caller), count in callers.most_common(20)
-            ],
-        }, recent
+            "kept_for": round(now - self._dropped_up_to),
+            "seconds": seconds.listed(),
+            **callers.listed(),
+        }, minute
 
 
-def _seconds(reports: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    totals: dict[int, Counter[str]] = defaultdict(Counter)
-    limits: dict[int, dict[tuple[str, str], Counter[str]]] = defaultdict(
-        lambda: defaultdict(Counter)
-    )
-    for report in reports:
-        totals[report["at"]].update({kind: report[kind] for kind in ("unmatched", *_FAILURES)})
-        for domain, limit, allowed, refused, shadow in report["limits"]:
-            limits[report["at"]][domain, limit].update(
-                allowed=allowed, refused=refused, shadow=shadow
-            )
-    return [
-        {
-            "at": at,
-            **totals[at],
-            "limits": [
-                {"domain": d, "limit": name, **row} for (d, name), row in limits[at].items()
-            ],
-        }
-        for at in sorted(totals)
-    ]
+def _brief(report: Report) -> Report:
+    return {field: value for field, value in report.items() if field not in BULK}

@@ -1,7 +1,7 @@
 // Lists and searches the accounts. Only the pages that are looked at are fetched, with their usage.
 
 import { call } from "./api.js";
-import { badge, code, element, find } from "./dom.js";
+import { badge, code, element, find, setText } from "./dom.js";
 import { count, plural } from "./format.js";
 import { report } from "./outcome.js";
 import { pager } from "./pager.js";
@@ -48,8 +48,7 @@ function show() {
   const { text, found, isWhole, total } = listing;
   const page = pages.cut([...found.values()], !isWhole);
   const matches = text && `${count(found.size)} found${isWhole ? "" : " so far"} among `;
-  const summary = matches + plural(total, "account");
-  if (find("#account-count").textContent !== summary) find("#account-count").textContent = summary;
+  setText(find("#account-count"), matches + plural(total, "account"));
   const none = text ? "No account matches this search." : "No accounts. `ratekeeper account set` makes one.";
   showRows(page, isWhole ? none : "Searching…");
   return page;

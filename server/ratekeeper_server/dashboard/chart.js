@@ -39,19 +39,23 @@ const plot = new uPlot(
       line("Allowed", "allowed"),
       line("Refused", "refused"),
       line("Would refuse", "shadow", { dash: [4, 3], fill: undefined }),
+      line("Failed", "text", { width: 2.5 }),
+      line("Without Redis", "warn", { dash: [2, 3], fill: undefined }),
     ],
     axes: [
       axis({ size: 26, space: 80, values: (_, ticks) => ticks.map(clock) }),
       axis({ size: 44, values: (_, ticks) => ticks.map((tick) => compact(tick)) }),
     ],
   },
-  [[], [], [], []],
+  [[], [], [], [], [], []],
   box,
 );
 
-export function draw([times, allowed, refused, shadow]) {
-  // A line of zeros for shadow limits would only hide the others.
-  plot.setData([times, allowed, refused, shadow.some(Boolean) ? shadow : shadow.map(() => null)]);
+export function draw([times, allowed, refused, ...rare]) {
+  // A line of zeros would only hide the others, and its name would suggest trouble.
+  const areSeen = rare.map((column) => column.some(Boolean));
+  plot.setData([times, allowed, refused, ...rare.map((column, i) => (areSeen[i] ? column : column.map(() => null)))]);
+  [...box.querySelectorAll(".u-series")].slice(-rare.length).forEach((entry, i) => (entry.hidden = !areSeen[i]));
 }
 
 new ResizeObserver(() => plot.setSize({ width: box.clientWidth, height: HEIGHT })).observe(box);

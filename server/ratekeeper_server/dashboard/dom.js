@@ -24,6 +24,11 @@ export function button(text, onClick, className = "small") {
   return made;
 }
 
+/** Sets a text only if it differs, which spares selections and screen readers. */
+export function setText(target, text) {
+  if (target.textContent !== text) target.textContent = text;
+}
+
 /** Replaces children only if they differ, which spares focus, selections and screen readers. */
 export function update(parent, children) {
   const old = parent.childNodes;

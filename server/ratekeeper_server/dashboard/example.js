@@ -1,6 +1,6 @@
 // Offers a request to try, while the page has no traffic to show.
 
-import { find } from "./dom.js";
+import { find, setText } from "./dom.js";
 import { token } from "./token.js";
 
 const box = find("#example");
@@ -18,8 +18,7 @@ function commandFor(example) {
 }
 
 export function setExample(example) {
-  const text = example ? commandFor(example) : "";
-  if (command.textContent !== text) command.textContent = text;
+  setText(command, example ? commandFor(example) : "");
   find("#example-token").hidden = !token();
   offerExample(isQuiet);
 }

@@ -11,6 +11,8 @@ export function percent(part, whole) {
   return share < 0.1 ? "<0.1%" : `${share.toFixed(1)}%`;
 }
 
+export const refusedShare = (allowed, refused) => percent(refused, allowed + refused);
+
 /** Such as `0.4s`, `5m 3s` or `2d 1h`. */
 export function duration(seconds) {
   if (seconds < 10) return `${Math.ceil(seconds * 10) / 10}s`;

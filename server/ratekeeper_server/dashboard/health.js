@@ -1,6 +1,6 @@
 // Shows the server's judgement of health, which `doctor` shares. The page judges nothing itself.
 
-import { badge, code, element, find, update } from "./dom.js";
+import { badge, code, element, find, setText, update } from "./dom.js";
 import { count, duration, plural } from "./format.js";
 import { table } from "./table.js";
 
@@ -42,7 +42,7 @@ function showFindings(findings, status) {
   update(list, findings.map(paragraph));
   const pill = find("#status");
   pill.className = `badge ${TONES[findings[0]?.level] ?? "good"}`;
-  if (pill.textContent !== status) pill.textContent = status;
+  setText(pill, status);
 }
 
 /** The findings come with the worst first. */

@@ -9,54 +9,47 @@ let end = 0;
 export const since = () => Math.max(0, end - UNSETTLED);
 
 export function record(overview) {
-  for (const second of overview.seconds) seconds.set(second.at, second);
+  for (const second of overview.seconds) seconds.set(second.at, { ...second, limits: second.limits.map(named) });
   end = overview.seconds.at(-1)?.at ?? (end || Math.floor(overview.now) - 1);
   for (const at of seconds.keys()) if (at <= end - KEPT || at > end) seconds.delete(at);
 }
 
-const noCounts = () => ({ allowed: 0, refused: 0, shadow: 0 });
+const named = ([domain, limit, allowed, refused, shadow]) => ({ domain, limit, allowed, refused, shadow });
 const lastMinute = () => [...seconds.values()].filter(({ at }) => at > end - 60);
 
 export const isSame = (one, other) => one.domain === other?.domain && one.limit === other?.limit;
 
-function add(sum, counts) {
-  sum.allowed += counts.allowed;
-  sum.refused += counts.refused;
-  sum.shadow += counts.shadow;
-  return sum;
-}
+/** One limit's decisions in a second, or (with null) all its requests. */
+const countsIn = (second, only) => (only ? (second.limits.find((each) => isSame(each, only)) ?? {}) : second);
 
-function sum(limits, only) {
-  return limits.filter((each) => !only || isSame(each, only)).reduce(add, noCounts());
-}
-
-/** Columns of time, allowed, refused and shadow, for one limit or (with null) for all. */
-export function series(only) {
+/** A column of times, and one for each of the named counts. */
+export function series(only, names) {
   const start = Math.min(end - 59, ...seconds.keys());
   const times = Array.from({ length: end - start + 1 }, (_, index) => start + index);
   // A second that nobody reported is a gap, not a zero.
-  const sums = times.map((at) => (seconds.has(at) ? sum(seconds.get(at).limits, only) : {}));
-  const column = (name) => sums.map((each) => each[name] ?? null);
-  return [times, column("allowed"), column("refused"), column("shadow")];
+  const counts = times.map((at) => (seconds.has(at) ? countsIn(seconds.get(at), only) : null));
+  return [times, ...names.map((name) => counts.map((each) => each && (each[name] ?? 0)))];
 }
 
-/** The last minute's counts. Those that belong to no limit are left out for a single one. */
+/** Returns a function that gives the last minute's sum of a count. */
 export function totals(only) {
-  const minute = lastMinute();
-  const counts = sum(minute.flatMap(({ limits }) => limits), only);
-  for (const name of only ? [] : ["unmatched", "degraded", "unavailable"]) {
-    counts[name] = minute.reduce((total, second) => total + second[name], 0);
-  }
-  return counts;
+  const minute = lastMinute().map((second) => countsIn(second, only));
+  return (name) => minute.reduce((sum, counts) => sum + (counts[name] ?? 0), 0);
 }
+
+export const hasTraffic = () => [...seconds.values()].some(({ allowed, refused, failed }) => allowed || refused || failed);
 
 /** The last minute's counts for each limit, the most refused first. */
 export function byLimit() {
   const found = new Map();
-  for (const counts of lastMinute().flatMap(({ limits }) => limits)) {
-    const { domain, limit } = counts;
+  for (const { domain, limit, allowed, refused, shadow } of lastMinute().flatMap(({ limits }) => limits)) {
     const id = JSON.stringify([domain, limit]);
-    found.set(id, add(found.get(id) ?? { domain, limit, ...noCounts() }, counts));
+    if (!found.has(id)) found.set(id, named([domain, limit, 0, 0, 0]));
+    const sum = found.get(id);
+    sum.allowed += allowed;
+    sum.refused += refused;
+    sum.shadow += shadow;
   }
-  return [...found.values()].sort((a, b) => b.refused - a.refused || b.allowed - a.allowed);
+  const byName = (a, b) => (a.limit < b.limit ? -1 : Number(a.limit > b.limit));
+  return [...found.values()].sort((a, b) => b.refused - a.refused || b.allowed - a.allowed || byName(a, b));
 }

@@ -13,8 +13,8 @@ let lastState = null;
 async function refresh() {
   const overview = await call("overview", { since: since() }, 5);
   record(overview);
-  showTraffic();
-  showCallers(overview.callers);
+  showTraffic(overview);
+  showCallers(overview);
   showHealth(overview);
   // The long lists are fetched at the start, after a reload of the rules, and after an outage.
   const state = JSON.stringify([overview.redis_ok, overview.instances.map((each) => each.rules_versions)]);

@@ -1,45 +1,33 @@
-// The totals, the chart and the table by limit, for all limits or a chosen one.
+// The totals and the chart, for all requests or for a chosen limit's decisions.
 
+import { limitTable } from "./by-limit.js";
 import { draw } from "./chart.js";
-import { button, element, find, update } from "./dom.js";
-import { count, limitName, percent } from "./format.js";
-import { byLimit, isSame, series, totals } from "./history.js";
-import { table } from "./table.js";
+import { element, find, setText, update } from "./dom.js";
+import { offerExample } from "./example.js";
+import { count, limitName, refusedShare } from "./format.js";
+import { hasTraffic, series, totals } from "./history.js";
 
-const MOST_ROWS = 200;
+const CHARTED = ["allowed", "refused", "shadow", "failed", "degraded"];
+// Each of these has a tile only while it is above zero.
+const RARE = [
+  ["Failed", "failed", "bad"],
+  ["Denied by an access list", "denied", "refused"],
+  ["Too large", "too_large", "refused"],
+  ["Would refuse", "shadow", "shadow"],
+  ["Met no limit", "unmatched", ""],
+  ["Decided without Redis", "degraded", "warn"],
+  ["Limited locally", "local", "warn"],
+  ["New to a closed limit", "overflowed", "warn"],
+];
+const showLimits = limitTable(chartLimit);
 let chosen = null;
-
-const tinted = (number, tone) => element("span", count(number), number ? tone : "hint");
-const refusedShare = ({ allowed, refused }) => percent(refused, allowed + refused);
-
-const showLimits = table(find("#limits"), {
-  key: ({ domain, limit }) => [domain, limit],
-  columns: [
-    { title: "Limit", cell: chooser },
-    { title: "Allowed", kind: "number", cell: ({ allowed }) => count(allowed) },
-    { title: "Refused", kind: "number", cell: ({ refused }) => tinted(refused, "refused") },
-    { title: "Share", kind: "number", cell: refusedShare },
-    { title: "Would refuse", kind: "number", cell: ({ shadow }) => tinted(shadow, "shadow") },
-  ],
-});
-
-function chooser(limit) {
-  const made = button(limitName(limit), () => toggle(limit, made), "link");
-  made.setAttribute("aria-pressed", isSame(limit, chosen));
-  return made;
-}
-
-function toggle(limit, pressed) {
-  const cell = pressed.parentElement;
-  chartLimit(isSame(limit, chosen) ? null : limit);
-  cell.firstChild.focus();
-}
 
 function chartLimit(limit) {
   chosen = limit;
-  find("#charted").textContent = limit ? limitName(limit) : "all limits";
   find("#chart-all").hidden = !limit;
-  showTraffic();
+  showChosen();
+  // On a phone the chart is a screen away from the table.
+  if (limit) find("#traffic").scrollIntoView({ block: "nearest" });
 }
 
 function tile(title, text, tone = "") {
@@ -48,22 +36,31 @@ function tile(title, text, tone = "") {
   return made;
 }
 
-export function showTraffic() {
-  const sums = totals(chosen);
-  const rare = [
-    ["Would refuse", sums.shadow, "shadow"],
-    ["Met no limit", sums.unmatched, ""],
-    ["Decided without Redis", sums.degraded, "warn"],
-    ["Failed", sums.unavailable, "bad"],
-  ];
+function showChosen() {
+  const sum = totals(chosen);
+  setText(find("#charted"), chosen ? limitName(chosen) : "all limits");
+  setText(find("#counted"), `${chosen ? "this limit's decisions" : "requests"} a second, across all instances`);
   update(find("#totals"), [
-    tile("Allowed, last minute", count(sums.allowed), "allowed"),
-    tile("Refused", count(sums.refused), "refused"),
-    tile("Share refused", refusedShare(sums)),
-    ...rare.filter(([, number]) => number).map(([title, number, tone]) => tile(title, count(number), tone)),
+    tile("Allowed, last minute", count(sum("allowed")), "allowed"),
+    tile("Refused", count(sum("refused")), "refused"),
+    tile("Share refused", refusedShare(sum("allowed"), sum("refused"))),
+    ...RARE.filter(([, name]) => sum(name)).map(([title, name, tone]) => tile(title, count(sum(name)), tone)),
   ]);
-  draw(series(chosen));
-  showLimits(byLimit().slice(0, MOST_ROWS), "No request has met a limit in the last minute.");
+  draw(series(chosen, CHARTED));
+  showLimits(chosen);
 }
 
-find("#chart-all").addEventListener("click", () => chartLimit(null));
+export function showTraffic({ kept_for }) {
+  const caveats = [
+    totals(null)("by_decisions") && "An older instance counts a request once for each limit, and leaves out those it denies.",
+    kept_for < 60 && `The reports are so large that only ${kept_for} s are kept, which the callers and a newly opened page cover.`,
+  ];
+  setText(find("#traffic-caveat"), caveats.filter(Boolean).join(" "));
+  offerExample(!hasTraffic());
+  showChosen();
+}
+
+find("#chart-all").addEventListener("click", () => {
+  chartLimit(null);
+  find("#limit-search").focus({ preventScroll: true }); // The button that had the focus is now hidden.
+});

@@ -1,8 +1,10 @@
 """The admin port: the dashboard's files, and the JSON API that it and the commands use."""
 
+import asyncio
 import json
 import mimetypes
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.resources import files
 from typing import Any, Final, TypeVar
 from urllib.parse import urlsplit
@@ -100,7 +102,7 @@ class Admin:
     async def _call(self, request: Request) -> None:
         status, answer = await self._answer(request)
         headers = ("Content-Type", "application/json"), *_HEADERS
-        request.respond(status, headers, json.dumps(answer).encode())
+        request.respond(status, headers, await _encoded(answer))
 
     async def _answer(self, request: Request) -> tuple[int, dict[str, Any]]:
         if request.is_too_large:
@@ -145,6 +147,18 @@ class Admin:
 
     async def _examine(self) -> dict[str, Any]:
         return {"findings": await self._findings()}
+
+
+async def _encoded(answer: dict[str, Any]) -> bytes:
+    """Encode an answer. The history may be megabytes, so decisions go on between its seconds."""
+    encode = partial(json.dumps, default=list)
+    if "seconds" not in answer:
+        return encode(answer).encode()
+    seconds = []
+    for second in answer.pop("seconds"):
+        seconds.append(encode(second))
+        await asyncio.sleep(0)
+    return f'{encode(answer)[:-1]}, "seconds": [{", ".join(seconds)}]}}'.encode()
 
 
 def _send_file(request: Request, name: str) -> None:

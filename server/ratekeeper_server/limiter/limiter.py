@@ -98,8 +98,8 @@ class Limiter:
             charges, request.rules = self._match(request)
             if request.options and (request.options.costs or request.options.earlier):
                 charges = self._priced(request, request.options, charges)
-        except Denied:
-            self.tally.events["denied"] += 1
+        except Denied as denied:
+            self.tally.record_denial(request.domain, denied.address)
             request.replier.reply(DENIAL)
             return
         except TooLarge as what:

@@ -116,7 +116,7 @@ class Checks:
         )
         policy = max(plan.on_failure, OnFailure.error if is_unjudged else OnFailure.allow)
         if verdict := BY_POLICY.get(policy):
-            self._tally.events["degraded"] += 1
+            self._tally.events.update(("degraded", "let_in" if verdict.allowed else "shut_out"))
             request.replier.reply(verdict)
         else:
             self._tally.events["unavailable"] += 1

@@ -1,12 +1,42 @@
 """What the limiter has decided since it was last asked. A request only adds to plain numbers."""
 
 from collections import Counter
-from typing import Final
+from copy import copy
+from typing import Final, TypeVar
 
-from ratekeeper_server.charges import FORCE, OVER, REFUSED, TAKE, UNJUDGED, Charges, Outcome, Plan
+from ratekeeper_server.charges import (
+    FORCE,
+    OVER,
+    REFUSED,
+    TAKE,
+    UNJUDGED,
+    Charges,
+    Kind,
+    Outcome,
+    Plan,
+)
 from ratekeeper_server.model import Limit
 
 _CALLER_BYTES: Final = 256 << 10
+_CHECK: Final = Kind.CHECK  # Reading an enum's member is slow.
+
+K = TypeVar("K")
+
+
+class Sample(dict[K, int]):
+    """Counts callers. A flood fills it up, but those who come most tend to get in first."""
+
+    __slots__ = ("_room",)
+
+    def __init__(self) -> None:
+        self._room = _CALLER_BYTES
+
+    def add(self, caller: K, size: int = 0) -> None:
+        if caller in self:
+            self[caller] += 1
+        elif self._room > 0:
+            self._room -= 200 + size
+            self[caller] = 1
 
 
 class Row:
@@ -32,28 +62,31 @@ class Tally:
 
     def _clear(self) -> None:
         self.requests = 0  # These needed Redis.
+        self.passed = self.stopped = 0  # The limits let these requests through, or refused them.
         self.unmatched = 0
         self.events: Counter[str] = Counter()  # These are the rarer ones.
         self.rows: dict[Limit, Row] = {}
         self._rows_by_plan: dict[Plan, list[Row]] = {}
-        # Under a flood this fills up, but those who are refused most tend to get in first.
-        self.refused: dict[tuple[Limit, bytes], int] = {}
-        self._room = _CALLER_BYTES
+        self.refused = Sample[tuple[Limit, bytes]]()
+        self.shadowed = Sample[tuple[Limit, bytes]]()  # A shadow limit would have refused these.
+        self.denied = Sample[tuple[bytes, int]]()  # Each is a domain and an address.
 
     def take(self) -> "Tally":
         """Hand the counts over, and start again."""
-        taken = Tally()
-        for name in "requests", "unmatched", "events", "rows", "refused":
-            setattr(taken, name, getattr(self, name))
+        taken = copy(self)
         self._clear()
         return taken
+
+    def record_denial(self, domain: bytes, address: int) -> None:
+        self.events["denied"] += 1
+        self.denied.add((domain, address))
 
     def record(self, charges: Charges, outcomes: list[Outcome]) -> None:
         plan, subjects, costs = charges
         rows = self._rows_by_plan.get(plan) or self._rows_of(plan)
         if has_others := costs is not plan.ones:
             self._record_hits(rows, charges, outcomes)
-        position = -1
+        position, is_shadowed = -1, False
         for row in rows:
             position += 1
             flags, left, _, _, _ = outcomes[position]
@@ -66,11 +99,22 @@ class Tally:
                     row.allowed += 1
             elif not flags & OVER:
                 row.other += not flags & UNJUDGED
-            elif plan.limits[position].shadow or not flags & REFUSED:
+            elif (limit := plan.limits[position]).shadow:
+                row.shadow += 1
+                is_shadowed = True
+                self.shadowed.add((limit, subjects[position]), len(subjects[position]))
+            elif not flags & REFUSED:  # This quota is spent, but another has room.
                 row.shadow += 1
             else:
                 row.refused += 1
-                self._record_caller(plan.limits[position], subjects[position])
+                self.refused.add((limit, subjects[position]), len(subjects[position]))
+        if plan.kind is _CHECK:  # A report or a late charge belongs to a request that was counted.
+            if outcomes[0][0] & REFUSED:
+                self.stopped += 1
+            else:
+                self.passed += 1
+                if is_shadowed:
+                    self.events["shadowed"] += 1
 
     def _rows_of(self, plan: Plan) -> list[Row]:
         for limit in plan.limits:
@@ -85,11 +129,3 @@ class Tally:
             if action in (TAKE, FORCE) and not outcome[0] & UNJUDGED:
                 flags, left, _, _, _ = outcome
                 row.hits[2 if flags & OVER else left < row.near_below] += cost - (action == TAKE)
-
-    def _record_caller(self, limit: Limit, subject: bytes) -> None:
-        caller = limit, subject
-        if caller in self.refused:
-            self.refused[caller] += 1
-        elif self._room > 0:
-            self._room -= 200 + len(subject)
-            self.refused[caller] = 1

@@ -3,48 +3,57 @@
 import asyncio
 import json
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from heapq import nlargest
 from operator import itemgetter
-from typing import Any, Final, NoReturn
+from typing import Any, Final, NoReturn, TypeAlias, TypeVar
 
 from ratekeeper_server import notices
 from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.control.instances import FAILURES, SILENT_AFTER, Report
 from ratekeeper_server.control.masks import Masks
+from ratekeeper_server.control.traffic import MOST_CALLERS
 from ratekeeper_server.engine.stats import Stats
 from ratekeeper_server.limiter.tally import Tally
 from ratekeeper_server.model import Algorithm, Limit
+from ratekeeper_server.monitoring.limit_counts import LimitCounts
 from ratekeeper_server.monitoring.refusal_log import RefusalLog
 from ratekeeper_server.monitoring.totals import EXTRA_HITS, INLINE_NAME, RESULTS, UNSENT, Totals
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.matching.limit_list import LimitList
+from ratekeeper_server.rules.values.addresses import UNKNOWN, address_text
 from ratekeeper_server.rules.values.attributes import comes_from_end_user
 from ratekeeper_server.rules.wording.masking import Shown, label_of, lacking
 from ratekeeper_server.text import text_of
 
-MOST_LIMITS: Final = 200  # in one report
-MOST_CALLERS: Final = 20
 _EVENTS: Final = "unmatched", *FAILURES
 
-
-@dataclass(slots=True)
-class _Second:
-    """What one limit has said since the last report."""
-
-    allowed: int = 0
-    refused: int = 0
-    shadow: int = 0
-
-    def rank(self) -> tuple[int, int]:
-        return self.refused, self.allowed
+K = TypeVar("K")
+_Callers: TypeAlias = Counter[tuple[str, str, Shown]]
+"""Callers are counted by domain, limit and attributes. An access list has no limit's name."""
 
 
 def _name(limit: Limit) -> tuple[str, str]:
     # Callers choose their own limits' names, so those cannot be labels.
     return (limit.domain, limit.label) if limit.label and not limit.source else INLINE_NAME
+
+
+def _most(counts: dict[K, int]) -> list[tuple[K, int]]:
+    return nlargest(MOST_CALLERS, counts.items(), itemgetter(1))
+
+
+def _requests(events: Counter[str]) -> dict[str, int]:
+    """Count each request once, by its answer, however many limits it met."""
+    return {
+        "allowed": events["passed"] + events["unmatched"] + events["let_in"],
+        "refused": events["stopped"] + events["denied"] + events["too_large"],
+        "failed": events["unavailable"] + events["shut_out"],
+        # These are among the allowed and the refused.
+        "shadow": events["shadowed"],
+        "denied": events["denied"],
+        "too_large": events["too_large"],
+    }
 
 
 class Reporter:
@@ -66,12 +75,15 @@ class Reporter:
         self._fleet, self._rules, self._state, self._masks = fleet, rules, state, masks
         self._began = time.monotonic()
         self._borrowed: dict[int, int] = {}  # We have each other worker's reports up to this time.
+        self._limits = LimitCounts()
         self._start_second()
 
     def _start_second(self) -> None:
         self._events: Counter[str] = Counter()
-        self._limits: dict[tuple[str, str], _Second] = defaultdict(_Second)
-        self._callers: Counter[tuple[str, str, Shown]] = Counter()
+        self._refusal_count = 0
+        self._callers: _Callers = Counter()
+        self._shadowed: _Callers = Counter()
+        self._denied: _Callers = Counter()
 
     def gather(self) -> None:
         """Bring the totals up to date."""
@@ -80,6 +92,7 @@ class Reporter:
             taken.events
             + stats.events
             + Counter(requests=taken.requests, unmatched=taken.unmatched)
+            + Counter(passed=taken.passed, stopped=taken.stopped)
         )
         self._events += events
         own.update({("event", kind): count for kind, count in events.items()})
@@ -93,11 +106,17 @@ class Reporter:
                 for column, count in zip(RESULTS + EXTRA_HITS, counts, strict=True):
                     if count:
                         own["limit", *name, column] += count
-                second = self._limits[name]
-                second.allowed += row.allowed + row.near
-                second.refused += row.refused
-                second.shadow += row.shadow
-        for (limit, subject), count in nlargest(MOST_CALLERS, taken.refused.items(), itemgetter(1)):
+                self._limits.add(name, row)
+                self._refusal_count += row.refused
+        self._gather_callers(taken)
+
+    def _gather_callers(self, taken: Tally) -> None:
+        for (domain, address), count in _most(taken.denied):
+            text = "" if address == UNKNOWN else address_text(address)
+            self._denied[text_of(domain), "", (("client_ip", text),)] += count
+        for (limit, subject), count in _most(taken.shadowed):
+            self._shadowed[*limit.full_name, self._masks.shown(limit, subject)] += count
+        for (limit, subject), count in _most(taken.refused):
             caller = self._masks.shown(limit, subject)
             self._callers[limit.domain, limit.label or "(inline)", caller] += count
             for attribute in lacking(limit, subject):
@@ -131,26 +150,39 @@ class Reporter:
         state = self.state()
         self._totals.own[UNSENT] = state["unsent"]
         self._totals.share()
-        events, limits = self._events, self._limits
-        most = self._callers.most_common(MOST_CALLERS)
-        callers = [(domain, name, label_of(who)[:500], n) for (domain, name, who), n in most]
+        events, refusals, callers = self._events, self._refusal_count, self._listed_callers()
         self._start_second()
-        self._refusals.second_ended(sum(row.refused for row in limits.values()), callers)
-        busiest = nlargest(MOST_LIMITS, limits.items(), lambda each: each[1].rank())
+        self._refusals.second_ended(refusals, callers["callers"])
         report = {
             **state,
             "at": round(time.time()) - 1,
             **{kind: events[kind] for kind in _EVENTS},
-            "limits": [(*name, row.allowed, row.refused, row.shadow) for name, row in busiest],
-            "callers": callers,
-            # These stand apart, since the previous release reads rows of exactly four fields.
-            "attributes": {label_of(who)[:500]: who for (_, _, who), _ in most},
+            "requests": _requests(events),
+            "limits": self._limits.take(),
+            "waiting_limits": len(self._limits),
+            **callers,
             **more,
         }
         if await self._fleet.publish(report):
             self._totals.unheard = []
         else:
             self._exchange(report)
+
+    def _listed_callers(self) -> Report:
+        """Return the fields of a report that name callers."""
+        # The attributes stand apart, since the previous release reads rows of exactly four fields.
+        fields: Report = {"attributes": {}}
+        for field, counts in (
+            ("callers", self._callers),
+            ("shadow_callers", self._shadowed),
+            ("denied_callers", self._denied),
+        ):
+            fields[field] = []
+            for (domain, limit, who), count in _most(counts):
+                label = label_of(who)[:500]
+                fields[field].append((domain, limit, label, count))
+                fields["attributes"][label] = who
+        return fields
 
     def _exchange(self, report: Report) -> None:
         """Trade reports with the other workers, so that without Redis each knows its instance."""

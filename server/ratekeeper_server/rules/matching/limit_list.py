@@ -163,7 +163,7 @@ class LimitList:
             stated = [self._terms_of(part, decode, cost) for part in parts]
             may_deny = may_deny and all(action == TAKE for _, (action, _) in stated)
         if selection.access == "deny" and may_deny:
-            raise Denied
+            raise Denied(self._denied_address(parts, decode))
         if pick := selection.pick:
             plan = selection.plan
             charges = plan, pick(buckets), plan.unit_costs if cost == 1 else plan.costs(cost)
@@ -191,6 +191,14 @@ class LimitList:
             size = 200 + 50 * len(reading[0]) + sum(map(len, reading[1])) + size_of(part)
             self._readings.keep(part, reading, size)
         return terms
+
+    def _denied_address(self, parts: Sequence[Any], decode: Decoder | None) -> int:
+        """Read the address again, since its bucket may stand for a whole network."""
+        pairs = [pair for part in parts for pair in decode(part)[0]] if decode else parts
+        own = self._reader.read([pair for pair in pairs if pair[0].lower() not in _PATHS])
+        addresses = [int(number) for _, number, _ in own.get(CLIENT_IP, ())]
+        items = zip(addresses, map(self._selector.access_item, addresses), strict=True)
+        return next((each for each, item in items if item and item[1] == "deny"), UNKNOWN)
 
     def _among_read(self, pairs: Sequence[Any]) -> list[Pair]:
         is_read = self._is_read

@@ -73,6 +73,9 @@ class Reads(NamedTuple):
 class Denied(Exception):
     """The access list refuses the client."""
 
+    def __init__(self, address: int) -> None:
+        self.address = address
+
 
 class TooLarge(Exception):
     """The request has more than this. It gets a refusal, since a gateway lets errors through."""
