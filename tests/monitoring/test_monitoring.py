@@ -103,6 +103,7 @@ def test_each_instance_knows_of_all(serve):
     wait_until(lambda: sum(each["refused"] for each in overview()["seconds"]) == 6)
     assert overview()["callers"] == [
         {"domain": "test", "limit": "open", "caller": "team=red", "refused": 6}
+        | {"attributes": [["team", "red"]]}
     ]
     second.process.terminate()
     wait_until(lambda: [e["status"] for e in overview()["instances"]] == ["running", "stopped"])

@@ -106,8 +106,9 @@ class LimitList:
             (next(iter(item.model_fields_set)), item.allow + item.deny + item.exempt)
             for item in spec.access
         ]
-        access = [(verdict, networks(sources)) for verdict, sources in self.access]
-        self._selector = Selector(self.rules, access, by)
+        self._selector = Selector(
+            self.rules, [(verdict, networks(sources)) for verdict, sources in self.access], by
+        )
         names = {name for rule in self.rules for name in rule.names}
         names |= {by} if by else set()
         names |= {CLIENT_IP} if spec.access else set()
