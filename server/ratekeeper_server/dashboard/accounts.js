@@ -13,7 +13,7 @@ const PAGE = 20;
 const area = find("#accounts");
 const search = find("#account-search");
 const pages = pager(area, PAGE, load);
-let listing = newListing();
+let listing = newListing(0);
 let usage = new Map();
 let newestLoad = 0;
 let isLoading = false;
@@ -29,8 +29,8 @@ const showRows = table(area, {
   ],
 });
 
-function newListing() {
-  return { text: search.value.trim(), found: new Map(), cursor: 0, isWhole: false, total: 0 };
+function newListing(total) {
+  return { text: search.value.trim(), found: new Map(), cursor: 0, isWhole: false, total };
 }
 
 function attributesOf({ attributes }) {
@@ -50,7 +50,7 @@ function show() {
   const matches = text && `${count(found.size)} found${isWhole ? "" : " so far"} among `;
   setText(find("#account-count"), matches + plural(total, "account"));
   const none = text ? "No account matches this search." : "No accounts. `ratekeeper account set` makes one.";
-  showRows(page, isWhole ? none : "Searching…");
+  showRows(page, isWhole ? none : isLoading ? "Searching…" : "");
   return page;
 }
 
@@ -81,11 +81,11 @@ async function load() {
     report(area, error.message, "bad");
   }
   isLoading = false;
-  if (listing.isWhole || listing.found.size) show();
+  show();
 }
 
 function startOver() {
-  listing = newListing();
+  listing = newListing(listing.total);
   pages.rewind();
   return load();
 }
@@ -99,7 +99,7 @@ export function offerAccounts(areInUse) {
 function refresh() {
   if (document.hidden || area.hidden || isLoading) return;
   // A search may read every account, and a later page must keep its place, so those only renew their usage.
-  if (!listing.text && pages.needed() === PAGE) listing = newListing();
+  if (!listing.text && pages.needed() === PAGE) listing = newListing(listing.total);
   load();
 }
 

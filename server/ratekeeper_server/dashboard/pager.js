@@ -28,13 +28,13 @@ export function pager(area, size, onTurn) {
     needed: () => start + size,
     /** Returns the items of the wanted page. `hasMore` says that the list goes on beyond these. */
     cut(items, hasMore = false) {
-      while (start && start >= items.length) start -= size;
+      while (!hasMore && start && start >= items.length) start -= size;
       const page = items.slice(start, start + size);
       const total = `${hasMore ? "at least " : ""}${count(items.length)}`;
-      place.textContent = `${count(start + 1)}–${count(start + page.length)} of ${total}`;
+      place.textContent = page.length ? `${count(start + 1)}–${count(start + page.length)} of ${total}` : "";
       previous.ariaDisabled = !start;
-      next.ariaDisabled = !hasMore && start + size >= items.length;
-      controls.hidden = items.length <= size && !(hasMore && items.length === size);
+      next.ariaDisabled = hasMore ? page.length < size : start + size >= items.length;
+      controls.hidden = !start && next.ariaDisabled === "true";
       return page;
     },
   };
