@@ -186,3 +186,10 @@ def test_the_first_release_and_ours_read_each_others_reports(serve, tmp_path):
     assert "on new, old; a failed reload on old would show only" in ours and "on new, old" in theirs
     for service in old, new:
         assert [each["name"] for each in overview(service)["instances"]] == ["new", "old"]
+
+    def total(count_in, service):
+        return sum(map(count_in, overview(service)["seconds"]))
+
+    wait_until(lambda: total(lambda second: second["allowed"], new) == 2)
+    assert total(lambda second: second.get("by_decisions", 0), new) == 1
+    wait_until(lambda: total(lambda second: sum(e["allowed"] for e in second["limits"]), old) == 2)

@@ -25,6 +25,10 @@ limits:
   - {name: loose, when: {method: POST}, unless: {plan: pro}, per: client_ip, rate: 500/d}
   - {name: trial, when: {method: POST}, per: client_ip, rate: 20/d, shadow: true}
 """
+POLICIES = """
+  - {name: pay, when: {path: /pay}, rate: 5/d, on_failure: deny}
+  - {name: pages, when: {path: /page}, rate: 2/d, on_failure: local}
+"""
 POST = "path=/it's/1/x method=POST client_ip=192.0.2.9"
 PHONE = {"width": 375, "height": 600}
 
@@ -70,8 +74,7 @@ def test_the_empty_pages_request_works_as_pasted(serve, page, visit, program):
 def test_checks_that_a_full_or_read_only_redis_fails_are_charted(serve, page, stack, tmp_path):
     url = stack.enter_context(local_redis(tmp_path / "redis"))
     client = stack.enter_context(redis.Redis.from_url(url))
-    shut = "  - {name: pay, when: {path: /pay}, rate: 5/d, on_failure: deny}"
-    service = serve(RULES + shut, redis=url)
+    service = serve(RULES + POLICIES, redis=url)
     page.goto(f"http://{service.admin}")
     expect(page.locator("#status")).to_contain_text("Live")
     expect(page.locator("#chart").get_by_text("Failed")).to_be_hidden()
@@ -82,8 +85,9 @@ def test_checks_that_a_full_or_read_only_redis_fails_are_charted(serve, page, st
     client.config_set("maxmemory", 0)
     client.replicaof("127.0.0.1", free_port())
     assert not check(service, "path=/pay").allowed
+    at_once(service, 3, "path=/page")
     expect(page.get_by_role("alert")).to_contain_text("Redis is read-only")
-    expect_totals(page, Allowed="0", Failed="2")
+    expect_totals(page, Allowed="2", Refused="1", Failed="2", Limited="3")
     expect(page.locator("#chart").get_by_text("Failed")).to_be_visible()
 
 
