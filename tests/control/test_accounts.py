@@ -125,7 +125,8 @@ def test_many_are_imported_exported_and_imported_again(service, db):
     assert "imported 200 accounts for saas" in service.log
     exported = run(service, "account export").stdout
     db.flushall()
-    assert monthly(service, "k1199")[0] == 1000
+    look = result(service, f"check saas {KEY}=k1199 --cost 0")
+    assert [each["size"] for each in look["limits"]] == [1000, 500]
     run(service, "account import -", input=exported, check=True)
     assert monthly(service, "k1199")[0] == 1_000_000
     assert run(service, "account export").stdout == exported
