@@ -10,7 +10,7 @@ from ratekeeper_server.charges import Charges
 from ratekeeper_server.limiter.costs import exact_costs
 from ratekeeper_server.model import Costs
 from ratekeeper_server.replay import ReplayError
-from ratekeeper_server.replay.text_lines import STATUS, Fields
+from ratekeeper_server.replay.entry import STATUS, Fields
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.matching.matcher import Accounts, plain_descriptor

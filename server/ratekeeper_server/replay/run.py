@@ -20,7 +20,7 @@ from ratekeeper_server.replay.log import LogReader
 from ratekeeper_server.replay.matching import ListMatcher, Matcher, TreeMatcher, field_name
 from ratekeeper_server.replay.report import LimitReport, Report, Timeline
 from ratekeeper_server.replay.summary import add_callers, add_refused_callers, timelines
-from ratekeeper_server.replay.text_lines import Entry, Fields
+from ratekeeper_server.replay.entry import Entry, Fields
 from ratekeeper_server.replay.times import time_text
 from ratekeeper_server.rules.loader import Domain
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree

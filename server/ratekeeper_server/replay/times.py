@@ -2,6 +2,7 @@
 
 from calendar import month_abbr
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from typing import Final
 
 from ratekeeper_server.model import SECOND_US
@@ -37,6 +38,12 @@ def time_us(text: str) -> int:
     if not _FIRST_US <= found < _LAST_US:
         raise Unreadable("the time is not between 1980 and 2100")
     return found
+
+
+@lru_cache(maxsize=1024)
+def cached_time_us(text: bytes) -> int:
+    """Read a time in whole seconds, which many lines share."""
+    return time_us(text.decode("latin-1"))
 
 
 def _unit_us(unix_time: float) -> float:

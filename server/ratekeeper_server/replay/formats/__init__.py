@@ -1,0 +1,1 @@
+"""One reader for each format of line. A reader returns None for a line of another format."""
