@@ -6,14 +6,21 @@
     grid: { stroke: () => colour("--line"), width: 1 },
     ticks: { stroke: () => colour("--line"), width: 1 },
   };
-  // The least step for each form, the form, and what a tick adds when it starts a new year or day.
-  const date = "\n{YYYY}-{MM}-{DD}";
-  const ticks = [
-    [86400, "{YYYY}-{MM}-{DD}", null, null, null, null, null, null, 1],
-    [60, "{HH}:{mm}", date, null, date, null, null, null, 1],
-    [1, "{HH}:{mm}:{ss}", date, null, date, null, null, null, 1],
-    [0.001, "{mm}:{ss}.{fff}", date, null, date, null, null, null, 1],
+  // uPlot's time scale works in the reader's zone, and skips or repeats an hour when the clocks
+  // change there. So the axis has plain numbers of seconds, which are only written as times.
+  const utc = (seconds) => new Date(seconds * 1000).toISOString().slice(0, 19).split("T");
+  const DAY = 86400;
+  const incrs = [
+    ...[1, 60].flatMap((unit) => [1, 2, 5, 10, 15, 30].map((count) => count * unit)),
+    ...[1, 2, 3, 6, 12].map((hours) => hours * 3600),
+    ...[1, 2, 7, 14, 28, 91, 182, 364, 1820, 7280, 29120].map((days) => days * DAY),
   ];
+  const ticks = (_plot, splits, _axis, _space, step) =>
+    splits.map(utc).map(([date, time], index, all) => {
+      if (step >= DAY) return date;
+      const clock = step < 60 ? time : time.slice(0, 5);
+      return date === all[index - 1]?.[0] ? clock : `${clock}\n${date}`;
+    });
   const series = (label, name) => ({
     label,
     stroke: () => colour(name),
@@ -33,11 +40,10 @@
     const options = {
       ...size(),
       padding: [10, 40, 0, 0],
-      tzDate: (time) => uPlot.tzDate(new Date(time * 1000), "Etc/UTC"),
-      scales: { y: { range: (_, __, most) => [0, Math.max(most, 1) * 1.05] } },
-      axes: [{ ...axis, space: 90, values: ticks }, { ...axis, size: 64, label: `per ${step}` }],
+      scales: { x: { time: false }, y: { range: (_, __, most) => [0, Math.max(most, 1) * 1.05] } },
+      axes: [{ ...axis, space: 90, incrs, values: ticks }, { ...axis, size: 64, label: `per ${step}` }],
       series: [
-        { label: "UTC", value: "{YYYY}-{MM}-{DD} {HH}:{mm}:{ss}" },
+        { label: "UTC", value: (_, time) => (time == null ? "--" : utc(time).join(" ")) },
         series("requests", "--requests"),
         series("refused", "--refused"),
       ],
