@@ -1,7 +1,6 @@
 import gzip
 import json
 import re
-from datetime import UTC, datetime
 from random import Random
 
 import pytest
@@ -13,28 +12,9 @@ from ratekeeper_server.replay.log import LogReader
 from ratekeeper_server.replay.times import Unreadable, time_us
 from tests.command_line import run, run_json
 from tests.lua.calls import ALGORITHMS, START_US, Lua, Request, limit
+from tests.replay.lines import START, combined, envoy, json_line
 
-START = START_US // SECOND_US
 PER_CLIENT = "{name: client, per: client_ip, rate: 2/m, algorithm: sliding_log}"
-
-
-def moment(at):
-    return datetime.fromtimestamp(START + at, UTC)
-
-
-def combined(at, client="192.0.2.1", path="/", agent="curl"):
-    return f'{client} - - [{moment(at):%d/%b/%Y:%T %z}] "GET {path} HTTP/1.1" 200 5 "-" "{agent}"'
-
-
-def envoy(at, client="192.0.2.1", path="/", duration=3):
-    return (
-        f'[{moment(at).isoformat()}] "GET {path} HTTP/2" 200 - 0 5 {duration} 2 "{client}" "curl"'
-        ' "id" "shop.test" "10.0.0.1:80"'
-    )
-
-
-def json_line(at, client="192.0.2.1", **fields):
-    return json.dumps({"time": START + at, "remote_addr": client, **fields})
 
 
 @pytest.fixture
@@ -67,6 +47,7 @@ def test_reports_who_and_when_whatever_the_order_and_format(arguments):
             "refused": 2,
             "first_refused": "2026-01-01T00:00:02Z",
             "last_refused": "2026-01-01T00:00:59.999Z",
+            "peak_rate": "4/m",
         }
     ]
 

@@ -24,6 +24,7 @@ from ratekeeper_server.text import listing, printable
 
 if TYPE_CHECKING:
     from ratekeeper_server.replay.report import Report
+    from ratekeeper_server.replay.tables import Table
 
 _MOST_LIMITS: Final = 30
 _TOO_MANY_REFUSED: Final = 3
@@ -61,7 +62,7 @@ _TOO_MANY_REFUSED: Final = 3
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Also write a report with plots to this file.",
 )
-@option("--top", type=click.IntRange(0), default=10, help="How many callers to name for a limit.")
+@option("--top", type=click.IntRange(0), default=10, help="How many callers to name in each list.")
 @option("--show-values", is_flag=True, help="Show callers' values. They may be secrets.")
 @max_delay_option("The longest that a leaky bucket holds a request, as for `serve`.")
 @option(
@@ -98,8 +99,11 @@ def replay(
 ) -> None:
     """Show whom the RULES would have refused in an access log.
 
-    The log may be nginx's or Apache's (combined or common), Envoy's default, or JSON lines. It
+    The log may be nginx's or Apache's (combined or common), Envoy's or Istio's default, HAProxy's
+    httplog, AWS ALB's, CloudFront's or JSON lines, also as Docker, Kubernetes or syslog keep it. It
     runs at its own times, on the real scripts and a throwaway Redis, never on live counters.
+
+    Callers' values are masked with --secret, or else with a random key for this run.
 
     \b
       ratekeeper replay rules.yaml --log access.log.1.gz --log access.log --html report.html
@@ -108,6 +112,7 @@ def replay(
     Exits with 0 after a replay, 1 if the rules or the log cannot be used, and 2 for bad usage.
     """
     from ratekeeper_server.replay import ReplayError, page, run
+    from ratekeeper_server.store.keys import Keys
 
     if html and not os.access(html.parent, os.W_OK):
         raise click.UsageError(printable(f"--html: cannot write in the folder {html.parent}"))
@@ -129,6 +134,7 @@ def replay(
                 max_bytes=max_memory << 20,
                 top=top,
                 show_values=show_values,
+                mask_key=Keys(secret=secret).secret or os.urandom(32),
                 with_timelines=bool(html),
                 progress=progress.show,
                 accounts=load_accounts(accounts, loaded, name, secret),
@@ -151,7 +157,12 @@ def replay(
 
 
 def _print(report: "Report") -> None:
-    from ratekeeper_server.replay.tables import callers_table, limits_table, refusals_text
+    from ratekeeper_server.replay.tables import (
+        callers_table,
+        denied_table,
+        limits_table,
+        refusals_text,
+    )
 
     headline, *facts = report.summary()
     print_line(headline)
@@ -160,12 +171,22 @@ def _print(report: "Report") -> None:
     shown = report.limits[:_MOST_LIMITS]
     if shown:
         print_line()
-        print_table(*limits_table(shown))
+        _print_table(limits_table(shown))
     if hidden := len(report.limits) - len(shown):
         print_line(f"and {hidden:,} more that refused no more; --json lists them")
+    if report.denied:
+        print_line()
+        print_line(f"The access list denied {report.denied:,}")
+        _print_table(denied_table(report))
     for limit in shown:
         if limit.refused:
             print_line()
             print_line(f"{limit.name} {refusals_text(limit)}")
-        if limit.most_refused:
-            print_table(*callers_table(limit))
+            _print_table(callers_table(limit))
+
+
+def _print_table(table: "Table") -> None:
+    if table.rows:
+        print_table(table.header, table.rows)
+    for note in table.notes:
+        print_line(note)

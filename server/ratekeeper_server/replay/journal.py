@@ -20,6 +20,7 @@ PRAGMA temp_store = FILE;
 PRAGMA cache_size = -16000;
 CREATE TABLE charges (time, request, lim, subject, duration, step, late_cost);
 CREATE TABLE refusals (time, request, lim, subject, duration, step, late_cost);
+CREATE TABLE denials (time, address);
 CREATE TABLE seconds (second INTEGER PRIMARY KEY, requests, refused);
 """
 
@@ -39,6 +40,10 @@ class Journal:
 
     def add_refusals(self, rows: Iterable[Row]) -> None:
         self._db.executemany("INSERT INTO refusals VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+
+    def add_denials(self, rows: Iterable[tuple[int, str]]) -> None:
+        """Add the time and the address of each request that the access list denied."""
+        self._db.executemany("INSERT INTO denials VALUES (?, ?)", rows)
 
     def add_totals(self, rows: Iterable[tuple[int, int, int]]) -> None:
         """Adds to a second's requests, and to those refused."""
@@ -60,6 +65,13 @@ class Journal:
         return self._db.execute(
             "SELECT lim, subject, count(*), min(time), max(time) FROM refusals"
             " GROUP BY 1, 2 ORDER BY 1, 3 DESC, 4, 2"
+        )
+
+    def denied_addresses(self) -> Iterator[tuple[str, int, int, int]]:
+        """Yield (address, denials, the first's time, the last's), the most denied first."""
+        return self._db.execute(
+            "SELECT address, count(*), min(time), max(time) FROM denials"
+            " GROUP BY 1 ORDER BY 2 DESC, 3, 1"
         )
 
     def totals(self, step_s: int) -> Iterator[tuple[int, int, int]]:

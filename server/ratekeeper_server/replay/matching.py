@@ -1,7 +1,8 @@
 """Turns a log's fields into what a gateway would have sent, and that into charges."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Final, TypeAlias
 
@@ -10,12 +11,19 @@ from ratekeeper_server.charges import Charges
 from ratekeeper_server.limiter.costs import exact_costs
 from ratekeeper_server.model import Costs
 from ratekeeper_server.replay import ReplayError
+from ratekeeper_server.replay.coverage import Coverage
 from ratekeeper_server.replay.entry import STATUS, Fields
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.matching.matcher import Accounts, plain_descriptor
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address, address_text
-from ratekeeper_server.rules.values.attributes import CLIENT_IP, attribute_name, comes_from_end_user
+from ratekeeper_server.rules.values.attributes import (
+    CLIENT_IP,
+    AttributeReader,
+    Pair,
+    attribute_name,
+    comes_from_end_user,
+)
 from ratekeeper_server.rules.values.templates import PARAM
 from ratekeeper_server.text import listing, text_of
 
@@ -23,6 +31,8 @@ _Template: TypeAlias = list[tuple[bytes, bytes | None, bytes]]
 """For each entry of a descriptor: its key, and the field that has its value, or else the value."""
 
 _HOLDERS: Final = {b"query": b"path", b"param": b"path", b"cookie": b"header:cookie"}
+_IPV4_BYTES: Final = b"0123456789."
+_COMMA: Final = ord(",")
 _USUAL_KEYS: Final = {b"authority": b"host", b"user_agent": b"header:user-agent"}
 
 
@@ -53,12 +63,16 @@ class ListMatcher:
         self._status_field = self._source(STATUS)[1]
         if any(limit.needs_report for limit in domain.limits):
             self.wanted.add(self._status_field)
-        # Parameters and cookies that no line has had yet: the field, and how each would start.
-        self._awaited = {
-            name: (self._source(name)[1], name.partition(b":")[2] + b"=")
-            for name in names
-            if self._source(name)[0] != name and not name.startswith(PARAM)
+        # Query fields and cookies stand inside other fields, so they are counted here.
+        self._inner = {
+            name for name in names if self._source(name)[0] != name and not name.startswith(PARAM)
         }
+        self._inner_reader, self._had_inner = AttributeReader(self._inner), Counter[bytes]()
+        needed = set().union(*self._needs.values())
+        self._reads_client = domain.has_access_list or CLIENT_IP in needed
+        self._client_field = self._source(CLIENT_IP)[1]
+        self._lists = 0  # These many requests had several addresses.
+        self._names = 0  # These many had a client that is no address.
 
     def _source(self, name: bytes) -> tuple[bytes, bytes]:
         """The attribute that carries this one, and the log's field for it."""
@@ -68,12 +82,24 @@ class ListMatcher:
 
     def charges(self, fields: Fields) -> Charges:
         """Raises Denied or TooLarge."""
-        if self._awaited:
-            for name, (field, start) in list(self._awaited.items()):
-                if start in fields.get(field, b""):
-                    del self._awaited[name]
-        pairs = [(name, fields[field]) for name, field in self._sources if field in fields]
+        pairs = self._pairs(fields)
+        if self._inner:
+            holders = [pair for pair in pairs if pair[0] != b"path" or b"?" in pair[1]]
+            self._had_inner.update(self._inner_reader.read(holders).keys())
+        if self._reads_client and (hops := fields.get(self._client_field, b"")).strip(_IPV4_BYTES):
+            self._lists += _COMMA in hops
+            self._names += address(hops.rpartition(b",")[2]) == UNKNOWN
         return self._domain.match(pairs, None, 1, True, self._accounts)[0]
+
+    def _pairs(self, fields: Fields) -> list[Pair]:
+        return [(name, fields[field]) for name, field in self._sources if field in fields]
+
+    def client(self, fields: Fields) -> str:
+        """Return the address by which the access list judges a request."""
+        for _, number, _ in self._domain.attributes(self._pairs(fields)).get(CLIENT_IP, []):
+            if isinstance(number, int) and number != UNKNOWN:
+                return address_text(number)
+        return "(no address)"
 
     def response(self, fields: Fields) -> tuple[int, Costs]:
         """Return a line's status, which is 0 if it has none, and the named costs that it has."""
@@ -84,25 +110,41 @@ class ListMatcher:
                 costs[name] = exact_costs(stated.items())["cost"]
         return int(status) if status.isdigit() and len(status) == 3 else 0, costs
 
-    def lacks(self, seen: Collection[bytes]) -> dict[str, list[str]]:
-        """By the limit's label, the attributes that no line had."""
+    def lacking(self, coverage: Coverage) -> dict[str, dict[str, int]]:
+        """By the limit's label, count the requests without each attribute that it needs."""
+
+        def without(name: bytes) -> int:
+            if name in self._inner:
+                return coverage.requests - self._had_inner[name]
+            return coverage.without(self._source(name)[1])
+
         return {
-            label: sorted(
-                text_of(name)
-                for name in names
-                if name in self._awaited or self._source(name)[1] not in seen
-            )
+            label: {text_of(name): count for name in sorted(names) if (count := without(name))}
             for label, names in self._needs.items()
         }
 
-    def warnings(self, seen: Collection[bytes]) -> list[str]:
+    def warnings(self, coverage: Coverage) -> list[str]:
         found = [
             f"the log has no {name}, needed by {listing(labels)}. Conditions on it never hold, and"
             f" `per` puts all requests in one bucket. If a field has it, add --map {name}=FIELD"
-            for name, labels in _by_name(self.lacks(seen)).items()
+            if count == coverage.requests
+            else f"{coverage.share(count)} have no {name}, needed by {listing(labels)}. For them,"
+            " conditions on it do not hold, and `per` has one bucket"
+            for (name, count), labels in _by_name(self.lacking(coverage)).items()
         ]
-        if self._domain.has_access_list and self._source(CLIENT_IP)[1] not in seen:
-            found.append("the log has no client_ip, needed by the access list")
+        if self._domain.has_access_list and (count := coverage.without(self._client_field)):
+            found.append(f"{coverage.share(count)} have no client_ip, needed by the access list")
+        if self._names:
+            found.append(
+                f"{coverage.share(self._names)} have a client_ip that is not an address, so no"
+                " network covers them"
+            )
+        if self._lists and not self._domain.has_trusted_proxies:
+            found.append(
+                f"{coverage.share(self._lists)} list several addresses, and the last was taken for"
+                " the client, as it would be live. If that is your proxy, add it to"
+                " `trusted_proxies`"
+            )
         return found
 
 
@@ -120,6 +162,7 @@ class TreeMatcher:
             [self._entry(each) for each in os.fsencode(text).split(b",")] for text in stated
         ] or [[(key, self._field(key), b"") for key in keys] for keys in guessed]
         self.wanted = {field for each in self._templates for _, field, _ in each if field}
+        self._left_out = [0] * len(self._templates)
 
     def _field(self, key: bytes) -> bytes:
         name = field_name(key.removeprefix(b":"))
@@ -137,37 +180,42 @@ class TreeMatcher:
         if CLIENT_IP in fields:
             fields[CLIENT_IP] = _remote_address(fields[CLIENT_IP])
         descriptors = []
-        for template in self._templates:
+        for at, template in enumerate(self._templates):
             try:
                 entries = [(key, fields[field] if field else text) for key, field, text in template]
                 descriptors.append(tuple(entries))
             except KeyError:
-                continue  # Envoy, too, leaves out a descriptor that lacks a value
+                self._left_out[at] += 1  # Envoy, too, leaves out a descriptor that lacks a value.
         return self._tree.match(descriptors, plain_descriptor, 1)[0]
 
-    def _sent(self, seen: Collection[bytes]) -> list[tuple[bytes, ...]]:
-        return [
-            tuple(key for key, _, _ in template)
-            for template in self._templates
-            if all(field in seen for _, field, _ in template if field)
-        ]
+    def _unsent(self) -> dict[tuple[bytes, ...], int]:
+        """By a descriptor's keys, count the requests that could not make it."""
+        found: dict[tuple[bytes, ...], int] = {}
+        for template, count in zip(self._templates, self._left_out, strict=True):
+            keys = tuple(key for key, _, _ in template)
+            found[keys] = min(count, found.get(keys, count))
+        return found
 
-    def lacks(self, seen: Collection[bytes]) -> dict[str, list[str]]:
-        """By the limit's label, the descriptor that no line made."""
-        sent = set(self._sent(seen))
+    def lacking(self, coverage: Coverage) -> dict[str, dict[str, int]]:
+        """By the limit's label, count the requests that could not make its descriptor."""
+        unsent = self._unsent()
         return {
-            label: [text_of(b",".join(keys))]
+            label: {text_of(b",".join(keys)): count}
             for label, keys in self._keys.items()
-            if keys not in sent
+            if (count := unsent.get(keys, coverage.requests))
         }
 
-    def warnings(self, seen: Collection[bytes]) -> list[str]:
+    def warnings(self, coverage: Coverage) -> list[str]:
         found = [
             f"the log lacks what makes the descriptor ({keys}), so nothing met {listing(labels)}."
             " Say what Envoy sends, with --descriptor KEY=@FIELD,KEY=VALUE"
-            for keys, labels in _by_name(self.lacks(seen)).items()
+            if count == coverage.requests
+            else f"{coverage.share(count)} lack what makes the descriptor ({keys}), and so did not"
+            f" meet {listing(labels)}"
+            for (keys, count), labels in _by_name(self.lacking(coverage)).items()
         ]
-        if self._is_guess and (sent := self._sent(seen)):
+        sent = [keys for keys, count in self._unsent().items() if count < coverage.requests]
+        if self._is_guess and sent:
             made = listing([f"({text_of(b','.join(keys))})" for keys in sent])
             found.append(
                 f"assumed that Envoy sends {made} on every route; if not, see --descriptor"
@@ -193,9 +241,9 @@ def _remote_address(hops: bytes) -> bytes:
     return last if number == UNKNOWN else address_text(number).encode()
 
 
-def _by_name(lacks: dict[str, list[str]]) -> dict[str, list[str]]:
-    labels: dict[str, list[str]] = {}
-    for label, names in lacks.items():
-        for name in names:
-            labels.setdefault(name, []).append(f"`{label}`")
+def _by_name(lacking: dict[str, dict[str, int]]) -> dict[tuple[str, int], list[str]]:
+    labels: dict[tuple[str, int], list[str]] = {}
+    for label, counts in lacking.items():
+        for name_and_count in counts.items():
+            labels.setdefault(name_and_count, []).append(f"`{label}`")
     return labels

@@ -7,12 +7,13 @@ from ratekeeper_server.replay.log import Skipped
 
 @dataclass
 class Caller:
-    """One caller's refusals in one limit."""
+    """One caller's refusals in one limit, or by the access list."""
 
     caller: str
     refused: int
     first_refused: str
     last_refused: str
+    peak_rate: str | None = None  # It is the most that the caller asked for within one period.
 
 
 @dataclass
@@ -23,6 +24,7 @@ class LimitReport:
     settings: dict[str, object]
     shadow: bool
     lacks: list[str]  # what it needs and no line has
+    lacking: dict[str, int] = field(default_factory=dict)  # It counts the requests without each.
     requests: int = 0
     refused: int = 0  # in shadow, those that it would have
     callers: int = 0
@@ -31,12 +33,15 @@ class LimitReport:
     last_refused: str | None = None
     sparing_rate: str | None = None  # enough for 99.9% of callers
     sparing_burst: int | None = None  # to go with that rate
+    callers_not_spared: int = 0  # They asked for more than that rate.
     most_refused: list[Caller] = field(default_factory=list)
 
     def sparing_text(self) -> str | None:
-        if self.sparing_burst is None:
-            return self.sparing_rate
-        return f"{self.sparing_rate}, burst {self.sparing_burst}"
+        if self.sparing_rate is None:
+            return None
+        burst = "" if self.sparing_burst is None else f", burst {self.sparing_burst}"
+        above = f" ({self.callers_not_spared:,} asked for more)" if self.callers_not_spared else ""
+        return f"{self.sparing_rate}{burst}{above}"
 
 
 @dataclass
@@ -59,6 +64,8 @@ class Report:
     allowed: int = 0
     refused: int = 0  # by a limit, the access list or for their size; each request once
     denied: int = 0  # by the access list
+    addresses_denied: int = 0
+    most_denied: list[Caller] = field(default_factory=list)
     too_large: int = 0
     shadow_refused: int = 0  # allowed only because a limit is in shadow
     unmatched: int = 0  # exempt, or met no limit

@@ -14,13 +14,19 @@ from ratekeeper_server.charges import OVER, REFUSED
 from ratekeeper_server.limiter.tickets import by_response, may_clear
 from ratekeeper_server.model import SECOND_US, Algorithm, Limit
 from ratekeeper_server.replay import ReplayError
+from ratekeeper_server.replay.coverage import Coverage
+from ratekeeper_server.replay.entry import Entry, Fields
 from ratekeeper_server.replay.journal import Journal, Row
 from ratekeeper_server.replay.judge import Judge, Step, throwaway_redis
 from ratekeeper_server.replay.log import LogReader
 from ratekeeper_server.replay.matching import ListMatcher, Matcher, TreeMatcher, field_name
 from ratekeeper_server.replay.report import LimitReport, Report, Timeline
-from ratekeeper_server.replay.summary import add_callers, add_refused_callers, timelines
-from ratekeeper_server.replay.entry import Entry, Fields
+from ratekeeper_server.replay.summary import (
+    add_callers,
+    add_denied_addresses,
+    add_refused_callers,
+    timelines,
+)
 from ratekeeper_server.replay.times import time_text
 from ratekeeper_server.rules.loader import Domain
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
@@ -43,6 +49,7 @@ class Options:
     max_bytes: int
     top: int
     show_values: bool
+    mask_key: bytes
     with_timelines: bool
     progress: Callable[[str], None]
     accounts: Accounts = NO_ACCOUNTS
@@ -83,8 +90,8 @@ class _Replay:
             LimitReport(name_of(limit), settings_of(limit), limit.shadow, [])
             for limit in self._rules
         ]
-        self._seen: set[bytes] = set()
-        self._untimed: set[str] = set()  # concurrency limits that met a line with no duration
+        self._coverage = Coverage()
+        self._untimed: Counter[str] = Counter()  # A concurrency limit's lines with no duration.
         self._span_us: list[int] = []
         self._has_fractions = False
         self._charge_count = 0
@@ -106,30 +113,39 @@ class _Replay:
         report.allowed = report.requests - report.refused
 
         options.progress("summing up")
-        named = [replace(each, show_values=True) for each in self._rules if options.show_values]
-        add_callers(self._journal, self._rules, self._reports)
-        add_refused_callers(self._journal, named or self._rules, self._reports, options.top)
-        lacks = self._matcher.lacks(self._seen)
+        self._add_callers()
+        lacking = self._matcher.lacking(self._coverage)
         for limit, each in zip(self._rules, self._reports, strict=True):
-            each.lacks = list(lacks.get(limit.label, ()))
-            if limit.label in self._untimed:
-                each.lacks.append("duration")
-        report.warnings = [*self._matcher.warnings(self._seen), *self._warnings()]
+            each.lacking = lacking.get(limit.label, {})
+            each.lacks = [name for name, count in each.lacking.items() if count == report.requests]
+            if untimed := self._untimed[limit.label]:
+                each.lacking["duration"] = untimed
+                each.lacks += [] if each.requests else ["duration"]
+        report.warnings = [*self._matcher.warnings(self._coverage), *self._warnings()]
         ranked = sorted(enumerate(self._reports), key=lambda e: (-e[1].refused, -e[1].requests))
         report.limits = [each for _, each in ranked]
         plots = timelines(self._journal, ranked, *self._span_us) if options.with_timelines else []
         return report, plots
 
+    def _add_callers(self) -> None:
+        journal, options, rules = self._journal, self._options, self._rules
+        shown = [replace(each, show_values=True) for each in rules if options.show_values] or rules
+        named = add_refused_callers(journal, shown, self._reports, options.top, options.mask_key)
+        add_callers(journal, rules, self._reports, named)
+        add_denied_addresses(journal, self._report, options.top)
+
     def _match(self, entries: list[Entry]) -> None:
         report, semaphore = self._report, Algorithm.semaphore
         rows: list[Row] = []
-        turned_away = []
+        turned_away, denials = [], []
+        self._coverage.add([fields for _, _, fields in entries])
         for request, (time_us, duration_us, fields) in enumerate(entries, report.requests):
-            self._seen.update(fields)
             try:
                 plan, subjects, _ = self._matcher.charges(fields)
             except (Denied, TooLarge) as refusal:
-                report.denied += isinstance(refusal, Denied)
+                if isinstance(refusal, Denied):
+                    assert isinstance(self._matcher, ListMatcher)
+                    denials.append((time_us, self._matcher.client(fields)))
                 report.too_large += isinstance(refusal, TooLarge)
                 turned_away.append((time_us // SECOND_US, 0, 1))
                 continue
@@ -137,7 +153,7 @@ class _Replay:
             lease_us = max(duration_us or 0, 1000)
             for limit, subject in zip(plan.limits, subjects, strict=True):
                 if duration_us is None and limit.algorithm is semaphore:
-                    self._untimed.add(limit.label)
+                    self._untimed[limit.label] += 1
                     continue
                 late = self._by_response(limit, plan.limits, fields) if plan.reporting else None
                 late_cost, action = late or (0, None)
@@ -145,12 +161,14 @@ class _Replay:
                 rows.append((time_us, request, rule, subject, lease_us, step, late_cost))
         report.requests += len(entries)
         report.refused += len(turned_away)
+        report.denied += len(denials)
         self._charge_count += len(rows)
         times_us = [time_us for time_us, _, _ in entries]
         self._span_us = [min(times_us + self._span_us), max(times_us + self._span_us)]
         self._has_fractions = self._has_fractions or any(each % SECOND_US for each in times_us)
         seconds = Counter(each // SECOND_US for each in times_us)
         self._journal.add_charges(rows)
+        self._journal.add_denials(denials)
         self._journal.add_totals([*((at, count, 0) for at, count in seconds.items()), *turned_away])
 
     def _by_response(
@@ -203,10 +221,12 @@ class _Replay:
     def _warnings(self) -> Iterable[str]:
         for each in self._report.unreadable_reasons:
             yield f"skipped {each.lines:,} of the lines, first {each.first}: {each.reason}"
+        yield from self._coverage.warnings()
         if self._untimed:
+            counts = [f"`{label}` for {count:,}" for label, count in sorted(self._untimed.items())]
             yield (
-                f"left out {listing([f'`{label}`' for label in sorted(self._untimed)])}: a"
-                " concurrency limit needs each request's start and duration, as Envoy logs them"
+                f"left out {listing(counts)} of the requests: a concurrency limit needs each"
+                " one's start and duration, as Envoy, HAProxy and ALB log them"
             )
         too_fine = [
             f"`{limit.label}`"
