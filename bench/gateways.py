@@ -182,7 +182,7 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
                         [_median_us(url, requests) for url in (plain, checked)]
                         for _ in range(3 * rounds)
                     ]
-                    if rig.redis.dbsize() != len(requests):
+                    if len(rig.redis.keys("*}[^:]*")) != len(requests):
                         raise AssertionError(f"{name} did not have its requests counted")
                 without, with_check = map(statistics.median, zip(*pairs, strict=True))
                 rows.append(

@@ -157,6 +157,8 @@ paths:
                   retry_after: {type: number, description: Seconds until a refused request would pass.}
                   delay: {type: number, description: Seconds until an allowed request's turn.}
                   limits: {type: array, items: {$ref: "#/components/schemas/BucketState"}}
+                  degraded: {$ref: "#/components/schemas/Degraded"}
+                  warnings: {$ref: "#/components/schemas/Notes"}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
 
@@ -221,6 +223,7 @@ paths:
                 type: object
                 required: [overrides]
                 properties:
+                  warnings: {$ref: "#/components/schemas/Notes"}
                   overrides: {type: array, items: {$ref: "#/components/schemas/ListedOverride"}}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
@@ -282,6 +285,37 @@ paths:
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
 
+  /api/override_search:
+    post:
+      operationId: override_search
+      summary: Find overrides, in order of their domain, limit and caller
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              properties:
+                search: {type: string, maxLength: 500, description: "Each word, or its mask, must be in the limit, caller, terms or note."}
+                offset: {type: integer, minimum: 0, default: 0}
+                count: {type: integer, minimum: 0, maximum: 500, default: 50}
+            example: {search: launch}
+      responses:
+        "200":
+          description: The part of them that was asked for.
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [found, total, overrides]
+                properties:
+                  found: {type: integer, description: The number that the search finds.}
+                  total: {type: integer}
+                  overrides: {type: array, items: {$ref: "#/components/schemas/ListedOverride"}}
+        "401": {$ref: "#/components/responses/NoToken"}
+        default: {$ref: "#/components/responses/Error"}
+
   /api/inspect:
     post:
       operationId: inspect
@@ -302,6 +336,9 @@ paths:
                 required: [limits]
                 properties:
                   limits: {type: array, items: {$ref: "#/components/schemas/BucketState"}}
+                  access: {$ref: "#/components/schemas/Access"}
+                  degraded: {$ref: "#/components/schemas/Degraded"}
+                  warnings: {$ref: "#/components/schemas/Notes"}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
 
@@ -340,6 +377,7 @@ paths:
                       properties:
                         limit: {type: string}
                         caller: {$ref: "#/components/schemas/MaskedName"}
+                  warnings: {$ref: "#/components/schemas/Notes"}
         "401": {$ref: "#/components/responses/NoToken"}
         default: {$ref: "#/components/responses/Error"}
 
@@ -357,7 +395,10 @@ paths:
               properties:
                 caller: {$ref: "#/components/schemas/Caller"}
                 ids: {$ref: "#/components/schemas/Ids"}
-            example: {caller: {domain: saas, attributes: {org: acme}}}
+                only: {enum: [rate, concurrency, exempt, block], description: Only an override of this kind.}
+                until: {type: [string, number], description: "Only the one with this end: ISO 8601, Unix seconds or `never`."}
+                all: {type: boolean, default: false, description: "Without this, it is an error to mean several of one caller's overrides in one limit."}
+            example: {caller: {domain: saas, attributes: {org: acme}}, only: block}
       responses:
         "200": {$ref: "#/components/responses/Removed"}
         "401": {$ref: "#/components/responses/NoToken"}
@@ -515,7 +556,7 @@ components:
 
   schemas:
     Attributes:
-      description: An object, or a list of pairs if a name is repeated.
+      description: "An object, or a list of pairs if a name is repeated. Except in `check` and `account_import`, a value may be masked."
       oneOf:
         - type: object
           additionalProperties: {type: [string, number, "null"]}
@@ -527,6 +568,9 @@ components:
     MaskedName: {type: string, examples: ["header:x-api-key=#9f2c41d0"]}
     State: {type: string, description: "It is `active`, or else says why the record has no effect."}
     Warnings: {type: array, items: {type: string}, description: Names and values that may be misspelt or disagree. They are stored all the same.}
+    Notes: {type: array, items: {type: string}, description: "What may surprise, such as an attribute that no limit reads."}
+    Degraded: {type: boolean, description: The shared Redis has not judged all of this.}
+    Access: {enum: [deny, exempt, null], description: What the access list says of the caller's address.}
     OverrideKind: {enum: [rate, exempt, block, null]}
     Import:
       type: object
@@ -605,7 +649,13 @@ components:
         limit: {type: string}
         caller: {$ref: "#/components/schemas/MaskedName"}
         terms: {type: string}
-        used: {type: [number, "null"], description: The amounts are null for an exempt caller.}
+        rate: {type: [string, "null"], description: "These three are the terms in force, or under a block or an exemption the limit's own."}
+        burst: {type: [number, "null"]}
+        concurrency: {type: [integer, "null"]}
+        own: {type: boolean, description: "In `inspect`, it is false for a shared bucket that the caller only meets."}
+        access: {$ref: "#/components/schemas/Access"}
+        degraded: {$ref: "#/components/schemas/Degraded"}
+        used: {type: [number, "null"], description: "The amounts are null for an exempt caller, and if the count is unknown."}
         remaining: {type: [number, "null"]}
         size: {type: [number, "null"]}
         reset_after: {type: number}

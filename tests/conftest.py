@@ -14,6 +14,7 @@ from harness.processes import find_program, free_port, wait_until
 from harness.proxy import FaultyProxy
 from harness.servers import local_redis, ratekeeper
 from harness.topologies import local_cluster
+from tests.keyspace import WithoutMasks
 
 # Those tests build an image, so they run only when they are named, as by `make containers`.
 collect_ignore = ["containers"]
@@ -56,7 +57,7 @@ def redis_url(tmp_path_factory):
 @pytest.fixture
 def db(redis_url):
     """A client of that Redis, which is now empty."""
-    with redis.Redis.from_url(redis_url, protocol=2) as client:
+    with WithoutMasks.from_url(redis_url, protocol=2) as client:
         # Windows of a day or more all turn at midnight UTC, which would reset a test's counts.
         if (until_midnight := -time.time() % 86400) < 30:
             time.sleep(until_midnight + 0.1)

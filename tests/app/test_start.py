@@ -15,6 +15,7 @@ from harness.servers import RATEKEEPER, local_redis
 from ratekeeper_server.model import Algorithm
 from ratekeeper_server.store.keys import TAGS
 from tests.calls import ask, passes, remaining
+from tests.keyspace import WithoutMasks
 
 RULES = "domain: test\ndescriptors: [{key: user, rate_limit: {rate: 5/d}}]"
 
@@ -91,7 +92,7 @@ def test_passwords_and_databases(serve, failed_start, stack, tmp_path):
 
     url = url.replace("//", "//:s3cret@") + "/3"
     assert passes(serve(RULES, redis=url), "user=kim")
-    assert redis.Redis.from_url(url).dbsize() == 1
+    assert WithoutMasks.from_url(url).dbsize() == 1
 
 
 def test_prefixes_and_secrets_keep_deployments_apart(serve, db):

@@ -13,7 +13,7 @@ from harness.releases import FORMAT_1, release
 from harness.servers import local_redis
 from harness.topologies import local_cluster
 from tests.admin import run
-from tests.calls import check, check_many, check_request, metric, samples
+from tests.calls import check, check_many, check_request, counters_in, metric, samples
 
 RULES = """
 domain: test
@@ -62,11 +62,14 @@ def test_the_trial_writes_on_every_shard_and_is_in_no_metric(serve, stack, tmp_p
     def writes():
         return [each.info("commandstats").get("cmdstat_set", {}).get("calls", 0) for each in shards]
 
+    wait_until(lambda: any(each.keys("*:mask-key") for each in shards))
+    for each in shards:
+        each.config_resetstat()
     before = counted()
     assert shown(service) == "" and not any(writes())
     assert "decision ok" in doctor(service, code=0)
     assert all(writes()) and counted() == before
-    wait_until(lambda: not any(each.dbsize() for each in shards))
+    wait_until(lambda: not any(map(counters_in, shards)))
 
     shards[-1].config_set("min-replicas-to-write", 1)
     assert f"the shard at {urls[-1].removeprefix('redis://')}" in doctor(None, "--redis", urls[0])

@@ -19,6 +19,7 @@ from tests.calls import (
     check,
     check_many,
     check_request,
+    counters_in,
     error_of,
     metric,
     on_lease,
@@ -84,7 +85,7 @@ def test_a_cluster_gives_the_verdicts_of_a_single_redis(serve, shards, nodes):
                     settle(service, decision.receipt, cost) for _ in "12"
                 ] == [True, False]
 
-    assert all(node.dbsize() for node in nodes)
+    assert all(map(counters_in, nodes))
     assert metric(services[1], "redis_evicted_keys_total") == 0
 
 
@@ -177,7 +178,7 @@ def test_sentinel_and_its_failover(serve, stack, tmp_path):
     primary, replica = (redis.Redis(port=int(each.rpartition(":")[2])) for each in servers)
     service = serve(RULES, redis=url)
     assert check(service, "a=1", cost=5).allowed
-    wait_until(replica.dbsize)
+    wait_until(lambda: counters_in(replica))
 
     sentinel = redis.Redis(port=int(url.rpartition(":")[2].split("/")[0]))
     wait_until(
@@ -254,4 +255,4 @@ def test_a_prefix_with_braces_puts_every_key_on_one_shard(serve, shards, nodes):
     decisions = check_many(service, [check_request(f"a={n % 9} b={n % 9}") for n in range(180)])
 
     assert sum(each.allowed for each in decisions) == 9 * 15
-    assert sorted(len(node.keys("{rl}_*")) for node in nodes) == [0, 0, 18]
+    assert sorted(len(node.keys("{rl}_rk1{??}[^:]*")) for node in nodes) == [0, 0, 18]

@@ -18,7 +18,8 @@ from ratekeeper_server.control.accounts import (
 )
 from ratekeeper_server.control.callers import Caller
 from ratekeeper_server.control.counters import Reset
-from ratekeeper_server.control.overrides import NewOverride, Removal
+from ratekeeper_server.control.override_removal import Removal
+from ratekeeper_server.control.overrides import NewOverride, Search
 from ratekeeper_server.control.records import Import, Page
 from ratekeeper_server.control.usage import UsagePage
 from tests.accounts import KEY, RULES
@@ -92,6 +93,7 @@ def test_every_operation_is_described(service):
         "override_set": NewOverride,
         "override_import": Import,
         "override_list": Page,
+        "override_search": Search,
         "override_remove": Removal,
         "inspect": Caller,
         "reset": Reset,

@@ -121,7 +121,7 @@ def test_one_instance_shows_the_traffic_and_health_of_another(serve, write, page
     press(rows(page, "callers").nth(0), "Inspect")
     expect(rows(page, "inspect")).to_contain_text(["0 of 2"])
     press(rows(page, "callers").nth(1), "Inspect")
-    expect(page.locator("#inspect")).to_contain_text("is masked")
+    expect(rows(page, "inspect")).to_contain_text([re.compile("api.*user=#.*0 of 2")])
     expect(page.locator("#instances")).to_contain_text("silent for")
 
 
@@ -192,7 +192,7 @@ def test_hostile_text_stays_text_and_fits_a_phone(serve, page, visit):
     long = HOSTILE + "w" * 150
     verdicts(service, descriptor("path=/shown", ("user", long)), 2)
 
-    expect(rows(page, "callers")).to_contain_text([f"user={long}"])
+    expect(rows(page, "callers")).to_contain_text([f"user='{long}'"])
     press(page, f"test/{HOSTILE}")
     inspect(page, f'path=/shown user="{long}"')
     expect(rows(page, "inspect")).to_contain_text(["0 of 1"])

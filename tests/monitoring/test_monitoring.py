@@ -78,10 +78,8 @@ def test_refusals_are_logged_masked_and_sampled(serve):
         return {each["caller"]: each for each in lines if "caller" in each}
 
     wait_until(lambda: len(logged()) == 2)
-    assert (
-        logged()["team=red\\x1b[2J"] | {"level": "warning", "refused": 3}
-        == logged()["team=red\\x1b[2J"]
-    )
+    [line] = [each for name, each in logged().items() if name.startswith("team='red\\x1b[2J...#")]
+    assert line | {"level": "warning", "refused": 3} == line
     assert "kim" not in service.log
     check_many(service, [check_request(f"team={n}") for n in range(1000)])
     wait_until(lambda: "995 more are not logged" in service.log)

@@ -129,7 +129,7 @@ def test_values_are_masked_and_stay_text(arguments, tmp_path):
     assert "plan=gold" in everything
 
     output, _ = run(*command, "--html", page, "--show-values")
-    assert r"user=s3cret</script><img src=x>\x1b[2J" in output
+    assert r"user='s3cret</script><img src=x>\x1b[2J...#" in output
     text = page.read_text()
     assert r"s3cret&lt;/script&gt;&lt;img src=x&gt;\x1b[2J" in text
     assert not re.search(r"<img|<b>|<link|<script src|@import", text)

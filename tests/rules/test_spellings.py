@@ -108,10 +108,12 @@ def test_a_preflight_without_the_key_is_counted_by_its_address(domain):
     def caller(*pairs):
         return callers(rules, "client_ip=192.0.2.1", *pairs)
 
-    by_address = ["header:x-api-key= client_ip=192.0.2.1"]
-    assert caller("method=OPTIONS") == caller("method=options", "header:x-api-key=") == by_address
+    by_address = caller("method=OPTIONS")
+    assert by_address[0].startswith("header:x-api-key='' client_ip=192.0.2.1...#")
+    assert caller("method=options", "header:x-api-key=") == by_address
     assert caller("method=OPTIONS", "header:x-api-key=k1") == ["header:x-api-key=k1"]
-    assert caller("method=GET") == caller("method=OPTIONS", "method=GET") == ["header:x-api-key="]
+    keyless = ["header:x-api-key='' (requests with no header:x-api-key)"]
+    assert caller("method=GET") == caller("method=OPTIONS", "method=GET") == keyless
 
 
 @pytest.mark.parametrize(

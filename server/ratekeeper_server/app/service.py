@@ -26,10 +26,14 @@ from ratekeeper_server.control import doctor
 from ratekeeper_server.control.accounts import Accounts
 from ratekeeper_server.control.catalog import Catalog
 from ratekeeper_server.control.counters import Counters
+from ratekeeper_server.control.finder import Finder
 from ratekeeper_server.control.fleet import Fleet
 from ratekeeper_server.control.health import Examiner
 from ratekeeper_server.control.inline_registry import InlineRegistry
+from ratekeeper_server.control.mask_writer import MaskWriter
+from ratekeeper_server.control.masked_accounts import MaskedAccounts
 from ratekeeper_server.control.masks import Masks
+from ratekeeper_server.control.override_index import OverrideIndex
 from ratekeeper_server.control.overrides import Overrides
 from ratekeeper_server.control.rule_book import RuleBook
 from ratekeeper_server.control.trial import Trial, trial_charges
@@ -120,7 +124,9 @@ class _Service:
             self.rules, self.overrides, self.engine, settings.max_delay, self.accounts, self.standby
         )
         self.inline = InlineRegistry(self.store, self.engine, self.limiter.sightings)
-        self.masks = Masks(self.store)
+        self.masks = Masks(self.store, self.engine)
+        self.catalog = Catalog(self.rules, self.inline, self.overrides, self.accounts)
+        self.mask_writer = MaskWriter(self.masks, self.catalog, self.overrides)
         self.state = State(self.engine, self.standby, self.rules, self.fleet)
         self.totals = Totals(shared.totals, worker)
         name = settings.name or f"{socket.gethostname()}:{address_of(self._sockets['gRPC']).port}"
@@ -171,12 +177,17 @@ class _Service:
 
     def _admin_server(self) -> HttpServer:
         token = self.settings.admin_token.encode()
-        catalog = Catalog(self.rules, self.inline, self.overrides, self.accounts)
-        counters = Counters(
-            self.rules, self.limiter, self.store, self.overrides, catalog, self.fleet
+        catalog, secret = self.catalog, self.keys.secret
+        index = OverrideIndex(self.store, self.engine)
+        listed = MaskedAccounts(self.rules, secret, self.accounts, self.overrides)
+        finder = Finder(
+            catalog, self.masks, self.mask_writer, self.overrides, index, listed, secret
         )
-        overrides = Overrides(catalog, self.store, self.overrides)
-        accounts = Accounts(self.rules, self.keys.secret, self.accounts, self.overrides)
+        counters = Counters(
+            self.rules, self.limiter, self.store, self.overrides, finder, self.fleet
+        )
+        overrides = Overrides(finder, self.store, self.overrides)
+        accounts = Accounts(self.rules, secret, self.accounts, self.overrides, self.masks)
         usages = Usages(self.rules, self.keys.secret, self.limiter, self.accounts, self.overrides)
         requests = trial_charges(self.store.script)
         trial = Trial(requests, self.limiter.try_out, self.engine.stats.recent_failure)
@@ -254,6 +265,8 @@ class _Service:
             self.accounts.follow(),
             self.rules.watch(),
             self.inline.run(),
+            self.masks.follow_key(),
+            self.mask_writer.run(),
         ]
         jobs += [self.fleet.listen(), self.reporter.run(), self._serve_until(stopping)]
         jobs += [self.standby.run(self.engine)] if self.standby else []

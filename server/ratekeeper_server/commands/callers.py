@@ -1,12 +1,12 @@
 """`ratekeeper check`, `inspect` and `reset`."""
 
 from math import ceil
-from typing import Any
+from typing import Any, Final
 
 import click
 
 from ratekeeper_server.commands.arguments import pairs_argument
-from ratekeeper_server.commands.output import print_json, print_line, print_table
+from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warnings
 from ratekeeper_server.commands.remote import (
     EXIT_CODES,
     USUAL_EXITS,
@@ -14,6 +14,11 @@ from ratekeeper_server.commands.remote import (
     asks_server,
     attributes_of,
 )
+
+_ACCESS: Final = {
+    "deny": "The access list denies this address, whatever its limits have left.",
+    "exempt": "The access list exempts this address, so no rule counts or refuses it.",
+}
 
 _limit = click.option("--limit", metavar="NAME", help="Only this limit.")
 
@@ -37,10 +42,12 @@ def check(remote: Remote, as_json: bool, domain: str, pairs: tuple[str, ...], co
         by = f" by {answer['limit']}" if answer["limit"] and not answer["allowed"] else ""
         wait = f"; retry in {_span(answer['retry_after'])}" if answer["retry_after"] else ""
         wait += f"; its turn is in {_span(answer['delay'])}" if answer["delay"] else ""
-        print_line(f"{verdict}{by} ({answer['reason'].replace('_', ' ')}){wait}.")
+        reason = answer["reason"].replace("_", " ") + ", degraded" * answer.get("degraded", False)
+        print_line(f"{verdict}{by} ({reason}){wait}.")
         if answer["limits"]:
             print_line()
             _print_states(answer["limits"])
+    print_warnings(answer)
     raise SystemExit(0 if answer["allowed"] else 1)
 
 
@@ -54,7 +61,8 @@ def inspect(
 ) -> None:
     """Show what a caller has left, its slots and its ban, without spending.
 
-    Give the attributes that the limits are `per`; `ratekeeper limits` lists them.
+    Give the attributes that the limits are `per`; `ratekeeper limits` lists them. A masked value
+    from the log, the dashboard or a listing will do.
 
     \b
       ratekeeper inspect shop client_ip=192.0.2.1
@@ -64,7 +72,11 @@ def inspect(
     if as_json:
         print_json(answer)
     else:
-        _print_states(answer["limits"])
+        if access := answer.get("access"):
+            print_line(_ACCESS[access])
+        if answer["limits"]:
+            _print_states(answer["limits"])
+    print_warnings(answer)
 
 
 @click.command(epilog=USUAL_EXITS)
@@ -92,6 +104,7 @@ def reset(
     answer = remote.call(
         "reset", domain=domain, attributes=attributes_of(pairs), limit=limit, everyone=everyone
     )
+    print_warnings(answer)
     if as_json:
         return print_json(answer)
     for each in answer["limits"]:
@@ -106,7 +119,9 @@ def _span(seconds: float) -> str:
 
 def _notes(state: dict[str, Any]) -> str:
     notes = []
-    if state["banned_for"]:
+    if access := state.get("access"):
+        notes.append(f"{'denied' if access == 'deny' else access} by the access list")
+    elif state["banned_for"]:
         notes.append(f"{state.get('banned_as', 'banned')} for {_span(state['banned_for'])}")
     elif state["retry_after"]:
         notes.append(f"retry in {_span(state['retry_after'])}")
@@ -116,6 +131,8 @@ def _notes(state: dict[str, Any]) -> str:
         notes.append("overridden")
     if state["shadow"]:
         notes.append("in shadow")
+    if state.get("degraded"):
+        notes.append("degraded")
     return ", ".join(notes)
 
 

@@ -79,3 +79,9 @@ def print_records(
         print_as_table(records)
     else:
         print_line(f"There are no {kind}.")
+
+
+def print_warnings(answer: dict[str, Any]) -> None:
+    """Print those in an answer of the admin API. The previous release sends none."""
+    for warning in answer.get("warnings", ()):
+        print_warning(warning)

@@ -1,7 +1,7 @@
 """`ratekeeper override`."""
 
 import json
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Final
 
 import click
 
@@ -12,6 +12,7 @@ from ratekeeper_server.commands.output import (
     print_records,
     print_table,
     print_warning,
+    print_warnings,
     time_text,
 )
 from ratekeeper_server.commands.record_files import json_lines, read_text, send
@@ -23,6 +24,8 @@ from ratekeeper_server.commands.remote import (
     attributes_of,
 )
 from ratekeeper_server.settings import parse_time
+
+_KINDS: Final = "rate", "concurrency", "exempt", "block"
 
 
 @click.group()
@@ -59,14 +62,17 @@ def set_override(remote: Remote, as_json: bool, pairs: tuple[str, ...], **fields
         print_json(answer)
     else:
         _print(answer["overrides"])
+    print_warnings(answer)
 
 
 @override.command("list", epilog=USUAL_EXITS)
 @click.argument("domain", required=False)
+@click.option("--search", metavar="WORDS", help="Only those with each word, or with its mask.")
 @asks_server
-def list_overrides(remote: Remote, as_json: bool, domain: str | None) -> None:
+def list_overrides(remote: Remote, as_json: bool, domain: str | None, search: str | None) -> None:
     """List the overrides, with any reason why one has no effect."""
-    found = [each for each in _all(remote) if domain in (None, each["domain"])]
+    listed = _found(remote, search) if search else _all(remote)
+    found = [each for each in listed if domain in (None, each["domain"])]
     print_records("overrides", found, as_json, _print)
 
 
@@ -75,6 +81,9 @@ def list_overrides(remote: Remote, as_json: bool, domain: str | None) -> None:
 @pairs_argument
 @click.option("--limit", metavar="NAME", help="Only in this limit.")
 @click.option("--id", "ids", multiple=True, metavar="ID", help="As `list` shows it.")
+@click.option("--only", type=click.Choice(_KINDS), help="Only an override of this kind.")
+@click.option("--until", metavar="TIME", help="Only the one that ends then, or `never`.")
+@click.option("--all", is_flag=True, help="All of them, even where one lies over another.")
 @asks_server
 def remove(
     remote: Remote,
@@ -83,14 +92,22 @@ def remove(
     pairs: tuple[str, ...],
     limit: str | None,
     ids: tuple[str, ...],
+    **which: Any,
 ) -> None:
-    """Remove a caller's overrides, or those with these ids."""
+    """Remove a caller's overrides, or those with these ids.
+
+    Where one lies over another, such as a block over a standing rate, say which.
+
+    \b
+      ratekeeper override remove shop client_ip=192.0.2.1 --only block
+    """
     if not domain and not ids:
         raise click.UsageError("give DOMAIN and the caller's attributes, or --id")
     caller = (
         {"domain": domain, "attributes": attributes_of(pairs), "limit": limit} if domain else None
     )
-    answer = remote.call("override_remove", ids=ids, caller=caller)
+    given = {name: value for name, value in which.items() if value}
+    answer = remote.call("override_remove", ids=ids, caller=caller, **given)
     if as_json:
         print_json(answer)
     else:
@@ -148,8 +165,23 @@ def _all(remote: Remote) -> list[dict[str, Any]]:
     return sorted(found, key=lambda o: (o["domain"], o["limit"], o["caller"], o["id"]))
 
 
+def _found(remote: Remote, search: str) -> list[dict[str, Any]]:
+    found: list[dict[str, Any]] = []
+    while True:
+        page = remote.call("override_search", search=search, offset=len(found), count=500)
+        found += page["overrides"]
+        if len(found) >= page["found"] or not page["overrides"]:
+            return found
+
+
 def _print(overrides: list[dict[str, Any]]) -> None:
     columns = ["domain", "limit", "caller", "terms", "until", "state", "note", "id"]
+    rows = []
     for each in overrides:
-        each["until"] = time_text(each["until"])
-    print_table(columns, [[each[column] for column in columns] for each in overrides])
+        # An override that lies beneath another has a row of its own, with its own end and note.
+        rulings = zip([each, *(each["then"] or ())], each["terms"].split("; then "), strict=True)
+        for height, (ruling, terms) in enumerate(rulings):
+            row = each | ruling | {"terms": "then " * bool(height) + terms}
+            row["until"] = time_text(ruling["until"])
+            rows.append([row[column] for column in columns])
+    print_table(columns, rows)

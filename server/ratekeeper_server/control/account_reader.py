@@ -1,7 +1,7 @@
 """Checks what an operator says of an account against its domain's rules."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Annotated, Any, Final, NamedTuple
 from unicodedata import normalize
@@ -17,7 +17,7 @@ from ratekeeper_server.rules.matching.account_rules import MAX_BYTES, AccountRul
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.values.attributes import Pair
 from ratekeeper_server.rules.values.loose_names import folded, is_key_name
-from ratekeeper_server.rules.wording.masking import caller_label
+from ratekeeper_server.rules.wording.masking import caller_label, mask_in
 from ratekeeper_server.text import quoted, text_of
 
 _CONTROL: Final = re.compile(rb"[\x00-\x1f\x7f]")
@@ -53,9 +53,11 @@ def key_names(rules: Rules) -> dict[str, str]:
 class AccountReader:
     """Reads the accounts of one domain. Its methods raise ValueError."""
 
-    def __init__(self, name: str, domain: LimitList, rules: AccountRules, secret: bytes) -> None:
+    def __init__(
+        self, name: str, domain: LimitList, rules: AccountRules, secret: bytes, mask_key: bytes
+    ) -> None:
         self.name, self.domain, self.rules = name, domain, rules
-        self._secret, self._ids = secret, AccountIds(secret)
+        self._mask_key, self._ids = mask_key, AccountIds(secret)
         self.scope = self._ids.scope_mark(rules.scope)
         self.shared_months = SharedMonths(name, domain.rules, rules.by)
         self._by = rules.by.decode()
@@ -78,6 +80,11 @@ class AccountReader:
 
     def split(self, attributes: Iterable[tuple[str, str]]) -> tuple[bytes, dict[str, str]]:
         """Return the caller's value, and the other attributes."""
+        value, others = self.split_as_given(attributes)
+        return raw_pair(self._by, value)[1], others
+
+    def split_as_given(self, attributes: Iterable[tuple[str, str]]) -> tuple[str, dict[str, str]]:
+        """Return the caller's value or its mask, and the other attributes."""
         named: dict[str, str] = {}
         for text, value in attributes:
             if (name := self._names.get(text) or self._name(text)) in named:
@@ -85,7 +92,7 @@ class AccountReader:
             named[name] = value
         if not (value := named.pop(self._by, "")):
             raise ValueError(f"give the caller's {self._by}, by which {self.name} has its accounts")
-        return raw_pair(self._by, value)[1], named
+        return value, named
 
     def only_value(self, attributes: Iterable[tuple[str, str]]) -> bytes:
         """Return the caller's value, where it stands for its whole account."""
@@ -93,6 +100,11 @@ class AccountReader:
         if others:
             raise ValueError(f"this is about a whole account, so give only its {self._by}")
         return value
+
+    def only_mask(self, attributes: Sequence[tuple[str, str]]) -> str | None:
+        """Return the mask, if the attributes are just a masked value of the accounts' `by`."""
+        is_key = len(attributes) == 1 and is_key_name(attributes[0][0], self._by)
+        return mask_in(attributes[0][1]) if is_key else None
 
     def id_of(self, value: bytes) -> str:
         return self._ids.digest(self.rules.scope, self.rules.caller(value)).hex()
@@ -130,7 +142,7 @@ class AccountReader:
             id=entry.id,
             domain=self.name,
             scope=self.scope,
-            caller=caller_label(self._mask, join(entry.caller), self._secret),
+            caller=caller_label(self._mask, join(entry.caller), self._mask_key),
             attributes={name.decode(): value.decode() for name, value in entry.pairs},
             subjects=subjects,
         )
@@ -159,10 +171,11 @@ def _bare(value: bytes) -> str:
 class AccountReaders:
     """Reads the accounts of any domain, under one version of the rules."""
 
-    def __init__(self, rules: Rules, secret: bytes) -> None:
+    def __init__(self, rules: Rules, secret: bytes, mask_key: bytes = b"") -> None:
+        """Only those who make accounts need give the key of masked values."""
         self._rules = rules
         self._readers = {
-            name.decode(): AccountReader(name.decode(), domain, domain.accounts, secret)
+            name.decode(): AccountReader(name.decode(), domain, domain.accounts, secret, mask_key)
             for name, domain in rules.domains.items()
             if isinstance(domain, LimitList) and domain.accounts
         }

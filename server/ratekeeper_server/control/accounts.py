@@ -19,6 +19,8 @@ from ratekeeper_server.control.account_reader import (
 from ratekeeper_server.control.account_search import AccountSearch
 from ratekeeper_server.control.billing_days import BillingDays
 from ratekeeper_server.control.key_buckets import KeyBuckets
+from ratekeeper_server.control.masked_accounts import account_id
+from ratekeeper_server.control.masks import Masks
 from ratekeeper_server.control.records import UNREADABLE, BadRecord, Import, Page
 from ratekeeper_server.limiter.account_record import Account, AccountId, read_account
 from ratekeeper_server.limiter.account_table import AccountTable
@@ -67,26 +69,39 @@ class Accounts:
     """The operations on accounts that the admin port offers."""
 
     def __init__(
-        self, rules: LiveRules, secret: bytes, table: AccountTable, overrides: OverrideTable
+        self,
+        rules: LiveRules,
+        secret: bytes,
+        table: AccountTable,
+        overrides: OverrideTable,
+        masks: Masks,
     ) -> None:
-        self._rules, self._secret = rules, secret
+        self._rules, self._secret, self._masks = rules, secret, masks
         self._table, self._overrides = table, overrides
 
     def _readers(self) -> AccountReaders:
-        return AccountReaders(self._rules.current, self._secret)
+        return AccountReaders(self._rules.current, self._secret, self._masks.key)
 
     async def set(self, asked: AccountChange, by: str) -> dict[str, Any]:
+        await self._masks.agree()
         readers = self._readers()
         reader = readers.of(asked.domain)
-        value, given = reader.split(asked.attributes)
-        record_id = reader.id_of(value).encode()
+        value, given = reader.split_as_given(asked.attributes)
+        caller = [(reader.rules.by.decode(), value)]
+        record_id = (await account_id(self._table, reader, caller)).encode()
         await self._overrides.refresh()
         # A write holds only if nobody has written since our read, so that no change is lost.
         for _ in range(_ATTEMPTS):
             [record] = await self._table.stored.read([record_id])
-            old = read_account(record) if record and not asked.replace else None
-            entry = reader.entry(value, (old.attributes if old else {}) | given)
-            account = reader.account(entry, KeyBuckets(reader, self._overrides).to_store(entry))
+            old = read_account(record) if record else None
+            attributes = (old.attributes if old and not asked.replace else {}) | given
+            if old and reader.only_mask(caller):
+                # Without the value, the account keeps the hashes that it has.
+                kept = {name.decode(): text.decode() for name, text in reader.checked(attributes)}
+                account = Account.model_validate(old.model_dump() | {"attributes": kept})
+            else:
+                entry = reader.entry(reader.only_value(caller), attributes)
+                account = reader.account(entry, KeyBuckets(reader, self._overrides).to_store(entry))
             expected = b"" if asked.replace else record or ABSENT
             if await self._table.stored.write([(record_id, expected, account.record())]):
                 break
@@ -94,11 +109,12 @@ class Accounts:
             raise StoreError("others keep changing this account; try again")
         audit.record(by, f"set {_words(account)}")
         await self._table.refresh()
-        warnings = sorted(reader.warnings(entry.pairs))
+        warnings = sorted(reader.warnings(account.pairs))
         return {"account": _shown(account, readers), "created": not record, "warnings": warnings}
 
     async def load(self, asked: AccountImport, by: str) -> dict[str, Any]:
         """Write whole accounts. Each record is an exported one, or else has the caller's value."""
+        await self._masks.agree()
         readers, found = self._readers(), []
         for position, record in enumerate(asked.records):
             if not position % _RECORDS_IN_A_TURN:
@@ -196,7 +212,7 @@ class Accounts:
         wanted = list(asked.ids)
         if asked.caller:
             reader = self._readers().of(asked.caller.domain)
-            wanted.append(reader.id_of(reader.only_value(asked.caller.attributes)))
+            wanted.append(await account_id(self._table, reader, asked.caller.attributes))
         ids = [each.encode() for each in dict.fromkeys(wanted)]
         records = await self._table.stored.read(ids)
         removed = await self._table.stored.write([(each, b"", b"") for each in ids])

@@ -1,6 +1,6 @@
 """How an operator names a caller."""
 
-import re
+from collections.abc import Iterable
 from typing import Annotated, Final
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from ratekeeper_server.model import MAX_ENTRIES, Limit
 from ratekeeper_server.rules.loader import Domain, Rules
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address
+from ratekeeper_server.rules.wording.masking import ADDRESSES, has_masks, label_of, mask_in
 from ratekeeper_server.text import listing, nearest, quoted
 
 _MOST_COMPARED: Final = 50  # Comparing labels is slow, and decisions wait meanwhile.
@@ -40,6 +41,10 @@ class Caller(BaseModel):
     def pairs(self) -> list[tuple[bytes, bytes]]:
         return [raw_pair(name, value) for name, value in self.attributes]
 
+    @property
+    def is_masked(self) -> bool:
+        return has_masks(self.attributes)
+
     def names(self, rule: Limit) -> bool:
         return self.limit in (rule.label, rule.name or None)
 
@@ -65,11 +70,20 @@ class Caller(BaseModel):
         return NotFound(f"{quoted(self.domain)} has no limit {quoted(self.limit)}; {hint}")
 
 
+def ambiguous(attributes: Iterable[tuple[str, str]]) -> ValueError:
+    who = quoted(label_of(tuple(attributes)))
+    return ValueError(f"several callers happen to share the mask {who}; give the real value")
+
+
 def raw_pair(name: str, value: str) -> tuple[bytes, bytes]:
     """Return an attribute as a request would carry it. Raises ValueError if none could."""
-    if value[:1] == "#" and re.fullmatch("#[0-9a-f]{8}", value):
-        raise ValueError(f"{quoted(value)} is a masked value; give the real one")
-    if name == "client_ip" and value and address(_raw(value).split(b",")[-1]) == UNKNOWN:
+    if mask_in(value):
+        raise ValueError(f"{quoted(value)} is a masked value, and this needs the real one")
+    if (
+        value
+        and _raw(name).lower() in ADDRESSES
+        and UNKNOWN in map(address, _raw(value).split(b","))
+    ):
         hint = "; for a network, use the rules' access list" if "/" in value else ""
         raise ValueError(f"{quoted(value)} is not one address{hint}")
     return _raw(name), _raw(value)

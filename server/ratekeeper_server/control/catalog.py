@@ -4,16 +4,19 @@ from itertools import islice
 from typing import Any, Final, NamedTuple
 
 from ratekeeper_server.control.account_reader import key_names
-from ratekeeper_server.control.callers import Caller, NotFound
+from ratekeeper_server.control.callers import Caller, NotFound, raw_pair
 from ratekeeper_server.control.inline_limit import InlineLimit, meant_by
 from ratekeeper_server.control.inline_registry import InlineRegistry
+from ratekeeper_server.control.unread_attributes import Unread, unread
 from ratekeeper_server.limiter.override_table import OverrideTable
 from ratekeeper_server.model import INLINE, MAX_CHARGES, Limit
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.loader import Domain
+from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.matching.matcher import Accounts, Bucket
+from ratekeeper_server.rules.values.attributes import CLIENT_IP
 from ratekeeper_server.rules.wording.description import terms_text
-from ratekeeper_server.rules.wording.masking import lacking
+from ratekeeper_server.rules.wording.masking import caller_pairs, is_preflight, lacking, mask_in
 from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.text import listing, quoted, suggest, text_of
 
@@ -37,6 +40,8 @@ class Catalog:
         self._rules, self._inline = rules, inline
         self._overrides, self._accounts = overrides, accounts
         self._labels: dict[tuple[str, str], Limit] = {}
+        self._alike: dict[tuple[str, frozenset[bytes]], list[str]] = {}
+        self._alike_version = ""
 
     async def refresh(self) -> None:
         """Catch up with the accounts, the overrides and the inline limits."""
@@ -57,6 +62,61 @@ class Catalog:
 
     def find(self, domain: str, label: str) -> Limit | None:
         return self._rules.current.limits.get((domain, label)) or self._labels.get((domain, label))
+
+    def variants(self, domain: str, label: str, reference: bytes) -> list[Limit]:
+        """Return the rule's variant that has this reference, or each of an inline limit's terms."""
+        if not (limit := self._rules.current.limits.get((domain, label))):
+            inline = self._inline.domains.get(domain, [])
+            return [each.limit for each in inline if each.limit.label == label]
+        rules = self._rules.current.domains[domain.encode()]
+        if isinstance(rules, LimitList) and reference:
+            return [rules.rule_named(limit.name).by_reference(reference)]
+        return [limit]
+
+    def of_same_caller(self, limit: Limit, subject: bytes, most: int) -> list[Bucket]:
+        """Return a bucket as it is without overrides, and the others that its attributes name."""
+        written = self.variants(limit.domain, limit.label, limit.reference)
+        written.sort(key=lambda each: each.source != limit.source)
+        found = [(each, subject) for each in written[:1]]
+        if is_preflight(limit, subject):
+            return found
+        pairs = caller_pairs(limit, subject)
+        others: list[Bucket] = []
+        if domain := self._rules.current.domains.get(limit.domain.encode()):
+            for name in self._rules_per(limit.domain, frozenset(dict(pairs)))[:most]:
+                others += domain.owned_by(pairs, name, self._accounts)
+        inline = self._inline.domains.get(limit.domain, [])
+        others += islice((one for each in inline for one in each.buckets(pairs, False)), most)
+        # A value that is read for a second time may give another, which is not this caller's.
+        others = [each for each in others if set(caller_pairs(*each)) <= set(pairs)]
+        by_label = {each[0].label: each for each in reversed(found + others)}
+        return sorted(by_label.values(), key=lambda each: each[0].label != limit.label)[:most]
+
+    def _rules_per(self, domain: str, names: frozenset[bytes]) -> list[str]:
+        """Return the names of the limits that are `per` some of these attributes and no others."""
+        current = self._rules.current
+        if self._alike_version != current.version or len(self._alike) > MOST_LISTED:
+            self._alike, self._alike_version = {}, current.version
+        if (domain, names) not in self._alike:
+            limits = current.domains[domain.encode()].limits
+            self._alike[domain, names] = [e.name for e in limits if e.per and names >= set(e.per)]
+        return self._alike[domain, names]
+
+    def unread(self, asked: Caller) -> list[Unread]:
+        """Return the caller's attributes that no limit of its domain reads."""
+        domain, inline = asked.rules_if_any(self._rules.current), self._inline.domains
+        return [] if asked.is_masked else unread(asked.pairs, domain, inline.get(asked.domain, []))
+
+    def access(self, asked: Caller) -> str | None:
+        """Return `deny` or `exempt` if the access list says so of the caller's address."""
+        domain = asked.rules_if_any(self._rules.current)
+        if not (isinstance(domain, LimitList) and domain.has_access_list):
+            return None
+        pairs = [raw_pair(name, value) for name, value in asked.attributes if not mask_in(value)]
+        if CLIENT_IP not in (attributes := domain.attributes(pairs)):
+            return None
+        verdicts = {each[1] if each else "allow" for each in domain.access_items(attributes)}
+        return "deny" if "deny" in verdicts else "exempt" if verdicts == {"exempt"} else None
 
     def _scope(self, asked: Caller) -> _Scope:
         domain = asked.rules_if_any(self._rules.current)
@@ -96,12 +156,17 @@ class Catalog:
         if len(found) > MAX_CHARGES:
             raise ValueError(f"that is a caller of over {MAX_CHARGES} limits; name one")
         found += [bucket for each in inline for bucket in each.buckets(pairs, is_named)]
+        # Without an attribute that is misspelt, the others would mean more buckets than are meant.
+        if slips := [each for each in self.unread(asked) if each.meant]:
+            raise ValueError(
+                f"no limit reads {quoted(slips[0].name)}; did you mean {quoted(slips[0].meant)}?"
+            )
         if not found:
             raise NotFound(f"these attributes name no caller's bucket; {_needs(scope)}")
         return found
 
-    def own_and_shared(self, asked: Caller) -> list[Bucket]:
-        """Return the caller's buckets, and the shared ones that such a request meets."""
+    def own_and_shared(self, asked: Caller) -> list[tuple[Bucket, bool]]:
+        """Return the caller's buckets and the shared ones it meets, and which are its own."""
         met = []
         if domain := self._scope(asked).domain:
             (plan, subjects, _), _ = domain.match(asked.pairs, None, 1, False, self._accounts)
@@ -110,13 +175,14 @@ class Catalog:
         try:
             own = self.buckets(asked)
         except NotFound:
-            if not met:
+            if not met and not self.access(asked):
                 raise
             own = []
         buckets = {
             (each.label, each.source, subject): (each, subject) for each, subject in own + met
         }
-        return list(buckets.values())
+        owned = {(limit.label, subject) for limit, subject in own}
+        return [(each, (each[0].label, each[1]) in owned) for each in buckets.values()]
 
     async def listed(self, search: str, domain: str | None) -> dict[str, Any]:
         await self._refresh_inline()

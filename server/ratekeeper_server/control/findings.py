@@ -48,6 +48,10 @@ _CAUSES: Final = {
     r"NOPERM|permission": Cause(
         "Redis's user lacks a right", "give the user the ACL in docs/redis.md"
     ),
+    r"credentials (in|from) ": Cause(
+        "the file of credentials is stale, missing or empty",
+        "renew the file that auth_file names; it is read again without a restart",
+    ),
     r"credentials|WRONGPASS|NOAUTH": Cause(
         "Redis refuses the password", "give --redis the user and password that Redis has now"
     ),
@@ -74,4 +78,17 @@ def failure(check: str, error: object, effect: str = "") -> Finding:
     """Return the problem that an error from Redis stands for."""
     summary, fix = cause_of(str(error))
     text = f"{summary}, so {effect}" if effect else summary
-    return Finding(check, "problem", f"{text} ({str(error).rstrip('.')})", fix, summary)
+    return Finding(check, "problem", f"{text} ({_plain(error)})", fix, summary)
+
+
+def explained(error: object) -> str:
+    """Word an error from Redis for an operator whose command has failed."""
+    cause = cause_of(str(error))
+    if cause is _AWAY:  # This may be any error, so no cause is claimed.
+        return f"Redis could not do it: {_plain(error)}"
+    return f"Redis could not do it: {cause.summary} ({_plain(error)}); to fix that, {cause.fix}"
+
+
+def _plain(error: object) -> str:
+    """Leave out the place in our script, which Redis adds and which tells an operator nothing."""
+    return re.sub(r" script: \w+, on @user_script:\d+", "", str(error)).rstrip(".")

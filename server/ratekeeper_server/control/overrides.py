@@ -2,32 +2,34 @@
 
 import asyncio
 import time
-from collections.abc import Container
-from datetime import UTC, datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.control import audit
 from ratekeeper_server.control.callers import Caller
-from ratekeeper_server.control.catalog import Catalog
+from ratekeeper_server.control.finder import Finder
+from ratekeeper_server.control.override_index import terms_of
+from ratekeeper_server.control.override_removal import Removal, end_of
 from ratekeeper_server.control.records import UNREADABLE, BadRecord, Import, Page
+from ratekeeper_server.control.targets import Target
 from ratekeeper_server.limiter.override_record import (
     Override,
-    OverrideId,
     Ruling,
-    override_id,
     read_override,
     scope_of,
 )
 from ratekeeper_server.limiter.override_table import RESET, OverrideTable
 from ratekeeper_server.limiter.override_terms import with_terms
-from ratekeeper_server.model import INLINE, Algorithm
+from ratekeeper_server.model import INLINE, Algorithm, Limit
 from ratekeeper_server.rules.files.quantities import duration_us
-from ratekeeper_server.rules.wording.masking import caller_label
+from ratekeeper_server.rules.wording.description import settings_of
 from ratekeeper_server.store.connection import Store
+from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.store.records import PAGE
 from ratekeeper_server.text import listing
+
+_ATTEMPTS: Final = 20
 
 
 class NewOverride(Caller, Ruling):
@@ -36,71 +38,73 @@ class NewOverride(Caller, Ruling):
     duration: str | None = None
 
 
-class Removal(BaseModel):
-    """Names the overrides to remove, by id or by caller."""
+class Search(BaseModel):
+    """Asks for a part of the overrides that have each of some words, in order."""
 
     model_config = ConfigDict(extra="forbid")
 
-    ids: Annotated[list[OverrideId], Field(max_length=PAGE)] = []
-    caller: Caller | None = None
+    search: Annotated[str, Field(max_length=500)] = ""
+    offset: Annotated[int, Field(ge=0)] = 0
+    count: Annotated[int, Field(ge=0, le=PAGE)] = 50
 
 
 class Overrides:
     """The operations on overrides that the admin port offers."""
 
-    def __init__(self, catalog: Catalog, store: Store, table: OverrideTable) -> None:
-        self._catalog, self._store, self._table = catalog, store, table
+    def __init__(self, finder: Finder, store: Store, table: OverrideTable) -> None:
+        self._finder, self._catalog = finder, finder.catalog
+        self._store, self._table = store, table
         self._secret = store.script.keys.secret
 
     async def set(self, asked: NewOverride, by: str) -> dict[str, Any]:
         if asked.until and asked.until <= time.time():
             raise ValueError("that time has passed")
-        await self._catalog.refresh()
-        overrides = await self._write(self._made_from(asked))
-        await self._lift_bans(asked, {each.limit for each in overrides})
+        await self._finder.refresh()
+        targets = await self._targets(asked)
+        overrides = await self._write(self._made_from(asked, targets))
+        await self._lift_bans(_with_bans_to_lift(asked, targets))
+        await self._finder.note(targets)
         for each in overrides:
-            until = (
-                f" until {datetime.fromtimestamp(each.until, UTC):%F %T} UTC" if each.until else ""
-            )
-            audit.record(by, f"set {_words(each)}{until} for {_place(each)}")
-        return {"overrides": self._shown(overrides)}
+            audit.record(by, f"set {terms_of(each)}{end_of(each)} for {_place(each)}")
+        warnings = [*map(str, self._catalog.unread(asked)), *_kept_burst(asked, targets[0].limit)]
+        return {"overrides": list(map(self._shown, overrides)), "warnings": warnings}
 
-    async def _lift_bans(self, caller: NewOverride, labels: Container[str]) -> None:
-        """End the caller's bans if it gets a new rate, since they were earned under the old one."""
-        if caller.exempt or caller.block:
-            return
+    async def _lift_bans(self, targets: list[Target]) -> None:
         keys = self._store.script.keys
-        for limit, subject in self._catalog.buckets(caller):
-            if limit.block_us and limit.label in labels:
-                key = keys.counter(self._table.since_reset(limit), subject)
-                await self._store.call(keys.tag(key), "UNLINK", keys.ban(limit, key))
+        for each in targets:
+            key = each.key(keys)
+            await self._store.call(keys.tag(key), "UNLINK", keys.ban(each.limit, key))
 
-    def _made_from(self, asked: NewOverride) -> list[Override]:
+    async def _targets(self, asked: NewOverride) -> list[Target]:
+        """Return the caller's buckets to which these terms apply."""
+        targets = await self._finder.own(asked)
+        if asked.exempt or asked.block:
+            return targets
+        wants_slots = asked.concurrency is not None
+        alike = [t for t in targets if (t.limit.algorithm is Algorithm.semaphore) == wants_slots]
+        targets = alike or targets[:1]
+        if len(labels := dict.fromkeys(each.limit.label for each in targets)) > 1:
+            raise ValueError(f"say which limit to change: {listing(labels, ' or ')}")
+        with_terms(targets[0].limit, asked.terms)
+        return targets
+
+    def _made_from(self, asked: NewOverride, targets: list[Target]) -> list[Override]:
         ruling = asked.model_dump(include=set(Ruling.model_fields))
         if asked.duration is not None:
             if asked.until:
                 raise ValueError("give a duration or a time, not both")
             ruling["until"] = time.time() + duration_us(asked.duration) / 1e6
-        matches = self._catalog.buckets(asked)
-        if not (asked.exempt or asked.block):
-            wants_slots = asked.concurrency is not None
-            alike = [m for m in matches if (m[0].algorithm is Algorithm.semaphore) == wants_slots]
-            matches = alike or matches[:1]
-            if len(labels := dict.fromkeys(limit.label for limit, _ in matches)) > 1:
-                raise ValueError(f"say which limit to change: {listing(labels, ' or ')}")
-            with_terms(matches[0][0], asked.terms)
-        made = [
+        return [
             Override(
-                id=override_id(limit, subject, self._secret),
-                domain=limit.domain,
-                limit=limit.label,
-                scope=scope_of(limit, self._secret),
-                caller=caller_label(limit, subject, self._secret),
+                id=each.override.hex(),
+                domain=each.limit.domain,
+                limit=each.limit.label,
+                scope=scope_of(each.limit, self._secret),
+                caller=each.caller,
                 **ruling,
             )
-            for limit, subject in matches
+            for each in {each.override: each for each in targets}.values()
         ]
-        return list({each.id: each for each in made}.values())
 
     async def _write(self, overrides: list[Override]) -> list[Override]:
         """Each goes in front of the caller's older ones, which return if they outlast it."""
@@ -117,28 +121,25 @@ class Overrides:
 
     async def load(self, asked: Import, by: str) -> dict[str, Any]:
         """Each record is an exported one, or else what `set` takes."""
-        await self._catalog.refresh()
+        await self._finder.refresh()
         overrides: list[Override] = []
-        callers: list[tuple[NewOverride, set[str]]] = []
+        banned: list[Target] = []
         for position, record in enumerate(asked.records):
             await asyncio.sleep(0)  # decisions come first
             try:
                 if "id" in record:
                     overrides.append(Override.model_validate(record))
                 else:
-                    made = self._made_from(new := NewOverride.model_validate(record))
-                    overrides += made
-                    limits = [self._catalog.find(each.domain, each.limit) for each in made]
-                    if banning := {each.label for each in limits if each and each.block_us}:
-                        callers.append((new, banning))
+                    targets = await self._targets(new := NewOverride.model_validate(record))
+                    overrides += self._made_from(new, targets)
+                    banned += _with_bans_to_lift(new, targets)
             except ValueError as error:
                 raise BadRecord(position, error) from None
         given = len(overrides)
         overrides = [left for each in overrides if (left := each.with_rulings([each, *each.then]))]
         if overrides and not asked.dry_run:
             await self._write(overrides)
-            for caller, labels in callers:
-                await self._lift_bans(caller, labels)
+            await self._lift_bans(banned)
             places = listing(dict.fromkeys(f"{each.domain}/{each.limit}" for each in overrides))
             audit.record(by, f"imported {len(overrides)} overrides for {places}")
         idle = sum(self._state(each) != "active" for each in overrides)
@@ -147,44 +148,61 @@ class Overrides:
     async def page(self, asked: Page) -> dict[str, Any]:
         cursor, records = await self._table.stored.page(asked.cursor)
         await self._catalog.refresh()
-        found = {
-            key: read_override(record)
-            for key, record in records.items()
-            if not key.startswith(RESET)
-        }
-        shown = self._shown([each for each in found.values() if each])
-        blank: dict[str, Any] = dict.fromkeys(Override.model_fields)
-        blank.update(domain="", limit="", caller="", terms="")
-        shown += [
-            blank | {"id": key.decode(errors="replace"), "state": UNREADABLE}
-            for key, each in found.items()
-            if not each
-        ]
+        shown = [self._listed(*each) for each in records.items() if not each[0].startswith(RESET)]
         await self._table.sync()
         return {"cursor": cursor, "total": len(self._table), "overrides": shown}
 
+    async def search(self, asked: Search) -> dict[str, Any]:
+        await self._finder.refresh()
+        index = self._finder.index
+        lines = await index.search(list(map(self._finder.spellings, asked.search.split())))
+        records = await index.records(lines[asked.offset : asked.offset + asked.count])
+        shown = [self._listed(*each) for each in records.items()]
+        return {"found": len(lines), "total": len(index), "overrides": shown}
+
     async def remove(self, asked: Removal, by: str) -> dict[str, Any]:
-        await self._catalog.refresh()
-        matches = self._catalog.buckets(asked.caller) if asked.caller else []
-        own = [override_id(limit, subject, self._secret) for limit, subject in matches]
+        await self._finder.refresh()
+        targets = await self._finder.own(asked.caller) if asked.caller else []
+        own = [each.override.hex() for each in targets]
         ids = [each.encode() for each in dict.fromkeys(asked.ids + own)]
-        records = await self._table.stored.read(ids)
-        removed = await self._table.stored.write([(each, b"", b"") for each in ids])
-        for each in map(read_override, filter(None, records)):
-            what = f"{_words(each)} for {_place(each)}" if each else "an unreadable override"
-            audit.record(by, f"removed {what}")
+        records = dict(zip(ids, await self._table.stored.read(ids), strict=True))
+        for record in filter(None, records.values()):
+            asked.check(read_override(record))
+        removed = 0
+        for record_id in ids:
+            removed += await self._remove_from(record_id, records[record_id], asked, by)
         await self._table.sync()
         return {"removed": removed}
 
-    def _shown(self, overrides: list[Override]) -> list[dict[str, Any]]:
-        return [
-            each.model_dump()
-            | {
-                "terms": "; then ".join(map(_words, (each, *each.then))),
-                "state": self._state(each),
-            }
-            for each in overrides
-        ]
+    async def _remove_from(
+        self, record_id: bytes, record: bytes | None, asked: Removal, by: str
+    ) -> int:
+        """A write holds only if nobody has written since our read, so that no change is lost."""
+        for _ in range(_ATTEMPTS):
+            if not record:
+                return 0
+            new, words = b"", ["an unreadable override"]
+            if old := read_override(record):
+                meant, left = asked.split(old)
+                new = left.record() if left else b""
+                words = [f"{terms_of(each)} for {_place(old)}" for each in meant]
+            if not words or await self._table.stored.write([(record_id, record, new)]):
+                for each in words:
+                    audit.record(by, f"removed {each}")
+                return len(words)
+            [record] = await self._table.stored.read([record_id])
+        raise StoreError("others keep changing this override; try again")
+
+    def _listed(self, record_id: bytes, record: bytes) -> dict[str, Any]:
+        if override := read_override(record):
+            return self._shown(override)
+        blank: dict[str, Any] = dict.fromkeys(Override.model_fields)
+        blank.update(domain="", limit="", caller="", terms="")
+        return blank | {"id": record_id.decode(errors="replace"), "state": UNREADABLE}
+
+    def _shown(self, override: Override) -> dict[str, Any]:
+        terms = "; then ".join(map(terms_of, (override, *override.then)))
+        return override.model_dump() | {"terms": terms, "state": self._state(override)}
 
     def _state(self, override: Override) -> str:
         if override.end <= time.time():
@@ -203,10 +221,18 @@ class Overrides:
         return "active"
 
 
-def _words(ruling: Ruling) -> str:
-    terms = ruling.terms._asdict().items()
-    given = [(key, value) for key, value in terms if value is not None and value is not False]
-    return ", ".join(key if value is True else f"{key} {value}" for key, value in given)
+def _with_bans_to_lift(asked: NewOverride, targets: list[Target]) -> list[Target]:
+    """A new rate ends the caller's bans, since they were earned under the old one."""
+    is_rate = not (asked.exempt or asked.block)
+    return [each for each in targets if is_rate and each.limit.block_us and each.counter]
+
+
+def _kept_burst(asked: NewOverride, limit: Limit) -> list[str]:
+    """Say so if a new rate keeps the rule's burst, which may go on refusing the caller."""
+    if asked.rate is None or asked.burst is not None or not limit.has_burst:
+        return []
+    burst = settings_of(with_terms(limit, asked.terms)).get("burst")
+    return [f"the burst stays at the rule's {burst}; give a burst to change it"] if burst else []
 
 
 def _place(override: Override) -> str:

@@ -10,6 +10,7 @@ from ratekeeper_server.control.account_reader import AccountReader, AccountReade
 from ratekeeper_server.control.awaited import Awaited
 from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.key_buckets import KeyBuckets
+from ratekeeper_server.control.masked_accounts import account_id
 from ratekeeper_server.control.records import Page
 from ratekeeper_server.limiter import Limiter
 from ratekeeper_server.limiter.account_record import Account, AccountId, read_account
@@ -75,12 +76,14 @@ class Usages:
         return cursor, list(records.values())
 
     async def _own(self, asked: Caller, reader: AccountReader, buckets: KeyBuckets) -> Account:
-        """Return a caller's account. Since its value is at hand, none of its buckets is unknown."""
-        value = reader.only_value(asked.attributes)
-        [record] = await self._accounts.stored.read([reader.id_of(value).encode()])
+        """Return a caller's account. If its value is at hand, none of its buckets is unknown."""
+        record_id = await account_id(self._accounts, reader, asked.attributes)
+        [record] = await self._accounts.stored.read([record_id.encode()])
         if not (account := read_account(record or b"")):
             raise NotFound(f"this caller has no account in {quoted(reader.name)}")
-        account.subjects = buckets.to_store(reader.entry(value, account.attributes))
+        if not asked.is_masked:
+            value = reader.only_value(asked.attributes)
+            account.subjects = buckets.to_store(reader.entry(value, account.attributes))
         return account
 
     async def _of(self, account: Account, buckets: KeyBuckets, name: str | None) -> dict[str, Any]:

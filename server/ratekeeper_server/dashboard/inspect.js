@@ -1,18 +1,26 @@
 // Looks at one caller, resets it, or starts an override for it.
 
 import { call } from "./api.js";
-import { parseAttributes } from "./attributes.js";
+import { parseAttributes, writeAttributes } from "./attributes.js";
+import { changed, onChange } from "./changes.js";
 import { confirmed } from "./confirm.js";
-import { badge, code, find, option } from "./dom.js";
-import { count, duration, limitName, plural } from "./format.js";
-import { attempt, report } from "./outcome.js";
+import { badge, code, find, option, setText } from "./dom.js";
+import { count, duration, plural } from "./format.js";
+import { attempt, report, sentence } from "./outcome.js";
 import { editOverride } from "./override-form.js";
 import { table } from "./table.js";
 
-const MASKED = /=#[0-9a-f]{8}(?!\S)/g;
+const ACCESS = {
+  deny: "the access list denies this address, whatever its limits have left",
+  exempt: "the access list exempts this address, so no rule counts or refuses it",
+};
 const area = find("#inspect");
 const form = find("#caller-form");
 const fields = form.elements;
+const notes = find("#inspect-notes");
+let given = { text: "", pairs: [] }; // These came from a list, and hold for as long as their text is unchanged.
+let inspected = null;
+let newestLook = 0;
 
 const show = table(area, {
   stacked: true,
@@ -31,78 +39,121 @@ function remaining({ remaining, size }) {
   return remaining !== null && `${count(remaining)} of ${count(size)}`;
 }
 
-function state({ banned_for, banned_as, retry_after, remaining, slots_held, override, shadow }) {
-  let verdict = badge("allowed", "good");
-  if (banned_for) verdict = badge(`${banned_as} for ${duration(banned_for)}`, "bad");
-  else if (retry_after) verdict = badge(`retry in ${duration(retry_after)}`, "refused");
-  else if (remaining === 0) verdict = badge("refused", "refused");
+function verdict({ access, banned_for, banned_as, retry_after, used, remaining, override }) {
+  if (access) return access === "deny" ? badge("denied by the access list", "bad") : badge("exempt by the access list", "good");
+  if (override === "block") return badge("blocked", "bad");
+  if (banned_for) return badge(`${banned_as} for ${duration(banned_for)}`, "bad");
+  if (retry_after) return badge(`retry in ${duration(retry_after)}`, "refused");
+  if (used === null && override !== "exempt") return badge("unknown", "warn");
+  return remaining === 0 ? badge("refused", "refused") : badge("allowed", "good");
+}
+
+function state(bucket) {
+  const { slots_held, override, shadow, degraded, own } = bucket;
   return [
-    verdict,
+    verdict(bucket),
     slots_held > 0 && badge(`${plural(slots_held, "slot")} held`, ""),
     override && badge("override", "warn"),
     shadow && badge("shadow", "shadow"),
+    degraded && badge("degraded", "warn"),
+    !own && badge("shared", ""),
   ];
 }
 
 function target() {
   return {
     domain: fields.domain.value,
-    attributes: parseAttributes(fields.pairs.value),
+    attributes: fields.pairs.value === given.text ? given.pairs : parseAttributes(fields.pairs.value),
     limit: fields.limit.value.trim() || undefined,
   };
 }
 
-function describe({ domain, limit }) {
-  const where = limit ? limitName({ domain, limit }) : `its limits in ${domain}`;
-  return `${fields.pairs.value.trim() || "Everyone"} in ${where}`;
+function showAnswer({ limits = [], access, warnings = [] }) {
+  show(limits);
+  setText(notes, [ACCESS[access], ...warnings].filter(Boolean).map(sentence).join(" "));
 }
 
-async function inspect() {
+/** Shows the inspected caller as it is now, and returns its buckets. A later look takes precedence. */
+async function look() {
+  const own = ++newestLook;
   try {
-    const { limits } = await call("inspect", target());
-    show(limits);
+    const answer = await call("inspect", inspected);
+    if (own === newestLook) showAnswer(answer);
+    return answer.limits;
   } catch (error) {
-    // What is on show would pass for this caller's.
-    show([]);
+    // What is on show would pass for this caller's present state.
+    if (own === newestLook) showAnswer({});
     throw error;
   }
 }
 
-async function reset() {
-  const caller = target();
-  const text = `${describe(caller)}: counts, slots, bans and pauses are forgotten.`;
-  if (!(await confirmed({ title: "Reset this caller?", text, verb: "Reset" }))) return "";
-  const { limits } = await call("reset", caller);
+function forget() {
+  inspected = null;
+  newestLook += 1;
+  showAnswer({});
+}
+
+/** Inspects the caller in the form, and returns it with its buckets. */
+async function inspect() {
+  forget();
+  const caller = (inspected = target());
+  try {
+    return [caller, await look()];
+  } catch (error) {
+    if (inspected === caller) forget();
+    throw error;
+  }
+}
+
+async function showResult() {
   await inspect();
-  return `Reset in ${limits.map(({ limit }) => limit).join(", ")}.`;
+  area.querySelector(".rows").scrollIntoView({ block: "nearest" });
+}
+
+/** Inspects before a change, so that a mistake shows at once and the question names the right buckets. */
+async function ownBuckets() {
+  const [caller, buckets] = await inspect();
+  const own = buckets.filter((each) => each.own);
+  if (own.length) return [caller, own];
+  throw new Error("These attributes name no bucket of a caller's own. To change one that everyone shares, name its limit and give no attributes.");
+}
+
+const places = (buckets) => [...new Set(buckets.map(({ caller, limit }) => `${caller} in ${limit}`))].join(", ");
+
+async function reset() {
+  const [caller, own] = await ownBuckets();
+  const text = `${places(own)}: counts, slots, bans and pauses are forgotten.`;
+  if (!(await confirmed({ title: "Reset this caller?", text, verb: "Reset" }))) return "";
+  const { limits } = await call("reset", caller).finally(changed);
+  return `Reset ${places(limits)}.`;
 }
 
 async function override() {
-  const caller = target();
-  const overrides = await editOverride(caller, describe(caller));
-  if (!overrides) return "";
-  await inspect();
-  return `Set ${plural(overrides.length, "override")}.`;
+  const answer = await editOverride(...(await ownBuckets())).finally(changed);
+  if (!answer) return "";
+  const { overrides, warnings } = answer;
+  return [`set ${plural(overrides.length, "override")}: ${places(overrides)}`, ...warnings].map(sentence).join(" ");
 }
 
-/** Fills the form from a caller's label. A masked value cannot be recovered, so it is asked for. */
-export function inspectCaller({ domain, limit, caller }) {
-  const known = caller.replace(MASKED, "=");
+/** Fills the form from a row of a list of callers, and inspects that caller. */
+export function inspectCaller({ domain, limit, caller, attributes }) {
   // An inline limit may have brought its domain since the list was loaded.
   if (![...fields.domain.options].some(({ value }) => value === domain)) fields.domain.append(option(domain));
   fields.domain.value = domain;
-  fields.limit.value = limit;
-  fields.pairs.value = caller === "everyone" ? "" : known;
-  area.scrollIntoView({ block: "nearest" });
-  fields.pairs.focus();
-  if (known === caller) return attempt(area, inspect);
-  show([]);
-  report(area, `${caller} is masked. Type the real value, then inspect.`, "warn");
+  fields.limit.value = limit ?? "";
+  fields.pairs.value = writeAttributes(attributes ?? []);
+  given = { text: fields.pairs.value, pairs: attributes ?? [] };
+  // The field of attributes would bring up a phone's keyboard, over the result.
+  form.querySelector(".primary").focus();
+  forget();
+  if (attributes) return attempt(area, showResult);
+  report(area, `An instance of an earlier release reported ${caller}. Type its attributes, then inspect.`, "warn");
 }
 
+onChange(() => inspected && look().catch((error) => setText(notes, error.message)));
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  attempt(area, inspect);
+  attempt(area, showResult);
 });
 find("#reset-caller").addEventListener("click", () => form.reportValidity() && attempt(area, reset));
 find("#open-override").addEventListener("click", () => form.reportValidity() && attempt(area, override));

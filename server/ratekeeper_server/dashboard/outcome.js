@@ -17,4 +17,9 @@ export async function attempt(area, action) {
   } finally {
     area.ariaBusy = "false";
   }
+  // On a phone, the line may be far from the button that was pressed.
+  area.querySelector(".outcome:not(:empty)")?.scrollIntoView({ block: "nearest" });
 }
+
+/** Turns one of the API's warnings into a sentence. */
+export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;

@@ -1,25 +1,26 @@
-// Lists and removes overrides.
+// Lists, searches and removes overrides.
 
 import { call } from "./api.js";
+import { changed, onChange } from "./changes.js";
 import { confirmed } from "./confirm.js";
-import { badge, button, code, find } from "./dom.js";
+import { badge, button, code, find, setText } from "./dom.js";
 import { count, limitName, moment } from "./format.js";
 import { attempt, report } from "./outcome.js";
+import { pager } from "./pager.js";
+import { onSearch } from "./search.js";
 import { table } from "./table.js";
 
+const PAGE = 25;
 const area = find("#overrides");
-const more = find("#more-overrides");
-const refresh = find("#refresh-overrides");
-let listed = new Map();
-let cursor = 0;
-let total = 0;
+const search = find("#override-search");
+const pages = pager(area, PAGE, loadOverrides);
 let newestLoad = 0;
-let isPaged = false;
 let hasFailed = false;
 
 const showRows = table(area, {
   stacked: true,
-  key: ({ id }) => id,
+  // A row's button holds on to its override, so other terms must make another row.
+  key: ({ id, terms, until, beneath }) => [id, terms, until, beneath],
   columns: [
     { title: "Limit", cell: limitName },
     { title: "Caller", cell: ({ caller }) => code(caller) },
@@ -27,49 +28,69 @@ const showRows = table(area, {
     { title: "Until", cell: ({ until }) => (until ? moment(until) : "no end") },
     { title: "Note", cell: ({ note }) => note },
     { title: "State", cell: ({ state }) => badge(state, state === "active" ? "good" : "warn") },
-    { kind: "action", cell: (record) => button("Remove", () => attempt(area, () => remove(record))) },
+    { kind: "action", cell: (row) => button("Remove", () => attempt(area, () => remove(row))) },
   ],
 });
 
-function show() {
-  showRows([...listed.values()], "No overrides. To set one, name a caller above and choose Override.");
-  find("#override-count").textContent = cursor ? `${count(listed.size)} of ${count(total)}` : count(total);
-  more.hidden = !cursor;
+/** Gives a row for the override in force, and one for each that lies beneath it. */
+function rowsOf(record) {
+  const terms = record.terms.split("; then ");
+  return [record, ...(record.then ?? [])].map(({ until, note }, height) => ({
+    ...record,
+    until,
+    note,
+    terms: terms[height],
+    beneath: terms[height + 1],
+    isInForce: !height,
+    state: height ? `waits for the ${terms[height - 1]} to end` : record.state,
+  }));
 }
 
-/** Loads the first page, or with a cursor adds the next. */
-export async function loadOverrides(from = 0) {
+function show({ overrides, found, total }, text) {
+  const none = text ? "No override matches this search." : "No overrides. To set one, name a caller above and choose Override.";
+  showRows(overrides.flatMap(rowsOf), none);
+  setText(find("#override-count"), text ? `${count(found)} of ${count(total)}` : count(total));
+}
+
+/** Loads the page that is wanted, so that a refresh keeps the reader's place. */
+export async function loadOverrides() {
   const load = ++newestLoad;
+  const [text, needed] = [search.value.trim(), pages.needed()];
   try {
-    let page = { cursor: from };
-    // A page may be empty without being the last.
-    do page = await call("override_list", { cursor: page.cursor });
-    while (page.cursor && !page.overrides.length);
+    const answer = await call("override_search", { search: text, offset: needed - PAGE, count: PAGE }, 30);
     if (load !== newestLoad) return;
-    if (!from) listed = new Map();
-    for (const record of page.overrides) listed.set(record.id, record);
-    ({ cursor, total } = page);
-    isPaged = Boolean(from);
+    pages.cut(Array(answer.found));
+    // The list may have shrunk, so that the pager has gone back to its last page.
+    if (pages.needed() !== needed) return loadOverrides();
     if (hasFailed) report(area, "");
     hasFailed = false;
-    show();
+    show(answer, text);
   } catch (error) {
+    if (load !== newestLoad) return;
     hasFailed = true;
     report(area, error.message, "bad");
   }
 }
 
-async function remove(record) {
-  const text = `${record.caller} goes back to the usual terms of ${limitName(record)}.`;
-  if (!(await confirmed({ title: "Remove this override?", text, verb: "Remove" }))) return "";
-  const { removed } = await call("override_remove", { ids: [record.id] });
-  if (listed.delete(record.id)) total -= 1;
-  show();
-  refresh.focus({ preventScroll: true }); // the button that had the focus has gone
+function effectOfRemoving(row) {
+  const { caller, terms, beneath, isInForce } = row;
+  if (!isInForce) return `${caller} keeps its present override in ${limitName(row)}, but will not return to ${terms}.`;
+  return `${caller} goes back to ${beneath ? `its override of ${beneath} in` : "the usual terms of"} ${limitName(row)}.`;
+}
+
+async function remove(row) {
+  if (!(await confirmed({ title: "Remove this override?", text: effectOfRemoving(row), verb: "Remove" }))) return "";
+  // Of a caller's overrides in one limit, no two have the same end.
+  const only = row.terms.split(" ")[0] || undefined;
+  const { removed } = await call("override_remove", { ids: [row.id], only, until: row.until ?? "never" });
+  await changed();
+  // The button that had the focus has gone, and the search field would bring up a phone's keyboard.
+  (area.querySelector('tbody [tabindex="0"]') ?? area).focus({ preventScroll: true });
   return removed ? "Removed." : "It was already gone.";
 }
 
-more.addEventListener("click", () => loadOverrides(cursor));
-refresh.addEventListener("click", () => loadOverrides());
-// Overrides end, and others set them. Someone who has paged further keeps their place.
-setInterval(() => document.hidden || isPaged || find("dialog[open]") || loadOverrides(), 10_000);
+onSearch(search, () => {
+  pages.rewind();
+  return loadOverrides();
+});
+onChange(loadOverrides);

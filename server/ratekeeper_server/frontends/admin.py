@@ -21,8 +21,10 @@ from ratekeeper_server.control.accounts import (
 )
 from ratekeeper_server.control.callers import Caller, NotFound
 from ratekeeper_server.control.counters import Check, Counters, Reset
+from ratekeeper_server.control.findings import explained
 from ratekeeper_server.control.health import Examiner
-from ratekeeper_server.control.overrides import NewOverride, Overrides, Removal
+from ratekeeper_server.control.override_removal import Removal
+from ratekeeper_server.control.overrides import NewOverride, Overrides, Search
 from ratekeeper_server.control.records import BadRecord, Import, Page, cause_of
 from ratekeeper_server.control.rule_book import RuleBook
 from ratekeeper_server.control.usage import UsagePage, Usages
@@ -84,6 +86,7 @@ class Admin:
             b"inspect": _reading(Caller, counters.inspect),
             b"reset": _changing(Reset, counters.reset),
             b"override_list": _reading(Page, overrides.page),
+            b"override_search": _reading(Search, overrides.search),
             b"override_set": _changing(NewOverride, overrides.set),
             b"override_import": _changing(Import, overrides.load),
             b"override_remove": _changing(Removal, overrides.remove),
@@ -125,7 +128,7 @@ class Admin:
         except TooLarge as what:
             return 400, {"error": f"the request has more than {what}"}
         except Unavailable as error:
-            return 503, {"error": f"Redis could not do it: {error}"}
+            return 503, {"error": explained(error)}
 
     def _objection(self, request: Request) -> str:
         """Keeps out other sites' pages, which can reach us through the operator's browser."""

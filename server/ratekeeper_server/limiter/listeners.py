@@ -128,7 +128,9 @@ class Inspections:
 
     def decided(self, job: Job, outcomes: list[Outcome]) -> None:
         outcomes = list(map(with_end_of_block, job.charges[0].limits, outcomes))
-        job.context.reply(Verdict(charges=job.charges, outcomes=outcomes))
+        verdict = Verdict(charges=job.charges, outcomes=outcomes)
+        verdict.degraded = job.standing > _SHARED_ONLY
+        job.context.reply(verdict)
 
     def failed(self, job: Job, reason: str) -> None:
         job.context.fail(reason)

@@ -16,6 +16,11 @@ _LAST_SECOND = 253_402_300_799  # of the year 9999
 OverrideId = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
 
+def read_time(value: object) -> object:
+    """Turn a time in ISO 8601 into Unix time, and leave any other value as it is."""
+    return parse_time(value) if isinstance(value, str) and "-" in value[1:] else value
+
+
 class Ruling(BaseModel):
     """Terms for a caller, with their end and an operator's note."""
 
@@ -40,8 +45,7 @@ class Ruling(BaseModel):
     @field_validator("until", mode="before")
     @classmethod
     def _read_time(cls, value: object) -> object:
-        is_date = isinstance(value, str) and value[4:5] == "-"
-        return parse_time(str(value)) if is_date else value
+        return read_time(value)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

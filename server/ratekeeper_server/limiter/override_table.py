@@ -18,7 +18,6 @@ from ratekeeper_server.limiter.override_record import (
     Generation,
     Override,
     hasher_for,
-    override_id,
     read_override,
 )
 from ratekeeper_server.limiter.override_terms import Stack, Terms, overridden
@@ -171,9 +170,9 @@ class OverrideTable(Follower[_Table]):
     def _hashers_for(self, limit: Limit) -> tuple[blake2b, blake2b]:
         return self._keys.hasher(limit), hasher_for(limit, self._secret)
 
-    def layers(self, limit: Limit, subject: bytes) -> set[bytes]:
-        """Return the endings of the keys in which this bucket is counted, or lately was."""
-        entry = self._table.entries.get(bytes.fromhex(override_id(limit, subject, self._secret)))
+    def layers(self, limit: Limit, override: bytes) -> set[bytes]:
+        """Return the endings of the keys in which an override's bucket counts, or lately did."""
+        entry = self._table.entries.get(override)
         stack = entry.in_force() if entry else ()
         # An override that has gone leaves no record, and its layer would resume with a like one.
         usual = [((Terms(rate=f"1/{unit}"), inf),) for unit in UNITS_US]

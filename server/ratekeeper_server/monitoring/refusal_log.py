@@ -17,12 +17,12 @@ class RefusalLog:
         self._allowance = float(BURST)
         self._unlogged = 0
 
-    def second_ended(self, refusals: int, callers: list[tuple[str, str, str, int]]) -> None:
-        """`callers` has the most refused first."""
+    def second_ended(self, refusals: int, callers: list[tuple[str, str, str, int]]) -> int:
+        """Return how many of the callers were logged. They come with the most refused first."""
         self._allowance = min(self._allowance + LINES_PER_SECOND, BURST)
         self._unlogged += refusals
         if not self._level:
-            return
+            return 0
         shown = callers[: min(int(self._allowance), 5)]
         self._allowance -= len(shown)
         self._unlogged -= sum(count for *_, count in shown)
@@ -34,3 +34,4 @@ class RefusalLog:
             more = f" ({others:,} more are not logged)" if others else ""
             message = "%r refused %d of %s%s"
             log.log(self._level, message, name, count, caller, more, extra={"fields": fields})
+        return len(shown)

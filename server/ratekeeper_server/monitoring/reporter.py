@@ -152,7 +152,8 @@ class Reporter:
         self._totals.share()
         events, refusals, callers = self._events, self._refusal_count, self._listed_callers()
         self._start_second()
-        self._refusals.second_ended(refusals, callers["callers"])
+        logged = callers["callers"][: self._refusals.second_ended(refusals, callers["callers"])]
+        self._masks.reported([callers["attributes"][label] for _, _, label, _ in logged])
         report = {
             **state,
             "at": round(time.time()) - 1,

@@ -275,7 +275,7 @@ class LimitList:
         is_afterwards = any(action != TAKE for _, (action, _) in stated)
         found: list[Charge] = []
         for limit, subject in zip(charges[0].limits, charges[1], strict=True):
-            rule = self.rules[self._numbers[limit.name]]
+            rule = self.rule_named(limit.name)
             wanted = rule.when or rule.per
             own = [terms for names, terms in stated if not wanted or not names.isdisjoint(wanted)]
             action, cost = max(own, default=(TAKE, usual_cost))
@@ -293,6 +293,9 @@ class LimitList:
     @cached_property
     def _numbers(self) -> dict[str, int]:
         return {limit.name: number for number, limit in enumerate(self.limits)}
+
+    def rule_named(self, name: str) -> ListRule:
+        return self.rules[self._numbers[name]]
 
     def owned_by(
         self, pairs: list[Pair], name: str | None, accounts: Accounts = NO_ACCOUNTS
