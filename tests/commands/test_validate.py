@@ -64,3 +64,17 @@ def test_the_peers_variables_say_how_and_where_to_read(write, tmp_path, monkeypa
     monkeypatch.setenv("RUNTIME_ROOT", str(tmp_path))
     monkeypatch.setenv("RUNTIME_SUBDIRECTORY", "ratelimit")
     assert "2 limits in 1 domain" in run("validate", "--envoy-env")[0]
+
+
+def test_a_variable_that_would_stop_the_start_is_an_error(monkeypatch):
+    monkeypatch.setenv("CONFIG_TYPE", "GRPC_XDS_SOTW")
+    assert "by xDS" in run("validate", "--envoy-env")[0]
+
+    monkeypatch.setenv("REDIS_PERSECOND", "true")
+    assert "REDIS_PERSECOND cannot be honoured" in run("validate", "--envoy-env", code=1)[1]
+
+
+def test_an_entry_that_a_pod_would_skip_is_named(write):
+    path = write((MANIFEST % "5/m") + "  login: 'domain: other'")
+
+    assert f"{path}: in `login`: skipped" in run("validate", path)[1]

@@ -178,6 +178,8 @@ def test_an_outside_redis_and_config_map_leave_only_the_service_itself(helm):
         ({"env": {"RATEKEEPER_TOKEN": "word"}}, "belongs in `existingSecret`"),
         ({"env": {"RATEKEEPER_HTTP": "0.0.0.0:80"}}, "cannot be in `env`"),
         ({"networkPolicy": {"from": []}}, "networkPolicy[./]from"),
+        ({"env": {"SHADOW_MODE": "true"}}, "would do nothing"),
+        ({"rules": {"login": "domain: a"}, "existingConfigMap": ""}, "would not be read"),
         ({"replicaCount": 3}, "replicaCount"),
     ],
 )

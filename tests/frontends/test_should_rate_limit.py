@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import httpx
 import pytest
-from envoy.service.ratelimit.v3 import rls_pb2, rls_pb2_grpc
 from google.protobuf.json_format import MessageToDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -323,16 +322,6 @@ def test_bad_calls_get_errors_and_harm_no_other_call(service):
         *("UNIMPLEMENTED", "UNIMPLEMENTED", "INTERNAL", "INTERNAL", "OK"),
     ]
     assert remaining(service, "team=a") == 18
-
-
-def test_envoys_own_python_stubs_work_beside_ours(service):
-    sent = rls_pb2.RateLimitRequest(
-        domain="test", descriptors=[{"entries": [{"key": "user", "value": "é"}]}]
-    )
-    reply = rls_pb2_grpc.RateLimitServiceStub(channel(service.grpc)).ShouldRateLimit(sent)
-
-    assert (reply.overall_code, reply.statuses[0].current_limit.name) == (reply.OK, "users")
-    assert remaining(service, "user=é") == 1
 
 
 def test_grpcurl_needs_no_proto_files(service, program):

@@ -113,6 +113,7 @@ def test_the_token(serve):
             get(path, authorization="Bearer no"),
             get(path, authorization=TOKEN),
         } == {401}
+    assert "calls come without the right token" in service.log
     # An end user's own Authorization names the bucket. Ours does not.
     gateway = {"ratekeeper-token": TOKEN}
     assert [get("/check/test", authorization="Bearer kim", **gateway) for _ in "123"] == [

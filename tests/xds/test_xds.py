@@ -8,7 +8,6 @@ import httpx
 import psutil
 import pytest
 import trustme
-from envoy.service.discovery.v3 import discovery_pb2
 from google.protobuf.any_pb2 import Any as Resource
 
 from harness.control_plane import ControlPlane
@@ -16,7 +15,7 @@ from harness.processes import free_port, has_stopped, wait_until
 from harness.servers import ratekeeper
 from ratekeeper_server.xds.documents import TYPE_URL
 from tests.admin import run
-from tests.calls import OK, ask, descriptor, error_of, passes, remaining
+from tests.calls import OK, ask, descriptor, error_of, metric, passes, remaining
 
 
 def config(count, domain="test", **more):
@@ -80,7 +79,7 @@ def test_an_update_is_acknowledged_reaches_every_worker_and_keeps_the_counts(pla
         CONFIG_GRPC_XDS_CLIENT_ADDITIONAL_HEADERS="X-Tenant:blue",
     )
     ask(service, "user=kim", hits_addend=2)
-    first = discovery_pb2.DiscoveryRequest.FromString(plane.requests[0].SerializeToString())
+    first = plane.requests[0]
     assert (first.type_url, first.node.id, dict(first.node.metadata)) == (
         TYPE_URL,
         "limiter",
@@ -116,7 +115,7 @@ def test_a_bad_set_is_refused_with_its_cause_and_changes_nothing(plane, start, b
     service = start()
     plane.publish("2", [config(90), bad])
 
-    answer = discovery_pb2.DiscoveryRequest.FromString(answer_to(plane, 2).SerializeToString())
+    answer = answer_to(plane, 2)
     assert answer.version_info == "1" and cause in answer.error_detail.message
     assert size(service) == 50 and cause in service.log
 
@@ -153,7 +152,8 @@ def test_the_last_rules_stay_while_the_control_plane_is_away(plane, start, port,
 def test_readiness_waits_for_the_first_set_which_may_be_empty(plane, start):
     service = start(ready=False)
     wait_until(lambda: plane.requests)
-    assert not is_healthy(service)
+    assert not is_healthy(service) and metric(service, "rules_stale")
+    wait_until(lambda: "no rules yet for the node `default`" in service.log)
     assert error_of(ask, service, "user=kim").code() == grpc.StatusCode.UNAVAILABLE
 
     plane.publish("1", [])

@@ -170,7 +170,7 @@ class _Service:
         routes[api.SERVICE] = Connect(api.ApiService(limiter))
         return {
             "gRPC": GrpcServer(methods, engine, token, age, bool(settings.tracing)),
-            "HTTP": HttpServer(routes, token, probes.PUBLIC, age),
+            "HTTP": HttpServer(routes, token, probes.PUBLIC, age, is_for_checks=True),
             "SPOE": SpopServer(partial(spoe.handle, limiter)),
             "metrics": HttpServer({settings.metrics_route: routes["metrics"]}, token),
         }

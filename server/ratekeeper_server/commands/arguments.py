@@ -56,10 +56,11 @@ def parse_pairs(words: Iterable[str]) -> list[tuple[bytes, bytes]]:
 
 
 def load_rules(paths: Sequence[Path]) -> "Rules":
-    from ratekeeper_server.rules.loader import load
+    from ratekeeper_server.commands.manifests import load_with_manifests
+    from ratekeeper_server.rules.loader import Sources
 
     try:
-        rules = load(paths)
+        rules = load_with_manifests(Sources(paths))
     except RulesError as error:
         raise click.ClickException(str(error)) from None
     for warning in rules.warnings:

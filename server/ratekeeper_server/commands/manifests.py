@@ -1,23 +1,56 @@
 """Finds rule files inside Kubernetes manifests, so that they can be checked before a rollout."""
 
 import re
+import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Final
 
 from ratekeeper_server.rules.files.yaml_reader import Map, read_documents
-from ratekeeper_server.rules.loader import MAX_FILE_BYTES
+from ratekeeper_server.rules.loader import MAX_FILE_BYTES, Loader, Rules, Sources
 from ratekeeper_server.rules.problems import Problem, RulesError
+from ratekeeper_server.settings import scratch_folder
+from ratekeeper_server.text import quoted
 
 _RULES_KEY: Final = re.compile(r"""^[\s{-]*["']?(domain|descriptors|limits)["']?\s*:""", re.M)
 _FILE_NAME: Final = re.compile(r"(?!\.\.?$)[\w.-]+")  # Kubernetes allows only such keys.
 
 
-def objects_in(path: Path) -> list[Map]:
+def load_with_manifests(sources: Sources) -> Rules:
+    """Load rules, and any in manifests as if they were mounted. Raises RulesError."""
+    with tempfile.TemporaryDirectory(dir=scratch_folder()) as scratch:
+        paths: list[Path] = []
+        for number, path in enumerate(sources.paths):
+            objects = _objects_in(path)
+            paths += _unpack(path, objects, Path(scratch, str(number))) if objects else [path]
+        unpacked = re.compile(rf"{re.escape(scratch)}/(\d+)/\d+/?([\w.-]*)")
+
+        def manifest(found: re.Match[str]) -> str:
+            return str(sources.paths[int(found[1])])
+
+        def in_manifest(problem: Problem) -> Problem:
+            message = unpacked.sub(manifest, problem.message)
+            if not (found := unpacked.fullmatch(problem.file)):
+                return replace(problem, message=message)
+            entry = f"in {quoted(found[2])}: " if found[2] else ""
+            return Problem(manifest(found), problem.line, entry + message)
+
+        try:
+            loaded = Loader(replace(sources, paths=paths)).load()
+        except RulesError as error:
+            raise RulesError(*map(in_manifest, error.problems)) from None
+        return replace(loaded, warnings=list(map(in_manifest, loaded.warnings)))
+
+
+def _objects_in(path: Path) -> list[Map]:
     """Return the objects of a manifest. Any other path has none, and is left to the loader."""
+    if not path.is_file():  # A pipe can be read only once.
+        return []
     with suppress(OSError, RulesError), path.open("rb") as file:
-        documents = read_documents(str(path), file.read(MAX_FILE_BYTES), [])
+        content = file.read(MAX_FILE_BYTES)
+        documents = read_documents(str(path), content, []) if b"apiVersion" in content else []
         if any(isinstance(each, Map) and "apiVersion" in each for each in documents):
             return list(_flattened(documents))
     return []
@@ -30,15 +63,15 @@ def _flattened(documents: list[Any]) -> Iterator[Map]:
             yield from _flattened(items) if isinstance(items, list) else [each]
 
 
-def unpack(manifest: Path, objects: list[Map], scratch: Path) -> list[Path]:
+def _unpack(manifest: Path, objects: list[Map], scratch: Path) -> list[Path]:
     """Write each ConfigMap that has rules to a folder, as a pod would see it. Raises RulesError."""
-    folders = []
+    folders: list[Path] = []
     for each in objects:
         data = each.get("data")
         if each.get("kind") != "ConfigMap" or not isinstance(data, Map):
             continue
         if any(isinstance(text, str) and _is_rules(text) for text in data.values()):
-            folders.append(folder := scratch / f"{manifest.name}-{each.line}")
+            folders.append(folder := scratch / str(len(folders)))
             folder.mkdir(parents=True)
             for name, text in data.items():
                 if not (_FILE_NAME.fullmatch(name) and isinstance(text, str)):

@@ -151,7 +151,7 @@ def _control_planes(following: list[Instance]) -> Iterator[Finding]:
         text = f"the control plane's rules were refused on {listing(names)}: {cause}"
         fix = "mend that resource in the control plane; the earlier rules stay in force"
         yield Finding("xDS", "problem", text, fix, "rules refused", names)
-    fix = "check the control plane, and the variables CONFIG_GRPC_XDS_*"
+    fix = "check the control plane, CONFIG_GRPC_XDS_NODE_ID and the other CONFIG_GRPC_XDS_*"
     if names := tuple(each.name for each in following if not each.xds["has_rules"]):
         text = f"the control plane has sent no rules to {listing(names)}, so there are no verdicts"
         yield Finding("xDS", "problem", text, fix, "no rules", names)

@@ -36,6 +36,12 @@ class State:
     def closed_limits(self) -> set[LimitName]:
         return self.engine.closed_limits()
 
+    def _lacks_newest_by_xds(self) -> bool:
+        if not self.rules.sources.is_by_xds:
+            return False
+        status = Status.read(self.rules.sources.paths[0])
+        return bool(status.outage or status.rejection or not status.has_rules)
+
     def reported(self) -> dict[str, Any]:
         """Return the fields of a report from which health is judged."""
         problems = [each[:LONGEST_TEXT] for each in self.rules.problems[:MOST_PROBLEMS]]
@@ -71,5 +77,8 @@ class State:
                 "Limits that make no new keys, because Redis is nearly full",
                 len(self.closed_limits()),
             ),
-            "rules_stale": ("Whether the latest reload found bad rules", bool(self.rules.problems)),
+            "rules_stale": (
+                "Whether the newest rules are bad, or cannot be had from the control plane",
+                bool(self.rules.problems) or self._lacks_newest_by_xds(),
+            ),
         }

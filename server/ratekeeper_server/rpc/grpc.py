@@ -19,7 +19,7 @@ from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
 from ratekeeper_server.rpc.compression import gunzip
 from ratekeeper_server.rpc.listener import BULKY, Connection, Listener
-from ratekeeper_server.rpc.security import find_token
+from ratekeeper_server.rpc.security import find_token, note_bad_token
 from ratekeeper_server.rpc.traceparent import TRACEPARENT, find_traceparent
 
 log = logging.getLogger(__name__)
@@ -293,6 +293,8 @@ class _Connection(Connection):
                 calls[stream] = call = Call(self, stream, self._method, self._timeout, traceparent)
                 if self._refusal:
                     call.fail(*self._refusal)
+                    if self._refusal is _NO_TOKEN:
+                        note_bad_token()
                 elif event.end_stream:
                     self._receive(call, b"", ended=True)
             elif kind is DataReceived:

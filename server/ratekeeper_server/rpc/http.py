@@ -17,7 +17,7 @@ import httptools
 
 from ratekeeper.shared.pages import status_phrase
 from ratekeeper_server.rpc.listener import BULKY, Connection, Listener, widen_datagram_buffer
-from ratekeeper_server.rpc.security import find_token
+from ratekeeper_server.rpc.security import find_token, note_bad_token
 from ratekeeper_server.rpc.traceparent import find_traceparent
 
 log = logging.getLogger(__name__)
@@ -221,6 +221,8 @@ class _Connection(Connection):
         if server.token and first not in server.public:
             position = find_token(server.token, self._headers)
             if position is None:
+                if server.is_for_checks:
+                    note_bad_token()
                 return partial(_no_token, server.routes.get(first))
             del self._headers[position]  # so that it never becomes an attribute
         self.has_called = True
@@ -312,10 +314,11 @@ class HttpServer(Listener[_Connection]):
         token: bytes = b"",
         public: Iterable[str] = (),
         max_age: float = 0,
+        is_for_checks: bool = False,
     ) -> None:
         """A route is the first segment of a path. The `public` ones need no token."""
         super().__init__(lambda: _Connection(self), max_age)
-        self.token = token
+        self.token, self.is_for_checks = token, is_for_checks
         self.public = {name.encode() for name in public}
         self.routes = {name.encode(): handler for name, handler in routes.items()}
         self._syslog: asyncio.DatagramTransport | None = None

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Final
 
 from ratekeeper_server.changes import fingerprint
+from ratekeeper_server.notices import notice
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,11 @@ class Certificates:
         except OSError as error:
             raise BadCertificate(f"{what}: {error}") from None
         return context
+
+
+def note_bad_token() -> None:
+    """Tell the operator, since a gateway takes the error for an outage and lets its request in."""
+    notice("calls come without the right token, and get no verdict; give the caller our --token")
 
 
 def find_token(token: bytes, headers: Sequence[tuple[bytes, bytes]]) -> int | None:

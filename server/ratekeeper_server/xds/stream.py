@@ -2,6 +2,7 @@
 
 import logging
 import random
+import threading
 import time
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -12,7 +13,7 @@ import grpc
 from ratekeeper.v1.xds_pb2 import DiscoveryRequest, DiscoveryResponse
 from ratekeeper_server.rules.loader import Sources
 from ratekeeper_server.settings import XdsSettings
-from ratekeeper_server.text import printable
+from ratekeeper_server.text import printable, quoted
 from ratekeeper_server.xds.documents import TYPE_URL, Rejected, install
 from ratekeeper_server.xds.status import Status
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 METHOD: Final = "/envoy.service.discovery.v3.AggregatedDiscoveryService/StreamAggregatedResources"
 _INVALID_ARGUMENT: Final = 3
+_PATIENCE_SECONDS: Final = 3.0
 _REPEAT_PAUSE: Final = 1.0  # go-control-plane answers a NACK at once with the same set.
 
 
@@ -35,6 +37,7 @@ class Stream:
         self._pause = settings.first_pause
 
     def follow(self) -> NoReturn:
+        threading.Timer(_PATIENCE_SECONDS, self._warn_if_no_rules).start()
         while True:
             try:
                 with self._channel() as channel:
@@ -51,6 +54,12 @@ class Stream:
             self._update(outage=cause[:500])
             time.sleep(self._pause * random.uniform(0.5, 1))
             self._pause = min(2 * self._pause, self._settings.longest_pause)
+
+    def _warn_if_no_rules(self) -> None:
+        """Name the node, since a control plane stays silent for one that it does not know."""
+        if not self._status.has_rules:
+            node = quoted(self._settings.node_id)
+            log.warning("the control plane has sent no rules yet for the node %s", node)
 
     def _channel(self) -> grpc.Channel:
         """Connect anew, with the certificates as they are now. Raises OSError."""
