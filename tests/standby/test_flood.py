@@ -1,5 +1,7 @@
 """A flood of new keys into a small Redis costs no other caller its count."""
 
+import re
+
 import pytest
 import redis
 
@@ -76,6 +78,7 @@ def test_a_flood_evicts_nothing_and_its_new_callers_are_still_limited(serve, nod
     wait_until(lambda: metric(later, "closed_limits") == 1)
     wait_for_company(service, later)
     assert used(later, "ip=unseen") == [0]
+    assert re.search("1 of 1 .*degraded", run(later, "inspect test ip=unseen").stdout)
     run(later, "reset test ip=new", check=True)
     wait_until(lambda: passed(service, 1, "ip=new"))
     for client in clients:
