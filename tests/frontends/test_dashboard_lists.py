@@ -147,5 +147,8 @@ def test_accounts_are_paged_and_searched_with_their_usage(saas, page, visit):
         expect(rows(page, "accounts")).to_be_in_viewport()
     expect(area).to_contain_text(HOSTILE)
     assert area.locator(".rows").evaluate("e => e.scrollWidth <= e.clientWidth")
+    press(area, "Inspect")
+    expect(page.locator("#inspect").get_by_text("493 of 500")).to_be_visible()
+    expect(rows(page, "inspect").last).to_be_in_viewport()
     search.fill("nobody")
     expect(area).to_contain_text("No account matches")

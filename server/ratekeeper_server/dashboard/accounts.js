@@ -1,8 +1,10 @@
 // Lists and searches the accounts. Only the pages that are looked at are fetched, with their usage.
 
 import { call } from "./api.js";
-import { badge, code, element, find, setText } from "./dom.js";
+import { parseAttributes } from "./attributes.js";
+import { badge, button, code, element, find, setText } from "./dom.js";
 import { count, plural } from "./format.js";
+import { inspectCaller } from "./inspect.js";
 import { report } from "./outcome.js";
 import { pager } from "./pager.js";
 import { onSearch } from "./search.js";
@@ -26,6 +28,7 @@ const showRows = table(area, {
     { title: "Caller", cell: ({ caller }) => code(caller) },
     { title: "Attributes", cell: (account) => code(attributesOf(account)) },
     { title: "Used", cell: used },
+    { kind: "action", cell: (account) => account.state === "active" && button("Inspect", () => inspect(account)) },
   ],
 });
 
@@ -35,6 +38,10 @@ function newListing(total) {
 
 function attributesOf({ attributes }) {
   return Object.entries(attributes).map(([name, value]) => `${name}=${value}`).join(" ");
+}
+
+function inspect({ domain, caller }) {
+  return inspectCaller({ domain, attributes: parseAttributes(caller) });
 }
 
 function used({ id, state }) {
