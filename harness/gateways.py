@@ -1,10 +1,11 @@
 """Runs the files in examples/ in the real gateways."""
 
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+
+import httpx
 
 from harness.processes import ROOT, child, free_port, is_listening
 
@@ -24,10 +25,17 @@ _ARGUMENTS = {
     "nginx": "-p {folder} -c nginx.conf -e stderr",
     "haproxy": "-db -f haproxy.cfg",
     "caddy": "run --config Caddyfile",
-    "traefik": "--entrypoints.web.address=127.0.0.1:{port} --providers.file.filename=dynamic.yaml"
+    "traefik": "--entrypoints.web.address=127.0.0.1:{port} --providers.file.directory=."
     " --global.checknewversion=false --global.sendanonymoususage=false --log.level=DEBUG",
 }
-_READY = {"envoy": "starting workers", "traefik": "Configuration received"}
+_READY = {"envoy": "starting workers"}
+# Traefik listens before its routes are in force. This one comes into force with the example's,
+# and answers 418 without asking Ratekeeper, so waiting for it spends nobody's limit.
+_TRAEFIK_PROBE = """
+http:
+  routers:
+    probe: {rule: "Path(`/probe`)", priority: 1000, service: noop@internal}
+"""
 
 
 def with_second_instance(text: str) -> str:
@@ -55,12 +63,15 @@ def gateway(
     folder = folder / f"{name}-{port}"
     folder.mkdir()
     (folder / "nginx.conf").write_text(_NGINX)
+    if name == "traefik":
+        (folder / "probe.yaml").write_text(_TRAEFIK_PROBE)
     for path in (examples / name).iterdir():
         (folder / path.name).write_text(with_ports(change(path.read_text()), ports))
     arguments = _ARGUMENTS[name].format(config=config, folder=folder, port=port).split()
     home = dict.fromkeys(("HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"), str(folder))
     with child([binary, *arguments], folder / "output.log", home) as running:
         running.wait_until(lambda: _READY.get(name, "") in running.log and is_listening(port))
-        if name == "traefik":  # it listens before its routes are in force
-            time.sleep(0.3)
-        yield f"http://127.0.0.1:{port}"
+        url = f"http://127.0.0.1:{port}"
+        if name == "traefik":
+            running.wait_until(lambda: httpx.get(f"{url}/probe").status_code == 418)
+        yield url
