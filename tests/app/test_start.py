@@ -41,7 +41,7 @@ def failed_start(write, tmp_path):
         (["--redis", "redis://:s3cret/x@127.0.0.1"], "percent-encode"),
         (["--redis", "redis://:s3cret@127.0.0.1?bad_option=1"], "bad_option"),
         (["--redis", "embedded", "--grpc", "8081"], "HOST:PORT"),
-        (["--redis", "embedded", "--prefix", "{a}"], "hash tag"),
+        (["--redis", "embedded", "--prefix", "{}a"], "hash tag"),
     ],
 )
 def test_bad_options_name_their_cause(failed_start, options, cause):

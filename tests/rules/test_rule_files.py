@@ -188,7 +188,7 @@ def test_validate(write):
     assert validate(CLEAN) == (0, "OK: 1 limit in 1 domain\n")
     assert validate(CLEAN + "limts:") == (
         1,
-        "rules.yaml:7: unknown key `limts`; use one of domain, descriptors\n",
+        "rules.yaml:7: unknown key `limts`; use one of domain, descriptors, on_failure\n",
     )
 
 

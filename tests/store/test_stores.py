@@ -160,6 +160,29 @@ def test_a_call_follows_its_slot_to_the_node_that_imports_it(store, pair):
             node.run("CLUSTER", "SETSLOT", slot, "STABLE")
 
 
+def test_the_operators_commands_need_no_more_rights(pair):
+    first, second = pair
+
+    def call(service, name, **fields):
+        return (
+            httpx.post(f"http://{service.admin}/api/{name}", json=fields, timeout=30)
+            .raise_for_status()
+            .json()
+        )
+
+    caller = {"domain": "test", "attributes": [["bucket", "kim"]]}
+    call(first, "override_set", rate="3/y", **caller)
+    wait_until(lambda: check(second, "bucket=kim", cost=0).limit.count == 3)
+    assert sum(each.allowed for each in at_once(second, 5, "bucket=kim")) == 3
+    call(first, "reset", **caller)
+    assert call(second, "inspect", **caller)["limits"][0]["remaining"] == 3
+    assert call(second, "override_remove", caller=caller) == {"removed": 1}
+    findings = call(first, "doctor")["findings"]
+    assert [each for each in findings if each["level"] == "problem"] == []
+    assert findings[-1]["finding"].count(",") == 1  # it has heard of both instances
+
+
+# This test follows the one that asks `doctor`, which reports the outage for 10 seconds after it.
 def test_the_right_password_is_shown_nowhere(store, pair):
     shown = []
     for node in store.topology.primaries:
@@ -201,25 +224,3 @@ def test_the_acl_has_the_scripts_commands_and_nothing_unused():
     for command in granted - in_scripts:
         word = command.rpartition("|")[2]
         assert re.search(rf"{word}\b|\.{word.lower()}\(", in_server), command
-
-
-def test_the_operators_commands_need_no_more_rights(pair):
-    first, second = pair
-
-    def call(service, name, **fields):
-        return (
-            httpx.post(f"http://{service.admin}/api/{name}", json=fields, timeout=30)
-            .raise_for_status()
-            .json()
-        )
-
-    caller = {"domain": "test", "attributes": [["bucket", "kim"]]}
-    call(first, "override_set", rate="3/y", **caller)
-    wait_until(lambda: check(second, "bucket=kim", cost=0).limit.count == 3)
-    assert sum(each.allowed for each in at_once(second, 5, "bucket=kim")) == 3
-    call(first, "reset", **caller)
-    assert call(second, "inspect", **caller)["limits"][0]["remaining"] == 3
-    assert call(second, "override_remove", caller=caller) == {"removed": 1}
-    findings = call(first, "doctor")["findings"]
-    assert [each for each in findings if each["level"] == "problem"] == []
-    assert findings[-1]["finding"].count(",") == 1  # it has heard of both instances
