@@ -185,6 +185,10 @@ def test_answers_say_what_would_surprise(service):
     assert "did you mean" in json.dumps(post(service, "check", {"X-Api-Key": "k1"})["warnings"])
     raised = post(service, "override_set", {KEY: "k1"}, limit="export", rate="900/d")
     assert raised["warnings"] == ["the burst stays at the rule's 20; give a burst to change it"]
+    block = partial(post, service, "override_set", {KEY: "k1"}, limit="export", block=True)
+    assert block(duration="1h")["warnings"] == []
+    [warning] = block()["warnings"]
+    assert warning.startswith("rate 900/d for ") and "is replaced for good" in warning
 
 
 def test_a_full_redis_is_explained_and_a_share_is_called_degraded(serve, tmp_path, stack):

@@ -61,12 +61,15 @@ class Overrides:
             raise ValueError("that time has passed")
         await self._finder.refresh()
         targets = await self._targets(asked)
-        overrides = await self._write(self._made_from(asked, targets))
+        overrides = self._made_from(asked, targets)
+        older = await self._rulings_of(overrides)
+        overrides = await self._write(overrides, older)
         await self._lift_bans(_with_bans_to_lift(asked, targets))
         await self._finder.note(targets)
         for each in overrides:
             audit.record(by, f"set {terms_of(each)}{end_of(each)} for {_place(each)}")
         warnings = [*map(str, self._catalog.unread(asked)), *_kept_burst(asked, targets[0].limit)]
+        warnings += [text for each in overrides for text in _lost_terms(each, older[each.id])]
         return {"overrides": list(map(self._shown, overrides)), "warnings": warnings}
 
     async def _lift_bans(self, targets: list[Target]) -> None:
@@ -106,15 +109,23 @@ class Overrides:
             for each in {each.override: each for each in targets}.values()
         ]
 
-    async def _write(self, overrides: list[Override]) -> list[Override]:
+    async def _rulings_of(self, overrides: list[Override]) -> dict[str, list[Ruling]]:
+        """Return what is stored for the same callers, by id, with the ruling in force first."""
+        records = await self._table.stored.read([each.id.encode() for each in overrides])
+        return {
+            new.id: [old, *old.then] if record and (old := read_override(record)) else []
+            for new, record in zip(overrides, records, strict=True)
+        }
+
+    async def _write(
+        self, overrides: list[Override], older: dict[str, list[Ruling]]
+    ) -> list[Override]:
         """Each goes in front of the caller's older ones, which return if they outlast it."""
-        ids = [each.id.encode() for each in overrides]
-        records = zip(overrides, await self._table.stored.read(ids), strict=True)
-        merged = {new.id: record and read_override(record) for new, record in records}
+        merged: dict[str, Override] = {}
         for new in overrides:
-            older = [old, *old.then] if (old := merged[new.id]) else []
-            merged[new.id] = new.with_rulings([new, *new.then, *older]) or new
-        written = [each for each in merged.values() if each]
+            beneath = [last, *last.then] if (last := merged.get(new.id)) else older[new.id]
+            merged[new.id] = new.with_rulings([new, *new.then, *beneath]) or new
+        written = list(merged.values())
         await self._table.stored.write([(each.id.encode(), b"", each.record()) for each in written])
         await self._table.sync()
         return written
@@ -138,7 +149,7 @@ class Overrides:
         given = len(overrides)
         overrides = [left for each in overrides if (left := each.with_rulings([each, *each.then]))]
         if overrides and not asked.dry_run:
-            await self._write(overrides)
+            await self._write(overrides, await self._rulings_of(overrides))
             await self._lift_bans(banned)
             places = listing(dict.fromkeys(f"{each.domain}/{each.limit}" for each in overrides))
             audit.record(by, f"imported {len(overrides)} overrides for {places}")
@@ -233,6 +244,18 @@ def _kept_burst(asked: NewOverride, limit: Limit) -> list[str]:
         return []
     burst = settings_of(with_terms(limit, asked.terms)).get("burst")
     return [f"the burst stays at the rule's {burst}; give a burst to change it"] if burst else []
+
+
+def _lost_terms(new: Override, older: list[Ruling]) -> list[str]:
+    """Name each rate that a block or exemption has replaced, so that it can be set again."""
+    return [
+        f"{terms_of(each)} for {_place(new)} is replaced for good; "
+        "it would have returned after an override that ends sooner"
+        for each in older
+        if (new.block or new.exempt)
+        and not (each.block or each.exempt)
+        and time.time() < each.end <= new.end
+    ]
 
 
 def _place(override: Override) -> str:
