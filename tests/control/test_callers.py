@@ -191,6 +191,22 @@ def test_answers_say_what_would_surprise(service):
     assert warning.startswith("rate 900/d for ") and "is replaced for good" in warning
 
 
+@pytest.mark.parametrize("value", ["#8c39", "#8C39FD3F", "#8c39fd3f0", "#8c39fd3f,", " #8c39fd3f"])
+def test_a_mask_that_was_copied_badly_is_pointed_out(service, value):
+    for name, fields in ("inspect", {}), ("override_set", {"block": True}):
+        [warning] = post(service, name, {KEY: value}, **fields)["warnings"]
+        assert "is taken as a real value" in warning
+
+
+def test_an_override_says_when_the_access_list_comes_first(service):
+    def warnings(address, **terms):
+        return post(service, "override_set", {"client_ip": address}, **terms)["warnings"]
+
+    assert "access list says `deny`" in warnings("203.0.113.9", exempt=True)[0]
+    assert "access list says `exempt`" in warnings("198.51.100.1", block=True)[0]
+    assert warnings("192.0.2.1", block=True) == []
+
+
 def test_a_full_redis_is_explained_and_a_share_is_called_degraded(serve, tmp_path, stack):
     url = stack.enter_context(local_redis(tmp_path / "redis"))
     service = serve(RULES + "on_failure: local", redis=url)

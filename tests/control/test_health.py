@@ -95,6 +95,17 @@ def test_a_redis_that_takes_no_decisions_is_named(serve, own_redis, command, cau
         assert cause in text and fix in text and "decision ok" not in text
 
 
+def test_the_overview_warns_of_a_nearly_full_redis_as_doctor_does(serve, own_redis):
+    url, client = own_redis
+    service = serve(RULES, redis=url)
+    client.setrange("filler", 20_000_000, "x")
+    assert shown(service) == ""
+
+    client.config_set("maxmemory", int(client.info("memory")["used_memory"] / 0.85))
+    assert "in use; from 75%" in shown(service)
+    assert doctor(service, code=0).count("in use; from 75%") == 1
+
+
 def test_a_rented_redis_is_examined_as_far_as_it_allows(serve, redis_url, stack):
     proxy, telling = (stack.enter_context(closing(ManagedProxy(redis_url))) for _ in "12")
     for each, info in (proxy, b"uptime_in_days:1\r\n"), (telling, b"used_memory:8388608\r\n"):

@@ -16,7 +16,13 @@ from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.matching.matcher import Accounts, Bucket
 from ratekeeper_server.rules.values.attributes import CLIENT_IP
 from ratekeeper_server.rules.wording.description import terms_text
-from ratekeeper_server.rules.wording.masking import caller_pairs, is_preflight, lacking, mask_in
+from ratekeeper_server.rules.wording.masking import (
+    caller_pairs,
+    is_preflight,
+    lacking,
+    mask_in,
+    resembles_mask,
+)
 from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.text import listing, quoted, suggest, text_of
 
@@ -106,6 +112,14 @@ class Catalog:
         """Return the caller's attributes that no limit of its domain reads."""
         domain, inline = asked.rules_if_any(self._rules.current), self._inline.domains
         return [] if asked.is_masked else unread(asked.pairs, domain, inline.get(asked.domain, []))
+
+    def slips(self, asked: Caller) -> list[str]:
+        """Return a warning for each attribute that may not name the caller who is meant."""
+        return [*map(str, self.unread(asked))] + [
+            f"{quoted(value)} is taken as a real value; a mask has `#` and 8 of 0-9 and a-f"
+            for _, value in asked.attributes
+            if resembles_mask(value)
+        ]
 
     def access(self, asked: Caller) -> str | None:
         """Return `deny` or `exempt` if the access list says so of the caller's address."""

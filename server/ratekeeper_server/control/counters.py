@@ -114,7 +114,7 @@ class Counters:
         return {"limits": states, "access": access, "degraded": degraded, "warnings": warnings}
 
     def _warnings(self, asked: Caller, targets: list[Target], degraded: bool) -> list[str]:
-        found = list(map(str, self._catalog.unread(asked)))
+        found = self._catalog.slips(asked)
         found += [_count_unknown(each) for each in targets if not each.counter]
         return found + [_DEGRADED] * degraded
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ratekeeper_server.control.findings import ROOM_FIX, Finding
+from ratekeeper_server.engine.room import CROWDED
 from ratekeeper_server.store.connection import Store
 
 
@@ -14,6 +16,14 @@ class Memory(NamedTuple):
     @property
     def fill(self) -> float:
         return self.used / self.cap if self.cap else 0
+
+    def crowding(self) -> Finding | None:
+        """Return a warning if the server is so full that limits may be closed."""
+        if self.fill < CROWDED:
+            return None
+        effect = f"from {CROWDED:.0%}, limits that make many keys are closed to new callers"
+        text = f"{self} in use; {effect}"
+        return Finding("memory", "warning", text, ROOM_FIX, "Redis is nearly full")
 
     def __str__(self) -> str:
         used = f"{self.used / 2**20:,.1f} MB"

@@ -68,8 +68,13 @@ class Overrides:
         await self._finder.note(targets)
         for each in overrides:
             audit.record(by, f"set {terms_of(each)}{end_of(each)} for {_place(each)}")
-        warnings = [*map(str, self._catalog.unread(asked)), *_kept_burst(asked, targets[0].limit)]
+        warnings = [*self._catalog.slips(asked), *_kept_burst(asked, targets[0].limit)]
         warnings += [text for each in overrides for text in _lost_terms(each, older[each.id])]
+        # A check that brings its own limit does not meet the access list.
+        if (access := self._catalog.access(asked)) and not all(t.limit.source for t in targets):
+            warnings.append(
+                f"no override applies while the access list says `{access}`"
+            )
         return {"overrides": list(map(self._shown, overrides)), "warnings": warnings}
 
     async def _lift_bans(self, targets: list[Target]) -> None:

@@ -14,7 +14,6 @@ from redis.asyncio import Redis
 from ratekeeper_server.control.findings import ROOM_FIX, Finding, cause_of, failure
 from ratekeeper_server.control.memory import Memory
 from ratekeeper_server.control.trial import trial_charges
-from ratekeeper_server.engine.room import CROWDED
 from ratekeeper_server.store import inline_uses, records, script
 from ratekeeper_server.store.connection import Store, StoreUnfit
 from ratekeeper_server.store.link import StoreError
@@ -138,9 +137,8 @@ async def _memory(server: _Server) -> list[Finding]:
         fix = (
             "set maxmemory to what Redis can spare; if your provider hides it, give --redis-memory"
         )
-    elif memory.fill >= CROWDED:
-        text += f"; from {CROWDED:.0%}, limits that make many keys are closed to new callers"
-        fix = ROOM_FIX
+    elif crowding := memory.crowding():
+        text, fix = crowding.finding, crowding.fix
     if evicted := server.info.get("evicted_keys"):
         text += f"; {evicted:,} keys have been evicted since Redis started"
         fix = fix or f"if that number grows, {ROOM_FIX}"

@@ -45,8 +45,10 @@ def _cut_off(running: list[Instance]) -> Iterator[Finding]:
     cut_off = [each for each in running if each.is_cut_off]
     errors = {each.name: each.redis_error or "no answer" for each in cut_off}
     for names in _grouped(cut_off, lambda each: [cause_of(errors[each.name]).summary]).values():
-        found = failure("verdicts", errors[names[0]], f"`on_failure` decides on {listing(names)}")
-        yield found._replace(instances=names)
+        effect = f"`on_failure` decides on {listing(names)}"
+        if len(cut_off) < len(running):
+            effect += "; an idle instance may not have noticed yet"
+        yield failure("verdicts", errors[names[0]], effect)._replace(instances=names)
 
 
 def _answers(running: list[Instance]) -> Iterator[Finding]:

@@ -15,6 +15,7 @@ ADDRESSES: Final = CLIENT_IP, b"remote_address"
 _LONGEST: Final = 200
 _LONGEST_START: Final = 100  # This much is shown of a value that cannot be shown whole.
 _MASKED: Final = re.compile(r"(?s)(?:.*\.\.\.)?(#[0-9a-f]{8})")
+_MISCOPIED: Final = re.compile(r"#[0-9a-fA-F]{3,10}\W?|\s*#[0-9a-f]{8}\s*")
 _NEEDS_NO_QUOTES: Final = re.compile(r"[\w#@%+=:,./-]+")
 
 Shown: TypeAlias = tuple[tuple[str, str], ...]
@@ -50,6 +51,11 @@ def mask_in(text: str) -> str | None:
     """Return the mask that a text is, or that follows the start of a value in it."""
     found = _MASKED.fullmatch(text) if text[-9:-8] == "#" else None
     return found[1] if found else None
+
+
+def resembles_mask(text: str) -> bool:
+    """Return whether a text is no mask, but may be one that was copied badly."""
+    return not mask_in(text) and bool(_MISCOPIED.fullmatch(text))
 
 
 def has_masks(caller: Iterable[tuple[str, str]]) -> bool:
