@@ -224,6 +224,17 @@ def test_the_token_is_asked_for_once(serve, page, visit):
     assert page.evaluate("localStorage.length") == 0
 
 
+def test_no_instance_is_called_healthy_while_the_page_is_offline(serve, page):
+    service = serve(RULES)
+    page.goto(origin(service))
+    health = page.locator("#instances [data-title=Health]")
+    expect(health).to_have_text(["healthy"])
+
+    service.process.kill()
+    expect(page.locator("#status")).to_have_text("Offline")
+    expect(health).to_have_text(["unknown"])
+
+
 def test_health_names_each_instances_trouble_and_stays_in_view(serve, write, page, visit):
     shown = serve(RULES, "--name", "a")
     other = serve(write(RULES, "other.yaml"), "--name", "b")

@@ -5,6 +5,7 @@ import { count, duration, plural } from "./format.js";
 import { table } from "./table.js";
 
 const TONES = { problem: "bad", warning: "warn" };
+let shown = [];
 
 const showInstances = table(find("#instances"), {
   stacked: true,
@@ -52,11 +53,12 @@ export function showHealth({ instances, findings }) {
   const more = others.length ? ` · ${count(others.length)} more` : "";
   document.body.classList.remove("outdated");
   showFindings(findings, worst ? (worst.flag || worst.check) + more : `Live · ${plural(running.length, "instance")}`);
-  const ordered = [...running, ...instances.filter(({ status }) => status !== "running")];
-  showInstances(ordered.map((instance) => ({ ...instance, flags: flags(instance, findings) })));
+  shown = [...running, ...instances.filter(({ status }) => status !== "running")];
+  showInstances(shown.map((instance) => ({ ...instance, flags: flags(instance, findings) })));
 }
 
 export function showOffline(error) {
   document.body.classList.add("outdated");
   showFindings([{ level: "problem", finding: `${error.message} The figures below are old. Trying again` }], "Offline");
+  showInstances(shown.map((instance) => ({ ...instance, flags: [badge("unknown", "warn")] })));
 }
