@@ -3,6 +3,9 @@ UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
 HELM ?= $(or $(wildcard $(CURDIR)/.tools/conda/bin/helm),helm)
 
+# The tests start thousands of processes, and each would compile all its imports anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test containers lint bench chaos generated
 
 run: | $(UV)
