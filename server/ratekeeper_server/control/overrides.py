@@ -72,9 +72,7 @@ class Overrides:
         warnings += [text for each in overrides for text in _lost_terms(each, older[each.id])]
         # A check that brings its own limit does not meet the access list.
         if (access := self._catalog.access(asked)) and not all(t.limit.source for t in targets):
-            warnings.append(
-                f"no override applies while the access list says `{access}`"
-            )
+            warnings.append(f"no override applies while the access list says `{access}`")
         return {"overrides": list(map(self._shown, overrides)), "warnings": warnings}
 
     async def _lift_bans(self, targets: list[Target]) -> None:
