@@ -6,7 +6,7 @@ HELM ?= $(or $(wildcard $(CURDIR)/.tools/conda/bin/helm),helm)
 # The tests start thousands of processes, and each would compile all its imports anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test containers lint bench chaos generated
+.PHONY: run test containers lint docs bench chaos generated
 
 run: | $(UV)
 	$(RUN) --no-dev --extra server --extra embedded ratekeeper serve examples/rules/shop.yaml --redis embedded
@@ -23,6 +23,10 @@ lint: | $(UV)
 	$(RUN) ruff format --check
 	$(RUN) mypy
 	$(RUN) lint-imports --no-cache
+
+# Builds the manual in site/, and fails on a dead link.
+docs: | $(UV)
+	$(RUN) mkdocs build
 
 # make bench PEER=/path/to/ratelimit LIMITADOR=/path/to/limitador-server
 bench: | $(UV)

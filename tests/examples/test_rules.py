@@ -159,16 +159,3 @@ def test_the_commands_for_the_person_on_call_work(serve):
         assert done.returncode == 0, (command, done.stderr)
     [line] = code_blocks("docs/on-call.md", "json")
     assert run(service, "override import -", input=line).stdout == "Imported 1.\n"
-
-
-def test_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            assert target.exists(), (page, path)
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-                assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles], (
-                    page,
-                    anchor,
-                )
