@@ -140,11 +140,18 @@ class BaseClient:
         tls: TLS | None = None,
         token: str | None = None,
     ) -> None:
-        """
-        address: HOST:PORT, or several. Calls are spread over all that they resolve to.
+        """Make a client. It connects on first use.
+
+        address: the service's gRPC port as HOST:PORT, or a list of them. Calls are spread over all
+            that they resolve to.
+        domain: the `domain` of the rule file to apply. Inline limits are kept apart by it too.
         on_failure: whether to allow ("open") or refuse ("closed") when the service gives no answer.
             "strict" refuses then, and also if only the standby or a limit's policy would allow.
-        timeout: the seconds to wait for one, from when the call is sent.
+        timeout: the seconds to wait for an answer, from when the call is sent.
+        tls: the files for an encrypted connection. By default it is not encrypted.
+        token: sent with each call as a bearer token.
+
+        Raises ValueError for a bad option, and OSError if a TLS file cannot be read.
         """
         addresses = address.split(",") if isinstance(address, str) else list(address)
         addresses = [each.strip() for each in addresses]
@@ -160,6 +167,7 @@ class BaseClient:
         ):
             raise ValueError("the token must be printable ASCII")
         self.domain = domain
+        """The domain in which this client's checks are made."""
         self._policy = _checked(on_failure)
         metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
         self._target = Target(addresses, timeout, tls._credentials() if tls else None, metadata)

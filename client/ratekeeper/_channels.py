@@ -32,11 +32,14 @@ _OPTIONS: Final = [
 
 @dataclass(frozen=True, kw_only=True)
 class TLS:
-    """Paths of PEM files. Without `ca`, grpcio's own roots are trusted."""
+    """Turns on TLS for a client. Each field is the path of a PEM file."""
 
     ca: str | os.PathLike[str] | None = None
+    """The authorities to trust. By default, grpcio's own roots are trusted."""
     cert: str | os.PathLike[str] | None = None
+    """The client's certificate, for a service that asks for one. It needs `key`."""
     key: str | os.PathLike[str] | None = None
+    """The certificate's private key, which must not be encrypted."""
 
     def _credentials(self) -> grpc.ChannelCredentials:
         if bool(self.cert) != bool(self.key):

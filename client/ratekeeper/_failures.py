@@ -28,7 +28,10 @@ _ANSWERED: Final = "ratekeeper-answered"
 
 
 class Unavailable(Exception):
-    """There is no answer. Unless a subclass says otherwise, the service may have got the call."""
+    """The service gave no answer, though it may have got the call.
+
+    Only `usage` raises this. A check gets the failure policy's decision instead.
+    """
 
 
 class Unsent(Unavailable):

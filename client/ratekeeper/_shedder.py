@@ -13,16 +13,24 @@ BUSY: Final = 0.8  # above this, it rises. Between the two it holds, which keeps
 
 
 class Priority(IntEnum):
-    """In the order in which they are dropped."""
+    """How much a request matters to a Shedder, which drops the lowest priority first."""
 
     TEST = 0
+    """Test traffic, which is dropped first."""
     READ = 1
+    """The middleware's default for GET, HEAD and OPTIONS."""
     WRITE = 2
-    CRITICAL = 3  # never
+    """The middleware's default for the other methods."""
+    CRITICAL = 3
+    """Requests that are never dropped."""
 
 
 class Shedder:
-    """Drops the least important requests while the process is overloaded."""
+    """Drops the least important requests while this process stays overloaded.
+
+    It protects one process and needs no service, whereas a limit shares capacity out among callers.
+    Give it to a RateLimitMiddleware, or call `admits` and `working` yourself.
+    """
 
     def __init__(
         self,
@@ -32,17 +40,22 @@ class Shedder:
         ramp: float = 120,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """
-        capacity: how many requests this process can work on at once, such as its threads.
-            Without it, utilisation is the share of one core that the process uses.
+        """Make a shedder, to be shared by all the requests of a process.
+
+        capacity: how many requests this process can work on at once, such as its threads. Without
+            it, utilisation is the share of one core that the process uses.
         start_after: the seconds of full load before anything is dropped.
-        ramp: the further seconds until all but critical requests are.
+        ramp: the further seconds until all but critical requests are dropped.
+        clock: returns the time in seconds. Tests may replace it.
+
+        Raises ValueError if a number is out of range.
         """
         if (capacity is not None and capacity < 1) or start_after < 0 or ramp <= 0:
             raise ValueError(
                 "capacity must be at least 1, start_after at least 0, and ramp above 0"
             )
         self.utilisation = 0.0
+        """How busy the process was when it was last measured, from 0 to 1."""
         self._capacity, self._ramp, self._clock = capacity, ramp, clock
         self._level = self._rest = -start_after / ramp
         self._lock = threading.Lock()
@@ -73,16 +86,20 @@ class Shedder:
             self._level = min(max(self._level, self._rest), 1)
 
     def drop_chance(self, priority: Priority) -> float:
-        """Each priority is wholly dropped before the next is touched."""
+        """Return the share of a priority's requests that is being dropped, from 0 to 1.
+
+        Each priority is wholly dropped before the next is touched.
+        """
         return min(max(self._level * Priority.CRITICAL - priority, 0), 1)
 
     def admits(self, priority: Priority) -> bool:
+        """Return whether to serve a request. If so, do its work within `working`."""
         self._update(0)
         return self._level <= 0 or random.random() >= self.drop_chance(priority)
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Put each admitted request in this."""
+        """Count a request as using some of `capacity` during a `with` block."""
         self._update(1)
         try:
             yield

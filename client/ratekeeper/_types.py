@@ -17,36 +17,74 @@ Policy: TypeAlias = Literal["open", "closed", "strict"]
 
 
 class Reason(StrEnum):
-    """Why a request got its decision."""
+    """Why a request got its decision. Each member is also its name as lower-case text."""
 
     WITHIN_LIMITS = "within_limits"
+    """The request is allowed, and every limit had room."""
     NO_LIMIT = "no_limit"
+    """The request is allowed because no limit applies, or the caller is exempt."""
     RATE = "rate"
+    """A rate limit has no room until `retry_after` has passed."""
     CONCURRENCY = "concurrency"
-    BANNED = "banned"  # or paused, or blocked by an operator
-    NEVER_FITS = "never_fits"  # the cost is above the limit's size
-    DENIED = "denied"  # by the access list
+    """A concurrency limit has no free slot."""
+    BANNED = "banned"
+    """The caller is banned by `block_for`, paused, or blocked by an operator for a time."""
+    NEVER_FITS = "never_fits"
+    """No wait helps: the cost is above the limit's size, or an operator's block has no end."""
+    DENIED = "denied"
+    """The domain's access list denies the caller."""
     TOO_LARGE = "too_large"
-    TOO_LATE = "too_late"  # the turn in a leaky bucket would come after max_delay
-    UNAVAILABLE = "unavailable"  # the failure policy decided
+    """The request is past a size limit, such as 1 MiB of attributes."""
+    TOO_LATE = "too_late"
+    """The request's turn in a leaky bucket would come after `max_delay`."""
+    UNAVAILABLE = "unavailable"
+    """There was no verdict, so a failure policy decided. `allowed` says which way."""
 
 
 @dataclass(frozen=True)
 class Limit:
-    """A limit that needs no rule file. The settings are spelt as they are there."""
+    """A limit that needs no rule file, such as Limit("100/m") or Limit(concurrency=4).
+
+    Give it to a client's methods as `limit`. The settings are spelt as in a rule file. The service
+    checks them, so a bad one raises ConfigurationError when it is first used.
+    """
 
     rate: str = ""
+    """A count and a period, such as "100/m", "20/10s" or "10,000/day"."""
     _: KW_ONLY
     name: str = ""
+    """The name that callers see, which is the rate by default.
+
+    Limits with the same domain, name and algorithm share their counts.
+    """
     algorithm: str = ""
+    """How the rate is kept. The default is "token_bucket".
+
+    The others are "sliding_log", "sliding_window", "fixed_window" and "leaky_bucket".
+    """
     burst: int | None = None
+    """A token bucket's size, which is the rate's count by default.
+
+    For a leaky bucket it is how many requests may wait, and 0 by default.
+    """
     timezone: str = ""
+    """Whose calendar a fixed window follows, such as "Europe/Berlin". The default is UTC."""
     concurrency: int | None = None
+    """In place of `rate`, how many slots may be held at once. Take them with `hold`."""
     lease: str = ""
+    """How long a holder that has gone silent keeps its slots. The default is "60s"."""
     count_denied: bool = False
+    """Whether refused attempts count too."""
     block_for: str = ""
+    """How long to refuse a caller who has gone over, such as "15m". By default there is no ban."""
     shadow: bool = False
+    """Whether to count and report, but never refuse or delay. See `Decision.would_refuse`."""
     on_failure: str = ""
+    """What the service does when Redis gives no verdict.
+
+    "local" grants each instance's share, and "allow" and "deny" do as they say. The default,
+    "error", leaves it to the client's own `on_failure`.
+    """
 
 
 Limits: TypeAlias = Limit | Sequence[Limit]
@@ -55,28 +93,42 @@ Limits: TypeAlias = Limit | Sequence[Limit]
 
 @dataclass(frozen=True, slots=True)
 class Response:
-    """What the end user should get for a refusal."""
+    """The HTTP response that the end user should get for a refusal, as its rule states it."""
 
     status: int = 429
+    """The HTTP status."""
     headers: tuple[tuple[str, str], ...] = ()
+    """The rule's own headers. `Decision.headers()` has these and the limit's."""
     body: str = ""
+    """The rule's text for the body. It is empty if the rule has none."""
     drop: bool = False
+    """Whether the rule asks for the connection to be closed without an answer."""
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What a caller has used of one limit. Whole amounts are ints, and times are in seconds."""
+    """What a caller has used of one limit, as `usage` returns it. Whole amounts are ints."""
 
     name: str
-    used: float  # It is above `limit` if late charges, or a lower plan, have made it so.
+    """The limit's name."""
+    used: float
+    """The amount used. It is above `limit` if late charges, or a lower plan, have made it so."""
     remaining: float
+    """The amount that is left."""
     limit: float
-    reset_after: float = 0.0  # This is the time until nothing is used, or a fixed window ends.
-    period: float = 0.0  # It is 0 for a concurrency limit.
+    """The limit's size for this caller."""
+    reset_after: float = 0.0
+    """The seconds until nothing is used, or until a fixed window ends."""
+    period: float = 0.0
+    """The rate's period in seconds, or 0 for a concurrency limit."""
     decimals: int = 0
+    """How many decimal places the limit counts in."""
     banned_for: float = 0.0
+    """The seconds until the caller's ban ends, or 0 if there is none."""
     shadow: bool = False
-    override: str = ""  # An operator's override is rate, exempt or block.
+    """Whether the limit only counts, and never refuses."""
+    override: str = ""
+    """The kind of an operator's override: "rate", "exempt" or "block". It is empty without one."""
 
 
 class OtherLimit(NamedTuple):
@@ -91,18 +143,31 @@ class OtherLimit(NamedTuple):
 
 @dataclass(slots=True)
 class Decision:
-    """True if allowed. Times are in seconds."""
+    """The answer to a check. It is true if the request is allowed."""
 
     allowed: bool
+    """Whether the request may go ahead."""
     reason: Reason
-    degraded: bool = False  # The standby has decided, or the client's or a limit's policy.
-    limit: str | None = None  # the name of the one that refused, or that has the least left
-    remaining: float | None = None  # None without a limit; an int unless it has a fraction
+    """Why the request was allowed or refused."""
+    degraded: bool = False
+    """Whether the standby or a failure policy decided, and not the shared Redis."""
+    limit: str | None = None
+    """The name of the limit that refused, or that has the least left. It is None without one."""
+    remaining: float | None = None
+    """What that limit has left, as an int unless it has a fraction. It is None without a limit."""
     retry_after: float = 0.0
+    """The seconds until a refused request would pass, or 0 if it was allowed.
+
+    For CONCURRENCY it is only a hint. For NEVER_FITS, DENIED and TOO_LARGE no wait helps.
+    """
     reset_after: float = 0.0
-    delay: float = 0.0  # a leaky bucket's; it has been slept
-    would_refuse: tuple[str, ...] = ()  # the shadow limits that were over
-    response: Response | None = None  # None if allowed
+    """The seconds until nothing of that limit is used, or until its fixed window ends."""
+    delay: float = 0.0
+    """The seconds that the call has already slept for its turn in a leaky bucket."""
+    would_refuse: tuple[str, ...] = ()
+    """The names of the shadow limits that would have refused the request."""
+    response: Response | None = None
+    """What the end user should get for a refusal. It is None if the request was allowed."""
     _rate: tuple[int, int] = field(default=(0, 0), repr=False)  # the count, the period in ms
     _others: tuple[OtherLimit, ...] = field(default=(), repr=False)
     _hides_limits: bool = field(default=False, repr=False)
@@ -123,15 +188,21 @@ class Decision:
     def used_so_far(self, cost: Cost) -> None:
         """Within a `hold` that has an estimate, state the total that its work has used by now.
 
-        This makes no call. However the block ends, the hold settles with the last amount stated
-        for each name. An estimate whose name was never stated stands.
+        This makes no call, and is not awaited. However the block ends, the hold settles with the
+        last amount stated for each name. An estimate whose name was never stated stands.
+
+        Raises ValueError outside such a hold, where the client's `settle` serves instead.
         """
         if self._used is None:
             raise ValueError("used_so_far works only within a hold with estimate=True")
         self._used.update(amounts_of(cost))
 
     def headers(self) -> dict[str, str]:
-        """`RateLimit` and `RateLimit-Policy`; on a refusal, `Retry-After` and a rule's own."""
+        """Return the headers for the end user's response.
+
+        They are `RateLimit` and `RateLimit-Policy` and, on a refusal, `Retry-After` and the rule's
+        own.
+        """
         headers: Sequence[tuple[str, str]] = ()
         if self.limit is not None:
             retry_after = None if self.allowed else self.retry_after
@@ -150,11 +221,16 @@ class Decision:
 
 
 class RateLimited(Exception):
-    """A request was refused. `decision` says why, and for how long."""
+    """A request was refused. `decision` says why, and for how long.
+
+    `hold`, `wait`, `limit` and the paced transports raise this. `check` returns its refusals.
+    """
 
     def __init__(self, decision: Decision) -> None:
+        """Make the error for a decision that is a refusal."""
         super().__init__(decision)
         self.decision = decision
+        """The refusal, with its `reason`, `retry_after` and `headers()`."""
 
     def __str__(self) -> str:
         by = f" by {self.decision.limit!r}" if self.decision.limit else ""
@@ -162,4 +238,8 @@ class RateLimited(Exception):
 
 
 class ConfigurationError(Exception):
-    """A mistake in set-up, such as an unknown domain or a bad token. No policy hides it."""
+    """The set-up has a mistake, which no retry would mend and no failure policy hides.
+
+    It may be an unknown domain, a bad inline limit, a bad token, or a certificate that has never
+    worked.
+    """

@@ -37,7 +37,13 @@ _HANDSHAKE_STATUSES: Final = {"websocket.accept": 101, "websocket.close": 403}
 
 
 def scope_attributes(scope: Scope, headers: Collection[str] | None = None) -> Attributes:
-    """Return all of a request's attributes, with every header unless `headers` names some."""
+    """Return a request's attributes, for a check that you make yourself.
+
+    They are `client_ip`, `method`, `host`, `path` and each `header:NAME`.
+
+    headers: the names of the only headers to include. By default all are, cookies and credentials
+        too.
+    """
     return read_scope(scope, wanted_by(None, cap_of(headers)))
 
 
@@ -49,6 +55,7 @@ class ReportMiddleware:
     """
 
     def __init__(self, app: _App) -> None:
+        """Wrap an ASGI application, as `app.add_middleware(ReportMiddleware)` does."""
         self._app = app
 
     async def __call__(self, scope: Scope, receive: _Receive, send: _Send) -> None:
@@ -105,7 +112,11 @@ def _without_costs(headers: Iterable[tuple[bytes, bytes]]) -> tuple[RawHeaders, 
 
 
 class RateLimitMiddleware:
-    """Checks each request against the domain's rules, and reports how its response turned out."""
+    """Checks each request against the domain's rules, and reports how its response turned out.
+
+    It answers a refused request itself, and adds the RateLimit headers to the other responses. For
+    a limit on a single FastAPI route, use ratekeeper.fastapi.rate_limit.
+    """
 
     def __init__(
         self,
@@ -117,10 +128,20 @@ class RateLimitMiddleware:
         shedder: Shedder | None = None,
         priority: Callable[[Scope], Priority | None] | None = None,
     ) -> None:
-        """
-        attributes: gives more of them, such as the user. It may be `async def`.
-        headers: the names of the only ones that may be sent, even if the rules read others.
-        priority: for the shedder. By default the method makes a request a read or a write.
+        """Wrap an ASGI application.
+
+        client: the AsyncClient that checks each request. Without one, the middleware only sheds
+            load.
+        attributes: a function of the scope that returns more attributes, such as the user. It may
+            be `async def`.
+        headers: the names of the only headers that may be sent. By default, those that the rules
+            read are sent.
+        shedder: drops requests with 503 while this process is overloaded, before they are checked.
+        priority: a function of the scope that ranks a request for the shedder. By default, or if it
+            returns None, the method makes a request a read or a write.
+
+        Raises ValueError with neither a client nor a shedder, and TypeError for the wrong kind of
+        client or function.
         """
         if client is not None and not isinstance(client, AsyncClient):
             raise TypeError("an ASGI application needs an AsyncClient")

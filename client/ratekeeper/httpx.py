@@ -20,7 +20,10 @@ __all__ = ["AsyncPacedTransport", "PacedTransport"]
 
 
 class PacedTransport(httpx.BaseTransport):
-    """Sends each call in its turn, and pauses every process when the vendor answers 429."""
+    """Sends each call in its turn, and pauses every process when the vendor answers 429.
+
+    Give it to httpx.Client as `transport`. For httpx.AsyncClient, use AsyncPacedTransport.
+    """
 
     def __init__(
         self,
@@ -30,14 +33,32 @@ class PacedTransport(httpx.BaseTransport):
         transport: httpx.BaseTransport | None = None,
         **options: Unpack[Options],
     ) -> None:
-        """
-        limit: what the vendor allows. Without it, the domain's rules apply.
+        """Make a transport. Times are in seconds.
+
+        limiter: the Client through which your processes share their turns.
+        limit: what the vendor allows, such as Limit("60/m"), or a list. A plain rate is kept as an
+            even pace. By default, the domain's rules apply.
         transport: the one that sends the calls, with your settings for TLS, proxies and pools.
+        attributes: whose count it is, as a mapping or a function of the request. If that returns
+            None, the call is not paced. The default is the request's host.
+        max_wait: how long a call may wait for its turn. By default there is no bound.
+        jitter: how much later than its turn a call may reach the vendor. The default is 0.25.
+        retries: how often a call is sent again after a pause. The default is 2.
+        pause_on: the statuses that pause every process. The default is [429].
+        pause_on_retry_after: those that do so only with a Retry-After. The default is [503].
+        default_pause: the pause if Retry-After is missing or garbled. The default is 10.
+        max_pause: the longest pause. The default is 300.
+
+        Raises TypeError for the wrong kind of client, and ValueError for a number out of range.
         """
         self._pacer = Pacer(Blocking(limiter), limit, **options)
         self._transport = transport or httpx.HTTPTransport()
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
+        """Send a request in its turn, and return the vendor's last response.
+
+        Raises RateLimited if no turn comes within `max_wait`, or if no wait would help.
+        """
         return finish(self._pacer.call(_BlockingExchange(request, self._transport)))
 
     def __enter__(self) -> Self:
@@ -50,7 +71,11 @@ class PacedTransport(httpx.BaseTransport):
 
 
 class AsyncPacedTransport(httpx.AsyncBaseTransport):
-    """A PacedTransport for httpx.AsyncClient, under asyncio."""
+    """Sends each call in its turn, and pauses every process when the vendor answers 429.
+
+    Give it to httpx.AsyncClient as `transport`, under asyncio. For httpx.Client, use
+    PacedTransport.
+    """
 
     def __init__(
         self,
@@ -60,10 +85,32 @@ class AsyncPacedTransport(httpx.AsyncBaseTransport):
         transport: httpx.AsyncBaseTransport | None = None,
         **options: Unpack[Options],
     ) -> None:
+        """Make a transport. Times are in seconds.
+
+        limiter: the AsyncClient through which your processes share their turns.
+        limit: what the vendor allows, such as Limit("60/m"), or a list. A plain rate is kept as an
+            even pace. By default, the domain's rules apply.
+        transport: the one that sends the calls, with your settings for TLS, proxies and pools.
+        attributes: whose count it is, as a mapping or a function of the request. If that returns
+            None, the call is not paced. The default is the request's host.
+        max_wait: how long a call may wait for its turn. By default there is no bound.
+        jitter: how much later than its turn a call may reach the vendor. The default is 0.25.
+        retries: how often a call is sent again after a pause. The default is 2.
+        pause_on: the statuses that pause every process. The default is [429].
+        pause_on_retry_after: those that do so only with a Retry-After. The default is [503].
+        default_pause: the pause if Retry-After is missing or garbled. The default is 10.
+        max_pause: the longest pause. The default is 300.
+
+        Raises TypeError for the wrong kind of client, and ValueError for a number out of range.
+        """
         self._pacer = Pacer(Awaiting(limiter), limit, **options)
         self._transport = transport or httpx.AsyncHTTPTransport()
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        """Send a request in its turn, and return the vendor's last response.
+
+        Raises RateLimited if no turn comes within `max_wait`, or if no wait would help.
+        """
         return await self._pacer.call(_AwaitedExchange(request, self._transport))
 
     async def __aenter__(self) -> Self:
@@ -71,7 +118,7 @@ class AsyncPacedTransport(httpx.AsyncBaseTransport):
         return self
 
     async def aclose(self) -> None:
-        """See PacedTransport.close."""
+        """Close the inner transport. The limiter stays open, since others may share it."""
         await self._transport.aclose()
 
 

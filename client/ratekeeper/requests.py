@@ -23,7 +23,10 @@ __all__ = ["PacedAdapter"]
 
 
 class PacedAdapter(BaseAdapter):
-    """Sends each call in its turn, and pauses every process when the vendor answers 429."""
+    """Sends each call in its turn, and pauses every process when the vendor answers 429.
+
+    Mount it on a requests.Session, at the vendor's URL. For httpx, use ratekeeper.httpx.
+    """
 
     def __init__(
         self,
@@ -33,9 +36,23 @@ class PacedAdapter(BaseAdapter):
         adapter: BaseAdapter | None = None,
         **options: Unpack[Options],
     ) -> None:
-        """
-        limit: what the vendor allows. Without it, the domain's rules apply.
+        """Make an adapter. Times are in seconds.
+
+        limiter: the Client through which your processes share their turns.
+        limit: what the vendor allows, such as Limit("60/m"), or a list. A plain rate is kept as an
+            even pace. By default, the domain's rules apply.
         adapter: the one that sends the calls, with your settings for pools.
+        attributes: whose count it is, as a mapping or a function of the request. If that returns
+            None, the call is not paced. The default is the request's host.
+        max_wait: how long a call may wait for its turn. By default there is no bound.
+        jitter: how much later than its turn a call may reach the vendor. The default is 0.25.
+        retries: how often a call is sent again after a pause. The default is 2.
+        pause_on: the statuses that pause every process. The default is [429].
+        pause_on_retry_after: those that do so only with a Retry-After. The default is [503].
+        default_pause: the pause if Retry-After is missing or garbled. The default is 10.
+        max_pause: the longest pause. The default is 300.
+
+        Raises TypeError for the wrong kind of client, and ValueError for a number out of range.
         """
         super().__init__()
         self._pacer = Pacer(Blocking(limiter), limit, **options)
@@ -44,6 +61,10 @@ class PacedAdapter(BaseAdapter):
     def send(
         self, request: PreparedRequest, stream: bool = False, *args: Any, **kwargs: Any
     ) -> Response:
+        """Send a request in its turn, and return the vendor's last response.
+
+        Raises RateLimited if no turn comes within `max_wait`, or if no wait would help.
+        """
         send = partial(self._adapter.send, request, stream, *args, **kwargs)
         response = finish(self._pacer.call(_Exchange(request, send, stream)))
         # Digest authentication sends its second request through this attribute.

@@ -20,28 +20,36 @@ T = TypeVar("T")
 
 @dataclass
 class Call:
-    """A check that the double was asked for. A cost is a number, or a dict if it had names."""
+    """A check that the double was asked for, as its `calls` lists it."""
 
-    attributes: dict[str, str]  # of a repeated one, the last value
+    attributes: dict[str, str]
+    """The check's attributes as text. Of a repeated one, this has the last value."""
     cost: float | dict[str, float] = 1
+    """The cost that the check stated: a number, or a dict if it had names."""
     settled_cost: float | dict[str, float] | None = None
+    """The cost that replaced the estimate, or None if none has."""
 
 
 @dataclass
 class Report:
-    """What the double was told of the response to a check with these attributes."""
+    """What the double was told of a response, as its `reports` lists it."""
 
     attributes: dict[str, str]
+    """The attributes of the check whose response this was."""
     status: int | None = None
+    """The HTTP status, or None if none was reported."""
     costs: dict[str, float] = field(default_factory=dict)
+    """The reported amounts, by name."""
 
 
 @dataclass
 class Pause:
-    """A pause that the double was asked for. It changes no answer."""
+    """A pause that the double was asked for, as its `pauses` lists it. It changes no answer."""
 
     attributes: dict[str, str]
+    """The attributes that were to be paused."""
     seconds: float
+    """How long the pause was to last."""
 
 
 def _attributes_in(request: pb.CheckRequest | pb.PauseRequest) -> dict[str, str]:
@@ -67,14 +75,21 @@ def _encoded(usage: Usage) -> pb.LimitUsage:
 
 
 class _Fake(BaseClient):
+    """What both doubles share: their answers, and the record of what they were asked."""
+
     _knows_rules = False
 
     def __init__(self, *, domain: str = "test", on_failure: Policy = "open") -> None:
+        """Make a double. `on_failure` is the policy that decides after `fail`, as in a Client."""
         super().__init__(domain=domain, on_failure=on_failure)
-        self.calls: list[Call] = []  # every check, whatever its answer
+        self.calls: list[Call] = []
+        """Every check so far, in order, whatever its answer was."""
         self.reports: list[Report] = []
+        """Every report so far, in order."""
         self.pauses: list[Pause] = []
-        self.usages: list[Usage] = []  # `usage` gives these, whoever it is asked about.
+        """Every pause so far, in order."""
+        self.usages: list[Usage] = []
+        """What `usage` returns, whoever it is asked about. Set it yourself."""
         self._leases: set[str] = set()
         self._answer: pb.Decision | None = None
         self.allow()
@@ -85,12 +100,19 @@ class _Fake(BaseClient):
         return len(self._leases)
 
     def allow(self, *, remaining: int = 99) -> None:
+        """Allow every check from now on. Each decision has this `remaining`, which never falls."""
         state = pb.LimitState(
             name="test", remaining=remaining, count=remaining + 1, period_ms=60_000
         )
         self._answer_with(pb.Decision(allowed=True, limit=state))
 
     def refuse(self, *, retry_after: float = 60, limit: str = "test", status: int = 429) -> None:
+        """Refuse every check from now on, as a rate limit would.
+
+        retry_after: the seconds that each decision says to wait. They do not run down.
+        limit: the name of the limit that refuses.
+        status: the HTTP status of the decision's `response`.
+        """
         wait_ms = round(retry_after * 1000)
         state = pb.LimitState(name=limit, reset_after_ms=wait_ms, count=100, period_ms=60_000)
         self._answer_with(
@@ -104,7 +126,11 @@ class _Fake(BaseClient):
         )
 
     def fail(self) -> None:
-        """Act as if the service were away, so that the failure policy decides."""
+        """Act as if the service were away, until `allow` or `refuse` is called.
+
+        The failure policy decides each check, `usage` raises Unavailable, and `pause` returns
+        false.
+        """
         self._answer_with(None)
 
     def _answer_with(self, answer: pb.Decision | None) -> None:
@@ -187,8 +213,16 @@ class _FakeTransport(Transport):
 
 
 class FakeClient(_Fake, Client):
-    """A Client that allows everything until told otherwise."""
+    """A Client that needs no service, and allows everything until told otherwise.
+
+    It counts nothing and reads no rules. Choose its answer with `allow`, `refuse` or `fail`, and
+    see what your code asked in `calls`, `reports`, `pauses` and `held`.
+    """
 
 
 class FakeAsyncClient(_Fake, AsyncClient):
-    """An AsyncClient that allows everything until told otherwise."""
+    """An AsyncClient that needs no service, and allows everything until told otherwise.
+
+    It counts nothing and reads no rules. Choose its answer with `allow`, `refuse` or `fail`, which
+    are not awaited, and see what your code asked in `calls`, `reports`, `pauses` and `held`.
+    """

@@ -23,7 +23,13 @@ from ratekeeper.shared.pages import status_phrase
 def environ_attributes(
     environ: WSGIEnvironment, headers: Collection[str] | None = None
 ) -> Attributes:
-    """Return all of a request's attributes, with every header unless `headers` names some."""
+    """Return a request's attributes, for a check that you make yourself.
+
+    They are `client_ip`, `method`, `host`, `path` and each `header:NAME`.
+
+    headers: the names of the only headers to include. By default all are, cookies and credentials
+        too.
+    """
     return read_environ(environ, wanted_by(None, cap_of(headers)))
 
 
@@ -113,7 +119,11 @@ class _Reporter:
 
 
 class RateLimitMiddleware:
-    """Checks each request against the domain's rules, and reports how its response turned out."""
+    """Checks each request against the domain's rules, and reports how its response turned out.
+
+    It answers a refused request itself, and adds the RateLimit headers to the other responses. For
+    a limit on a single Django view, use ratekeeper.django.ratelimit.
+    """
 
     def __init__(
         self,
@@ -125,7 +135,19 @@ class RateLimitMiddleware:
         shedder: Shedder | None = None,
         priority: Callable[[WSGIEnvironment], Priority | None] | None = None,
     ) -> None:
-        """The options are those of ratekeeper.asgi.RateLimitMiddleware."""
+        """Wrap a WSGI application.
+
+        client: the Client that checks each request. Without one, the middleware only sheds load.
+        attributes: a function of the environ that returns more attributes, such as the user.
+        headers: the names of the only headers that may be sent. By default, those that the rules
+            read are sent.
+        shedder: drops requests with 503 while this process is overloaded, before they are checked.
+        priority: a function of the environ that ranks a request for the shedder. By default, or if
+            it returns None, the method makes a request a read or a write.
+
+        Raises ValueError with neither a client nor a shedder, and TypeError for the wrong kind of
+        client or function.
+        """
         if client is not None and not isinstance(client, Client):
             raise TypeError("a WSGI application needs a Client")
         refuse_async(attributes, "a WSGI application's `attributes`")

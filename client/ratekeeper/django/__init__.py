@@ -31,9 +31,10 @@ View = TypeVar("View", bound=Callable[..., Any])
 
 
 class Ratelimited(PermissionDenied):
-    """A view's limit has refused the request."""
+    """A view's limit has refused the request. Django answers 403 unless this is handled."""
 
     decision: Decision | None = None
+    """The refusal, with its `retry_after` and `headers()`."""
 
 
 @cache
@@ -94,6 +95,22 @@ class _Decorator:
         method: Methods = ALL,
         block: bool = True,
     ) -> Callable[[View], View]:
+        """Return a decorator that limits a view, plain or async, in fixed windows.
+
+        Every attempt counts, even a refused one. To check within a view, use `is_ratelimited`.
+
+        group: views with the same group, rate and methods share a count. The default is the view's
+            dotted name.
+        key: whose count it is: "ip", "user", "user_or_ip", "get:NAME", "post:NAME", "header:NAME",
+            or a function of (group, request), or its dotted path.
+        rate: such as "5/m", "100/5m" or (count, seconds), or a function of (group, request) that
+            returns one, or its dotted path. None means no limit.
+        method: the HTTP method or methods to count, such as UNSAFE. By default all are counted.
+        block: whether a refusal raises Ratelimited. Otherwise it only sets `request.limited`.
+
+        A bad key or rate raises ImproperlyConfigured when a request meets it.
+        """
+
         def decorate(view: View) -> View:
             rule = Rule(group, view, key, rate, method)
 
@@ -111,6 +128,7 @@ class _Decorator:
 
 
 ratelimit = _Decorator()
+"""Limits a view, as in `@ratelimit(key="ip", rate="5/m")`. It also has ALL and UNSAFE."""
 
 
 def get_usage(
@@ -122,6 +140,17 @@ def get_usage(
     method: Methods = ALL,
     increment: bool = False,
 ) -> dict[str, Any] | None:
+    """Return the state of a limit for this request, or None if the limit does not apply.
+
+    The result has `count`, `limit`, `should_limit`, and `time_left` in seconds. It is also None if
+    the service is away and RATELIMIT_FAIL_OPEN is set. The call blocks.
+
+    fn: the view whose dotted name is the group, if `group` is not given.
+    increment: whether to count this request. By default the call only looks.
+
+    The other arguments are those of `ratelimit`. Raises ImproperlyConfigured for a bad key or rate,
+    or with neither `group` nor `fn`.
+    """
     found = Rule(group, fn, key, rate, method).resolve(request)
     if found is None:
         return None
@@ -148,6 +177,11 @@ def is_ratelimited(
     method: Methods = ALL,
     increment: bool = False,
 ) -> bool:
+    """Return whether this request is over a limit, without raising Ratelimited.
+
+    The arguments and errors are those of `get_usage`, which also gives the numbers. The request is
+    counted only with increment=True.
+    """
     usage = get_usage(request, group, fn, key, rate, method, increment)
     return bool(usage and usage["should_limit"])
 
@@ -157,9 +191,17 @@ for _function in get_usage, is_ratelimited:
 
 
 class RatelimitMiddleware(MiddlewareMixin):
-    """Answers a blocked request with the view that RATELIMIT_VIEW names, and adds the headers."""
+    """Answers a blocked request with the view that RATELIMIT_VIEW names, and adds the headers.
+
+    It checks nothing itself. To apply a rule file, use the middleware of ratekeeper.wsgi or
+    ratekeeper.asgi.
+    """
 
     def process_exception(self, request: HttpRequest, error: Exception) -> HttpResponse | None:
+        """Return RATELIMIT_VIEW's response to a Ratelimited error, and None for any other error.
+
+        Raises ImproperlyConfigured if that setting is missing.
+        """
         if not isinstance(error, Ratelimited):
             return None
         if not hasattr(settings, "RATELIMIT_VIEW"):

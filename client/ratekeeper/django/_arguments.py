@@ -19,7 +19,9 @@ Rate: TypeAlias = str | tuple[int, int] | Callable[[str, HttpRequest], Any] | No
 Methods: TypeAlias = str | Sequence[str | None]
 
 ALL: Final = (None,)
+"""As `method`, this counts requests of every method."""
 UNSAFE: Final = ["DELETE", "PATCH", "POST", "PUT"]
+"""As `method`, this counts only the methods that change something."""
 
 _RATE: Final = re.compile(r"(\d+)/(\d*)([smhd]?)")
 _LEADING_ZEROS: Final = re.compile(r"\b0{1,2}(?=\d)")

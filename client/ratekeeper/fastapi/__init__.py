@@ -28,13 +28,24 @@ def rate_limit(
 ) -> Callable[[HTTPConnection, Response], AsyncIterator[Decision]]:
     """Make a function for `Depends`. It gives the Decision, and holds slots through the response.
 
+    A refusal is raised as an HTTPException, with 429 by default. To apply a rule file to every
+    route, use ratekeeper.asgi.RateLimitMiddleware instead.
+
     attributes: a function of the request, plain or `async def`, that adds to the request's own.
         With `limit`, they alone name the bucket, in place of the route and the peer's address.
-    estimate: the route replaces the cost through `Decision.used_so_far`.
-    limit: used instead of the domain's rules. All of a list are charged, or none.
+    cost: a number, or numbers by name for the limits that have `counts`.
+    estimate: whether the route replaces the cost, through `Decision.used_so_far`.
+    limit: one Limit or a list, used instead of the domain's rules. All of a list are charged, or
+        none.
+    headers: the names of the only headers that may be sent. By default, those that the rules read
+        are sent.
+    on_failure: replaces the client's failure policy for this dependency.
 
     FastAPI shows a dependency what a route raises, but not what it returns. To have that reported
     too, add ratekeeper.asgi.ReportMiddleware.
+
+    Raises TypeError unless the client is an AsyncClient, and ValueError or TypeError for a bad cost
+    or list of limits.
     """
     if not isinstance(client, AsyncClient):
         raise TypeError("FastAPI needs an AsyncClient")
