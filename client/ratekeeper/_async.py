@@ -8,6 +8,7 @@ from typing import Any, ParamSpec, Self, TypeVar
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
 from ratekeeper._batcher import Batcher, abandon, from_thread
+from ratekeeper._callbacks import Given, resolved
 from ratekeeper._costs import Amount, Cost, no_cost
 from ratekeeper._hold import Hold, owes_nothing
 from ratekeeper._reads import Filtered
@@ -238,7 +239,7 @@ class AsyncClient(BaseClient):
 
     def limit(
         self,
-        attributes: Attributes | Callable[..., Attributes],
+        attributes: Attributes | Callable[..., Given],
         cost: Cost = 1,
         *,
         limit: Limits | None = None,
@@ -246,7 +247,8 @@ class AsyncClient(BaseClient):
     ) -> Callable[[Callable[P, Awaitable[R]]], Callable[P, Coroutine[Any, Any, R]]]:
         """Return a decorator that runs each call of a function under `hold`.
 
-        attributes: a mapping, or a function that makes one from the call's arguments.
+        attributes: a mapping, or a function that makes one from the call's arguments. With an
+            AsyncClient, that function may be `async def`.
 
         The other arguments are those of `check`. The decorated function raises RateLimited, and
         does not run, if the call is refused. Decorating raises TypeError for a generator, and for
@@ -258,7 +260,7 @@ class AsyncClient(BaseClient):
 
             @wraps(function)
             async def limited(*args: P.args, **kwargs: P.kwargs) -> R:
-                chosen = attributes_for(attributes, *args, **kwargs)
+                chosen = await resolved(attributes_for(attributes, *args, **kwargs))
                 async with self.hold(chosen, cost, limit=limit, on_failure=on_failure):
                     return await function(*args, **kwargs)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import ceil, inf
 from time import monotonic
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 from ratekeeper import _codec
 from ratekeeper._cache import Cache, Entry
@@ -31,6 +31,8 @@ from ratekeeper._types import (
     Usage,
 )
 from ratekeeper.v1 import limiter_pb2 as pb
+
+T = TypeVar("T")
 
 MAX_REQUEST_BYTES: Final = (1 << 20) - 4096  # the service's limit, less room for a receipt
 MAX_PAUSE: Final = 30 * 86_400
@@ -307,8 +309,8 @@ def pause_before_retry(refusal: Decision, give_up_at: float) -> float:
 
 
 def attributes_for(
-    source: Attributes | Callable[..., Attributes], /, *args: Any, **kwargs: Any
-) -> Attributes:
+    source: Attributes | Callable[..., T], /, *args: Any, **kwargs: Any
+) -> Attributes | T:
     return source(*args, **kwargs) if callable(source) else source
 
 

@@ -1,25 +1,17 @@
 """Reads ASGI's scope, and adds to its messages."""
 
-from collections.abc import Awaitable, Iterable, MutableMapping, Sequence
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any, Final, TypeAlias
 from urllib.parse import quote
 
 from ratekeeper._request_attributes import INNER_PATH, Wanted
 from ratekeeper._tightest import LIMIT_HEADERS, tightest_headers, with_tighter
-from ratekeeper._types import Attributes, Decision
+from ratekeeper._types import Decision
 
 Scope: TypeAlias = MutableMapping[str, Any]
 RawHeaders: TypeAlias = list[tuple[bytes, bytes]]
-Given: TypeAlias = Attributes | Awaitable[Attributes]
-"""An `attributes` function returns this, since it may be `async def`."""
 
 _LIMIT_HEADERS: Final = frozenset(name.encode() for name in LIMIT_HEADERS)
-
-
-async def resolved(given: Any) -> Attributes:
-    """Return what an `attributes` function has given, once it is there."""
-    attributes: Attributes = await given if hasattr(given, "__await__") else given
-    return attributes
 
 
 def read_scope(scope: Scope, wanted: Wanted, own_prefix: str = "") -> dict[str, Any]:

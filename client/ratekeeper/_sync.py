@@ -7,6 +7,7 @@ from math import inf
 from typing import ParamSpec, Self, TypeVar
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
+from ratekeeper._callbacks import refuse_async
 from ratekeeper._codec import parse_one
 from ratekeeper._costs import Amount, Cost, no_cost
 from ratekeeper._failures import Unavailable
@@ -233,12 +234,14 @@ class Client(BaseClient):
     ) -> Callable[[Callable[P, R]], Callable[P, R]]:
         """Return a decorator that runs each call of a function under `hold`.
 
-        attributes: a mapping, or a function that makes one from the call's arguments.
+        attributes: a mapping, or a function that makes one from the call's arguments. With an
+            AsyncClient, that function may be `async def`.
 
         The other arguments are those of `check`. The decorated function raises RateLimited, and
         does not run, if the call is refused. Decorating raises TypeError for a generator, and for
         an `async def` function unless the client is an AsyncClient, which takes no other kind.
         """
+        refuse_async(attributes, "a Client's `attributes`")
 
         def decorate(function: Callable[P, R]) -> Callable[P, R]:
             check_decorated(function, is_async=False)

@@ -1,9 +1,9 @@
 """What the framework adapters share."""
 
 from collections.abc import Callable, Collection
-from inspect import iscoroutinefunction
 from typing import Final, Generic, TypeAlias, TypeVar
 
+from ratekeeper._callbacks import refuse_async
 from ratekeeper._request_attributes import cap_of
 from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._types import Decision, Reason, Response
@@ -21,12 +21,6 @@ _READS: Final = "GET", "HEAD", "OPTIONS"
 def refusal_page(decision: Decision) -> Page:
     status, headers, body = page(decision.response or Response(), list(decision.headers().items()))
     return status, [*headers, ("Content-Length", str(len(body)))], body
-
-
-def refuse_async(function: object, role: str) -> None:
-    """Raise at start-up for a function whose result nothing would await."""
-    if callable(function) and any(map(iscoroutinefunction, (function, type(function).__call__))):
-        raise TypeError(f"{role} must be a plain function, not `async def`")
 
 
 class Options(Generic[C, R]):

@@ -8,17 +8,16 @@ from typing import Any, Final, TypeAlias
 
 from ratekeeper import _cors
 from ratekeeper._async import AsyncClient
+from ratekeeper._callbacks import Given, resolved
 from ratekeeper._layers import own_prefix
 from ratekeeper._passage import PASSAGE, Passage, Passed
 from ratekeeper._request_attributes import cap_of, wanted_by
 from ratekeeper._responses import COST_HEADER, reporting
 from ratekeeper._scope import (
-    Given,
     RawHeaders,
     Scope,
     encoded,
     read_scope,
-    resolved,
     with_limit_headers,
 )
 from ratekeeper._shedder import Priority, Shedder

@@ -92,7 +92,8 @@ class AsyncPacedTransport(httpx.AsyncBaseTransport):
             even pace. By default, the domain's rules apply.
         transport: the one that sends the calls, with your settings for TLS, proxies and pools.
         attributes: whose count it is, as a mapping or a function of the request. If that returns
-            None, the call is not paced. The default is the request's host.
+            None, the call is not paced. The default is the request's host. The function may be
+            `async def`.
         max_wait: how long a call may wait for its turn. By default there is no bound.
         jitter: how much later than its turn a call may reach the vendor. The default is 0.25.
         retries: how often a call is sent again after a pause. The default is 2.

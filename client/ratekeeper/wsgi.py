@@ -7,6 +7,7 @@ from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from ratekeeper import _cors
+from ratekeeper._callbacks import refuse_async
 from ratekeeper._environ import read_environ
 from ratekeeper._layers import own_prefix
 from ratekeeper._passage import PASSAGE, Passage, Passed
@@ -16,7 +17,7 @@ from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._sync import Client
 from ratekeeper._tightest import LIMIT_HEADERS, tightest_headers, with_tighter
 from ratekeeper._types import Attributes, Decision, RateLimited
-from ratekeeper._web import Headers, Options, refusal_page, refuse_async
+from ratekeeper._web import Headers, Options, refusal_page
 from ratekeeper.shared.pages import status_phrase
 
 

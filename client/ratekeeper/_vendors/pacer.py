@@ -1,7 +1,7 @@
 """Sends one HTTP call in its turn, and decides what to do about the vendor's answer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from math import inf
@@ -9,6 +9,7 @@ from typing import Any, Final, Generic, Protocol, TypeAlias, TypedDict, TypeVar
 from urllib.parse import urlsplit
 
 from ratekeeper._base import MAX_PAUSE
+from ratekeeper._callbacks import refuse_async, resolved
 from ratekeeper._types import Attributes, Limits
 from ratekeeper._vendors.limits import stages_of
 from ratekeeper._vendors.retry_after import retry_after
@@ -35,7 +36,7 @@ class _Response(Protocol):
 
 Q = TypeVar("Q", bound=_Request)
 R = TypeVar("R", bound=_Response)
-Source: TypeAlias = Attributes | Callable[[Any], Attributes | None]
+Source: TypeAlias = Attributes | Callable[[Any], Attributes | Awaitable[Attributes | None] | None]
 
 
 class Options(TypedDict, total=False):
@@ -104,12 +105,14 @@ class Pacer:
             raise ValueError("retries must be a whole number, 0 or more")
         if not all(isinstance(each, int) for each in (*self.pause_on, *self.pause_on_retry_after)):
             raise TypeError("a status is a whole number, as in pause_on=[420, 429]")
+        if isinstance(self.waiter, Blocking):
+            refuse_async(self.attributes, "for blocking calls, `attributes`")
         self._stages = stages_of(self.limit, self.jitter)
 
     async def call(self, exchange: Exchange[Q, R]) -> R:
         """Return the vendor's last response. Raises RateLimited if no turn comes in time."""
         source = self.attributes
-        attributes = source(exchange.request) if callable(source) else source
+        attributes = await resolved(source(exchange.request)) if callable(source) else source
         if attributes is None:
             return await exchange.send()
         max_wait = inf if self.max_wait is None else self.max_wait

@@ -12,7 +12,7 @@ from django.http import HttpRequest
 from django.utils.module_loading import import_string
 
 from ratekeeper import Limit
-from ratekeeper._web import refuse_async
+from ratekeeper._callbacks import refuse_async
 
 Key: TypeAlias = str | Callable[[str, HttpRequest], Any] | None
 Rate: TypeAlias = str | tuple[int, int] | Callable[[str, HttpRequest], Any] | None

@@ -6,10 +6,10 @@ from fastapi import Response
 from fastapi.requests import HTTPConnection
 
 from ratekeeper._async import AsyncClient
+from ratekeeper._callbacks import Given
 from ratekeeper._codec import first_and_others
 from ratekeeper._costs import Cost, amounts_of
 from ratekeeper._request_attributes import cap_of
-from ratekeeper._scope import Given
 from ratekeeper._types import Decision, Limit, Limits, Policy
 from ratekeeper.fastapi._dependency import Dependency
 

@@ -8,12 +8,13 @@ from typing import Final, TypeAlias
 from fastapi import Response
 from fastapi.requests import HTTPConnection
 
+from ratekeeper._callbacks import resolved
 from ratekeeper._codec import encode_together
 from ratekeeper._costs import Cost, amounts_of, no_cost
 from ratekeeper._passage import PASSAGE, Passage, Passed
 from ratekeeper._request_attributes import Cap
 from ratekeeper._responses import reporting
-from ratekeeper._scope import Scope, read_scope, resolved
+from ratekeeper._scope import Scope, read_scope
 from ratekeeper._tightest import tightest, tightest_headers
 from ratekeeper._types import Attributes, ConfigurationError, Decision, RateLimited
 from ratekeeper.fastapi._errors import UNSHOWN, extend_handlers, refusal_error, status_of

@@ -9,9 +9,9 @@ from fastapi.dependencies.utils import get_dependant
 from fastapi.requests import HTTPConnection
 
 from ratekeeper._async import AsyncClient
+from ratekeeper._callbacks import Given
 from ratekeeper._costs import Cost
 from ratekeeper._request_attributes import Cap
-from ratekeeper._scope import Given
 from ratekeeper._types import Limit, Policy
 
 _MAX_INLINE: Final = 31  # The service takes this many limits beside the rules.
