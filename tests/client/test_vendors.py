@@ -18,6 +18,7 @@ import pytest
 from harness.processes import ROOT, free_port, wait_until
 from ratekeeper import AsyncClient, ConfigurationError, Limit, RateLimited, Reason
 from ratekeeper._vendors.limits import stages_of
+from ratekeeper._vendors.lines import lines_of
 from ratekeeper.httpx import AsyncPacedTransport, PacedTransport
 from ratekeeper.requests import PacedAdapter
 from ratekeeper.testing import FakeAsyncClient, FakeClient
@@ -359,9 +360,11 @@ def test_a_call_that_is_still_in_line_at_max_wait_is_refused(vendor, limiter, st
         session_with(stack, PacedAdapter(limiter, SLOT, attributes=KEY, max_wait=each))
         for each in (None, 0.1)
     ]
+    lines = lines_of(limiter)._lines
     with ThreadPoolExecutor() as threads, limiter.hold(KEY, limit=SLOT):
         first = threads.submit(patient.get, vendor.url)
-        wait_until(lambda: refusal_of(hasty.get, vendor.url).reason is Reason.TOO_LATE)
+        wait_until(lambda: any(each._places for each in list(lines.values())))
+        assert refusal_of(hasty.get, vendor.url).reason is Reason.TOO_LATE
 
     assert first.result().status_code == 200 and len(vendor.arrivals) == 1
 

@@ -70,7 +70,8 @@ def test_a_whole_limit_is_reset_everywhere_and_stays_so(service, serve):
     assert passes(service, "user=a", domain="tree")
     run(serve(RULES), "reset test --limit api --everyone", check=True)
 
-    wait_until(lambda: check(service, "path=/api user=a").allowed)
+    wait_until(lambda: check(service, "path=/api user=a", cost=0).allowed)
+    assert check(service, "path=/api user=a").allowed
     later = serve(RULES)
     assert [states(later, f"test user={user}")["api"]["remaining"] for user in "ab"] == [9, 10]
     assert settle(later, check(later, "path=/api user=b", cost=5, estimate=True).receipt, 1)

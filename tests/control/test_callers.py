@@ -101,8 +101,9 @@ def test_masks_reach_descriptors_and_inline_limits(serve, stack):
 
     wait_until(lambda: len(post(service, "overview")["callers"]) == 2)
     for each in post(service, "overview")["callers"]:
-        reset = partial(post, service, "reset", each["attributes"], domain=each["domain"])
-        wait_until(lambda reset=reset: "limits" in reset())
+        act = partial(post, service, attributes=each["attributes"], domain=each["domain"])
+        wait_until(lambda act=act: "limits" in act("inspect"))
+        assert "limits" in act("reset")
     for domain in "test", "app":
         [bucket] = post(service, "inspect", {"user": "kim"}, domain=domain)["limits"]
         assert bucket["used"] == 0

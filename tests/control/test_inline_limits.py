@@ -68,10 +68,11 @@ def test_an_instance_that_never_saw_a_limit_reaches_it(
     assert labels(result(other, "reset app user=ann-secret")) == ["(inline) api"]
     assert (passes(client, ANN, 3), passes(client, BOB, 1)) == (2, 0)
     result(other, "override set app user=ann-secret --rate 5/d")
-    wait_until(lambda: passes(client, ANN, 1))
-    assert (passes(client, ANN, 3), passes(client, BOB, 1)) == (2, 0)
+    wait_until(lambda: client.check(ANN, 0, limit=API).remaining)
+    assert (passes(client, ANN, 4), passes(client, BOB, 1)) == (3, 0)
     result(other, "reset app --limit api --everyone")
-    wait_until(lambda: passes(client, BOB, 1))
+    wait_until(lambda: client.check(BOB, 0, limit=API).remaining)
+    assert passes(client, BOB, 3) == 2
 
 
 def test_overrides_are_exported_imported_and_removed(serve, connect, db):
@@ -174,7 +175,9 @@ def test_an_outage_is_not_taken_for_an_unknown_domain(serve, proxy):
 
 def test_a_django_shop_unblocks_a_customer(serve, stack, tmp_path):
     service = serve(RULES)
-    http = stack.enter_context(web_server(tmp_path, "gunicorn", "django_app:wsgi", service.grpc))
+    http = stack.enter_context(
+        web_server(tmp_path, "gunicorn", "django_app:wsgi", service.grpc, NO_CACHE="1")
+    )
     visits = {
         "user=42": [
             lambda: http.get("/function", headers={"x-user": "42"}),
@@ -187,22 +190,23 @@ def test_a_django_shop_unblocks_a_customer(serve, stack, tmp_path):
         "key=acme": [lambda: http.get("/callables?tenant=acme")],
     }
 
-    def become(status, sends):
-        wait_until(lambda: all(send().status_code == status for send in sends))
+    def assert_statuses(sends, *expected):
+        for send in sends:
+            assert tuple(send().status_code for _ in expected) == expected
 
     for caller, sends in visits.items():
-        become(403, sends)
+        assert_statuses(sends, 200, 200, 403)
         result(service, f"reset django {caller}")
-        become(200, sends)
+        assert_statuses(sends, 200)
         result(service, f"override set django {caller} --block")
-        become(403, sends)
+        assert_statuses(sends, 403)
         result(service, f"override remove django {caller}")
 
     everyone = result(service, "reset django --limit unsafe --everyone")
     assert labels(everyone) == ["(inline) 2/86400s at unsafe DELETE PATCH POST PUT"]
-    become(403, query := visits["get:q=shoes"])
+    assert_statuses(query := visits["get:q=shoes"], 200, 403)
     result(service, "override set django key=shoes --limit query --rate 1000/d")
-    become(200, query)
+    assert_statuses(query, 200)
 
 
 @pytest.mark.parametrize(
@@ -220,13 +224,13 @@ def test_an_address_is_masked_as_django_does(serve, connect, key, address):
 def test_an_address_is_unblocked_on_fastapi_routes_without_naming_them(serve, stack, tmp_path):
     service = serve("domain: test")
     http = stack.enter_context(
-        web_server(tmp_path, "uvicorn", "fastapi_app:with_reports", service.grpc)
+        web_server(tmp_path, "uvicorn", "fastapi_app:with_reports", service.grpc, NO_CACHE="1")
     )
+    assert [http.get("/inline").status_code for _ in range(3)] == [200, 200, 429]
     for words in "", "route=/inline", "--limit /inline":
-        wait_until(lambda: http.get("/inline").status_code == 429)
         [label] = labels(result(service, f"reset test client_ip=127.0.0.1 {words}"))
         assert " at /inline" in label
-        wait_until(lambda: http.get("/inline").status_code == 200)
+        assert [http.get("/inline").status_code for _ in range(3)] == [200, 200, 429]
     assert run(service, "reset test client_ip=127.0.0.1 route=/other").returncode == 2
 
 

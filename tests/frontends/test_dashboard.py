@@ -182,7 +182,8 @@ def test_overrides_change_another_instances_verdicts(serve, page, visit):
     press(rows(page, "overrides").filter(has_not_text="launch day"), "Remove")
     press(page.get_by_role("dialog"), "Remove")
     expect(rows(page, "overrides")).to_have_count(1)
-    wait_until(lambda: passes(other, BOB))
+    wait_until(lambda: passes(other, descriptor(*BOB.split(), cost=0)))
+    assert passes(other, BOB)
 
 
 def test_hostile_text_stays_text_and_fits_a_phone(serve, page, visit):

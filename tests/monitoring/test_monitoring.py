@@ -65,7 +65,9 @@ def test_workers_are_summed(serve):
         for _ in range(40):
             http.get(f"{service.http}/check/test")
 
-    wait_until(lambda: all(decisions(service) == {("http", "allowed"): 40} for _ in range(6)))
+    wait_until(lambda: decisions(service) == {("http", "allowed"): 40})
+    # Each scrape has a new connection, and so may reach any worker.
+    assert [decisions(service) for _ in range(12)] == [{("http", "allowed"): 40}] * 12
 
 
 def test_refusals_are_logged_masked_and_sampled(serve):

@@ -80,7 +80,8 @@ def test_a_flood_evicts_nothing_and_its_new_callers_are_still_limited(serve, nod
     assert used(later, "ip=unseen") == [0]
     assert re.search("1 of 1 .*degraded", run(later, "inspect test ip=unseen").stdout)
     run(later, "reset test ip=new", check=True)
-    wait_until(lambda: passed(service, 1, "ip=new"))
+    wait_until(lambda: check(service, "ip=new", cost=0).limit.remaining)
+    assert passed(service, 1, "ip=new") == 1
     for client in clients:
         client.config_set("maxmemory", "256mb")
     wait_until(lambda: metric(service, "closed_limits") == metric(later, "closed_limits") == 0)

@@ -137,15 +137,19 @@ def test_a_reset_ends_a_refusal_that_another_instance_remembers(pair, url):
     assert passed(pair[1], 7, "org=acme") == 6
     run(pair[0], "reset test org=acme", check=True)
     with refusing_writes(url, *pair):
-        wait_until(lambda: on_new_connections(pair[1], 1, {"org": "acme"}))
+        wait_until(lambda: check(pair[1], "org=acme", cost=0).limit.remaining)
+        assert on_new_connections(pair[1], 3, {"org": "acme"}) == 3
 
 
 def test_the_standby_bans_nobody_for_going_over_a_share(service, url):
     with refusing_writes(url, service):
         assert passed(service, 9, "banning=kim") == 4
-        wait_until(lambda: check(service, "banning=kim").allowed)
+        assert check(service, "banning=kim").reason != pb.Decision.BANNED
+        wait_until(lambda: check(service, "banning=kim", cost=0).limit.remaining)
+        assert check(service, "banning=kim").allowed
 
-    wait_until(lambda: check(service, "banning=kim").allowed)
+    wait_until(lambda: check(service, "banning=kim", cost=0).limit.remaining == 4)
+    assert check(service, "banning=kim").allowed
 
 
 def test_overrides_accounts_and_the_access_list_go_on_working(service, url):
@@ -308,7 +312,8 @@ def test_on_a_cluster_only_the_dead_shards_keys_are_judged_locally(serve, stack,
         assert [check(service, f"one={dead} org={orgs[0]}").allowed for _ in "12"] == [True, False]
         # The live shard refuses the second request, and the standby gets its cost back.
         assert [check(service, f"one={alive} org={orgs[1]}").allowed for _ in "12"] == [True, False]
-        wait_until(lambda: passed(service, 1, f"org={orgs[1]}", cost=5))
+        wait_until(lambda: check(service, f"org={orgs[1]}", cost=0).limit.remaining == 5)
+        assert passed(service, 1, f"org={orgs[1]}", cost=5) == 1
 
     wait_until(lambda: [used(service, f"org={n}") for n in orgs] == [[1], [6]])
     assert [used(service, f"one={n}") for n in (alive, dead)] == [[1], [1]]

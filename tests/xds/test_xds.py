@@ -58,9 +58,9 @@ def is_healthy(service):
     return httpx.get(f"{service.http}/healthcheck").is_success
 
 
-def size(service, domain="test"):
+def size(service, domain="test", http=httpx):
     body = {"domain": domain, "descriptors": [{"entries": [{"key": "user", "value": "-"}]}]}
-    status = httpx.post(f"{service.http}/json", json=body).json()["statuses"][0]
+    status = http.post(f"{service.http}/json", json=body).json()["statuses"][0]
     return status.get("currentLimit", {}).get("requestsPerUnit")
 
 
@@ -70,7 +70,7 @@ def answer_to(plane, version):
     )[0]
 
 
-def test_an_update_is_acknowledged_reaches_every_worker_and_keeps_the_counts(plane, start):
+def test_an_update_is_acknowledged_reaches_every_worker_and_keeps_the_counts(plane, start, stack):
     plane.publish("1", [config(50), config(7, "other")])
     service = start(
         *("--workers", "2"),
@@ -90,7 +90,10 @@ def test_an_update_is_acknowledged_reaches_every_worker_and_keeps_the_counts(pla
     plane.publish("2", [config(90)])
     answer = answer_to(plane, 2)
     assert answer.version_info == "2" and not answer.HasField("error_detail")
-    wait_until(lambda: {(size(service), size(service, "other")) for _ in range(12)} == {(90, None)})
+    for _ in range(12):  # A connection stays with one worker, and each worker reloads by itself.
+        http = stack.enter_context(httpx.Client())
+        wait_until(lambda http=http: size(service, http=http) == 90)
+        assert size(service, "other", http) is None
     assert remaining(service, "user=kim") == 88
 
 

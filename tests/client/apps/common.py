@@ -1,7 +1,12 @@
 import os
 from pathlib import Path
 
+from ratekeeper import _cache
+
 ADDRESS = os.environ["LIMITER"]
+
+if "NO_CACHE" in os.environ:  # Each check reaches the service, so a reset shows at once.
+    _cache.TRUSTED_FOR = 0
 
 
 def may_finish():
