@@ -1,7 +1,7 @@
-import os
 import textwrap
-import time
 from contextlib import ExitStack, closing
+from functools import cache
+from unittest.mock import patch
 
 import docker
 import httpx
@@ -10,14 +10,35 @@ import redis
 from testcontainers.core.config import testcontainers_config
 from testcontainers.core.container import DockerContainer
 
-from harness.processes import find_program, free_port, wait_until
+from harness.processes import free_port, wait_until
 from harness.proxy import FaultyProxy
 from harness.servers import local_redis, ratekeeper
 from harness.topologies import local_cluster
+from tests import requirements
+from tests.boundaries import DAY, wait_out_the_end_of
 from tests.keyspace import WithoutMasks
 
 # Those tests build an image, so they run only when they are named, as by `make containers`.
 collect_ignore = ["containers"]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    requirements.list_skipped(terminalreporter)
+    if config.args_source is pytest.Config.ArgsSource.TESTPATHS:
+        terminalreporter.line("tests/containers needs a Docker API, and runs by `make containers`")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_tls_context():
+    """Each new httpx client, as in each `httpx.get`, would spend 30 ms on loading certificates."""
+    with patch("httpx._transports.default.create_ssl_context", cache(httpx.create_ssl_context)):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def within_one_day():
+    """Windows of a day or more, and billing days, all turn at midnight UTC."""
+    wait_out_the_end_of(DAY)
 
 
 def docker_answers():
@@ -58,9 +79,6 @@ def redis_url(tmp_path_factory):
 def db(redis_url):
     """A client of that Redis, which is now empty."""
     with WithoutMasks.from_url(redis_url, protocol=2) as client:
-        # Windows of a day or more all turn at midnight UTC, which would reset a test's counts.
-        if (until_midnight := -time.time() % 86400) < 30:
-            time.sleep(until_midnight + 0.1)
         client.flushall()
         yield client
 
@@ -101,12 +119,7 @@ def serve(db, redis_url, write, tmp_path, stack):
 
 @pytest.fixture(scope="session")
 def program():
-    def program(name):
-        if path := find_program(name):
-            return path
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
-
-    return program
+    return requirements.program
 
 
 @pytest.fixture(scope="module")

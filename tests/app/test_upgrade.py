@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.processes import wait_until
-from harness.releases import FORMAT_1, release
 from ratekeeper import Client, Limit
 from tests.admin import run
+from tests.boundaries import HOUR, wait_out_the_end_of
 from tests.calls import ask, at_once, check, on_lease, passes, remaining, settle
+from tests.requirements import first_release
 
 ALGORITHMS = "token_bucket", "fixed_window", "sliding_log", "sliding_window"
 RULES = """
@@ -31,7 +32,7 @@ LOGIN = "path=/Login client_ip=2001:db8::1 header:authorization=k1"
 
 @pytest.fixture(scope="module")
 def format_1(tmp_path_factory):
-    return release(FORMAT_1, tmp_path_factory.mktemp("release"))
+    return first_release(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture
@@ -67,6 +68,7 @@ def test_counters_bans_leases_and_receipts_carry_over(old, service):
 
 @pytest.mark.parametrize("rate", ["60/d", "60/h", "60/7d"])
 def test_overrides_carry_over_with_what_was_used_under_them(old, serve, rate):
+    wait_out_the_end_of(HOUR)
     run(old, "override set test user=lee --block", check=True)
     for each in ALGORITHMS:
         run(old, f"override set test user=kim --limit {each} --rate {rate}", check=True)

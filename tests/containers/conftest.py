@@ -19,7 +19,7 @@ def pytest_itemcollected(item):
 @pytest.fixture(scope="session")
 def engine():
     if not docker_answers():
-        pytest.skip("no Docker API answers; set DOCKER_HOST")
+        pytest.skip("no Docker API answers, so start Docker or Podman, or set DOCKER_HOST")
     with closing(docker.from_env(timeout=600)) as client:
         yield client
 

@@ -9,11 +9,11 @@ import redis
 
 from harness.managed import ManagedProxy
 from harness.processes import free_port, wait_until
-from harness.releases import FORMAT_1, release
 from harness.servers import local_redis
 from harness.topologies import local_cluster
 from tests.admin import run
 from tests.calls import check, check_many, check_request, counters_in, metric, samples
+from tests.requirements import first_release
 
 RULES = """
 domain: test
@@ -192,7 +192,7 @@ def test_a_missing_standby_is_a_problem_once_a_limit_needs_it(serve, write, tmp_
 
 
 def test_the_first_release_and_ours_read_each_others_reports(serve, tmp_path):
-    old = serve(RULES, "--name", "old", env=release(FORMAT_1, tmp_path))
+    old = serve(RULES, "--name", "old", env=first_release(tmp_path))
     new = serve(RULES, "--name", "new")
     assert check(old, "user=kim").allowed and check(new, "user=kim").allowed
 

@@ -88,6 +88,7 @@ def test_only_envoy_is_published_and_only_on_loopback(compose):
 
 
 def test_the_compose_files_commands_as_local_processes(compose, program, tmp_path, stack):
+    program("curl")
     ports = {name: free_port() for name in compose["services"]}
     instances = []
 

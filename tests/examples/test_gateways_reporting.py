@@ -10,12 +10,13 @@ import pytest
 
 from harness.gateways import gateway
 from harness.processes import free_port, wait_until
-from harness.releases import FORMAT_1, release
+from harness.releases import FORMAT_1
 from ratekeeper_server.limiter.tickets import MAX_ITEMS
 from tests.admin import run
 from tests.application import Application
 from tests.calls import check, metric
 from tests.examples.test_gateways import RELEASING
+from tests.requirements import first_release
 
 RULES = """
 domain: shop
@@ -310,7 +311,7 @@ def test_haproxys_log_reports_when_its_message_could_not(start, service):
 def test_an_older_configuration_still_frees_slots_and_is_told_what_it_lacks(
     start, serve, name, tmp_path
 ):
-    release(FORMAT_1, tmp_path)
+    first_release(tmp_path)
     service = serve(RULES)
     http = start(name, service, examples=tmp_path / FORMAT_1 / "examples")
 

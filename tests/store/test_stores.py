@@ -1,6 +1,5 @@
 """The same behaviour on each topology and server, over TLS and as a user with the least ACL."""
 
-import os
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +19,7 @@ from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper_server.store.keys import TAGS
 from tests.calls import at_once, check, check_many, check_request, error_of, on_lease, settle
 from tests.docs import code_blocks
+from tests.requirements import lacks
 
 RULES = """
 domain: test
@@ -57,7 +57,7 @@ class Store:
 def store(request, tmp_path_factory):
     shape, server = request.param
     if not SERVERS[server].exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{server} is not installed")
+        lacks(server)
     folder = tmp_path_factory.mktemp(shape)
     (folder / "rules.yaml").write_text(RULES)
     setup = Setup(SERVERS[server], PASSWORD, USER, " ".join(ACL), tls=True)
@@ -145,7 +145,7 @@ def test_a_script_flush_fails_no_call_and_loses_no_count(store, pair):
 
 def test_a_call_follows_its_slot_to_the_node_that_imports_it(store, pair):
     if len(store.topology.primaries) == 1:
-        pytest.skip("only a cluster has slots")
+        pytest.skip("only a cluster has slots, so there is nothing to install")
     (source, target, _), slot = store.topology.primaries, key_slot(TAGS[0])
     target.run("CLUSTER", "SETSLOT", slot, "IMPORTING", source.run("CLUSTER", "MYID"))
     source.run("CLUSTER", "SETSLOT", slot, "MIGRATING", target.run("CLUSTER", "MYID"))
