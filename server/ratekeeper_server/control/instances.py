@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Final, Literal, TypeAlias
 
+from ratekeeper_server.control.findings import Cause, cause_of
 from ratekeeper_server.model import LimitName
 
 Report: TypeAlias = dict[str, Any]
@@ -31,12 +32,13 @@ class Instance:
     xds: dict[str, Any]  # If its rules come from a control plane, this is an `xds.Status`.
     notices: list[str]
     is_cut_off: bool  # Redis, or one of its shards, gives it no verdicts.
-    redis_error: str
+    redis_error: str  # This is the latest, which need not explain an earlier failure.
     closed: list[LimitName]
     lacks_standby: str  # If its rules need a standby, this may be "missing" or "down".
     unsent: int
     lately: Counter[str]  # These are its FAILURES of the last LATELY_SECONDS.
     last_minute: Counter[str]
+    causes: dict[str, list[Cause]]  # Each kind of failure has those of the shortest span with any.
 
 
 def worker_of(report: Report) -> tuple[str, int]:
@@ -86,10 +88,19 @@ def _instance(latest: list[Report], minute: list[Report], can_hear: bool) -> Ins
         unsent=sum(each.get("unsent", 0) for each in workers),
         lately=_failures(lately),
         last_minute=_failures(minute),
+        causes={kind: _causes(kind, lately, minute) for kind in FAILURES},
     )
     if running and instance.silent_for > SILENT_AFTER:
         instance.status = "silent" if can_hear else "unknown"
     return instance
+
+
+def _causes(kind: str, lately: list[Report], minute: list[Report]) -> list[Cause]:
+    """Return the causes that the very reports which counted a kind of failure have named."""
+    counted = [each for each in lately if each.get(kind)]
+    counted = counted or [each for each in minute if each.get(kind)]
+    errors = dict.fromkeys(each["redis_error"] for each in counted if each.get("redis_error"))
+    return list(dict.fromkeys(map(cause_of, errors)))
 
 
 def _failures(reports: list[Report]) -> Counter[str]:

@@ -71,9 +71,9 @@ def _answers(running: list[Instance]) -> Iterator[Finding]:
         if kind == "degraded" and counts["overflowed"]:
             text += f"; {counts['overflowed']:,} were new callers of a closed limit"
             fix = ROOM_FIX
-        if error := next((each.redis_error for each in affected if each.redis_error), ""):
-            summary, fix = cause_of(error)
-            text += f"; the latest cause: {summary}"
+        if causes := dict(cause for each in affected for cause in each.causes[kind]):
+            text += f"; at the time: {listing(causes, ' and ')}"
+            fix = listing(causes.values(), "; ")
         level: Level = "problem" if lately else "warning"
         yield Finding("verdicts", level, text, fix, flag if lately else f"had {flag}", names)
 
