@@ -145,6 +145,16 @@ def test_a_listed_account_is_reached_by_its_mask(service):
     assert post(service, "account_remove", caller=caller) == {"removed": 1}
 
 
+def test_a_rate_beneath_a_block_is_printed_as_waiting(service):
+    post(service, "override_set", {"user": "kim"}, rate="9/d")
+
+    for command in "override set test user=kim --block --for 1h", "override list":
+        printed = run(service, command).stdout
+        [waiting] = [line for line in printed.splitlines() if "then rate 9/d" in line]
+        assert "waits for the block to end" in waiting and "active" not in waiting
+        assert re.search("block .* active", printed)
+
+
 def test_overrides_that_lie_over_each_other_are_removed_on_their_own(service):
     def terms():
         return [each["terms"] for each in post(service, "override_search")["overrides"]]

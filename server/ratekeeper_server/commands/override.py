@@ -179,9 +179,11 @@ def _print(overrides: list[dict[str, Any]]) -> None:
     rows = []
     for each in overrides:
         # An override that lies beneath another has a row of its own, with its own end and note.
-        rulings = zip([each, *(each["then"] or ())], each["terms"].split("; then "), strict=True)
-        for height, (ruling, terms) in enumerate(rulings):
-            row = each | ruling | {"terms": "then " * bool(height) + terms}
-            row["until"] = time_text(ruling["until"])
+        terms = each["terms"].split("; then ")
+        for height, ruling in enumerate([each, *(each["then"] or ())]):
+            row = each | ruling | {"terms": terms[height], "until": time_text(ruling["until"])}
+            if height:
+                row["terms"] = f"then {terms[height]}"
+                row["state"] = f"waits for the {terms[height - 1]} to end"
             rows.append([row[column] for column in columns])
     print_table(columns, rows)
