@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.calls import passes
@@ -33,6 +34,27 @@ def test_a_masked_caller_is_blocked_and_gets_its_standing_rate_back(service, pag
     press(page.get_by_role("dialog"), "Remove")
     expect(rows(page, "overrides")).to_have_text([re.compile("rate 2/d.*Acme.*active")])
     expect(rows(page, "inspect")).to_contain_text(["0 of 2"])
+
+
+@pytest.mark.parametrize(
+    "act",
+    [
+        lambda page: inspect(page, "user=kim"),
+        lambda page: page.get_by_label("Search the overrides").fill("kim"),
+        lambda page: press(rows(page, "overrides"), "Remove"),
+    ],
+    ids=["inspect", "search", "remove"],
+)
+def test_news_of_a_removal_lasts_until_the_next_action(service, page, visit, act):
+    for user in "kim", "sam":
+        post(service, "override_set", {"user": user}, block=True)
+    visit(service)
+    press(rows(page, "overrides").filter(has_text="sam"), "Remove")
+    press(page.get_by_role("dialog"), "Remove")
+    expect(page.locator("#overrides .outcome")).to_have_text("Removed.")
+
+    act(page)
+    expect(page.locator("#overrides .outcome")).to_be_empty()
 
 
 def test_mistakes_show_at_once_and_the_form_shows_and_keeps_its_terms(service, page, visit):

@@ -21,5 +21,13 @@ export async function attempt(area, action) {
   area.querySelector(".outcome:not(:empty)")?.scrollIntoView({ block: "nearest" });
 }
 
+/** News of a success would pass for the result of the reader's next action, so that removes it. */
+function clearSuccesses({ type, target }) {
+  if (type === "click" && !target.closest("button")) return;
+  for (const line of document.querySelectorAll(".outcome.good")) line.textContent = "";
+}
+
+for (const type of ["click", "input"]) document.addEventListener(type, clearSuccesses, { capture: true });
+
 /** Turns one of the API's warnings into a sentence. */
 export const sentence = (text) => `${text[0].toUpperCase()}${text.slice(1)}.`;
