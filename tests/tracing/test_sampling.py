@@ -78,6 +78,11 @@ def test_variables(variables, envoy_env, due):
         (ENDPOINT, "OTEL_TRACES_EXPORTER", "zipkin"),
         (ENDPOINT, "OTEL_EXPORTER_OTLP_PROTOCOL", "http/json"),
         (ENDPOINT, "OTEL_TRACES_SAMPLER", "xray"),
+        ({}, "OTEL_EXPORTER_OTLP_ENDPOINT", "localhost:4318"),
+        ({}, "OTEL_EXPORTER_OTLP_ENDPOINT", "grpc://localhost:4317"),
+        ({}, "OTEL_EXPORTER_OTLP_ENDPOINT", "http://[::1"),
+        (ENDPOINT, "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "127.0.0.1:4318/v1/traces"),
+        (PEERS, "OTEL_EXPORTER_OTLP_ENDPOINT", "127.0.0.1:4318"),
         (PEERS, "TRACING_SAMPLING_RATE", "nan"),
         (PEERS, "TRACING_SAMPLING_RATE", "1%"),
     ],
@@ -85,6 +90,17 @@ def test_variables(variables, envoy_env, due):
 def test_a_bad_variable_is_named(others, name, value):
     with pytest.raises(ValueError, match=name):
         tracing_settings(others | {name: value}, True)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"},
+        {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": "HTTPS://localhost/v1/traces"},
+    ],
+)
+def test_an_endpoint_needs_no_scheme_for_grpc_or_if_another_replaces_it(other):
+    assert tracing_settings({"OTEL_EXPORTER_OTLP_ENDPOINT": "localhost:4317"} | other, False)
 
 
 def test_asking_for_traces_without_the_extra_names_it(monkeypatch):

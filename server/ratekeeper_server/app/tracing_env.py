@@ -5,6 +5,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from math import isnan
 from typing import Final
+from urllib.parse import urlsplit
 
 from ratekeeper_server.app.variables import Variables
 from ratekeeper_server.settings import TracingSettings
@@ -24,7 +25,25 @@ def tracing_settings(environment: Mapping[str, str], envoy_env: bool) -> Tracing
             'traces need the `tracing` extra: in a checkout, run pip install ".[server,tracing]". '
             "To start without traces, set OTEL_SDK_DISABLED=true"
         )
+    if settings and settings.protocol == "http":
+        _check_url(env)
     return settings
+
+
+def _check_url(env: Variables) -> None:
+    """The SDK starts with any endpoint, but over HTTP every export fails unless that is a URL."""
+    own = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+    name, path = (own, "/v1/traces") if env.text(own) else ("OTEL_EXPORTER_OTLP_ENDPOINT", "")
+    if not env.text(name):
+        return
+    with suppress(ValueError):
+        url = urlsplit(env.text(name))
+        if url.scheme in ("http", "https") and url.hostname:
+            return
+    raise ValueError(
+        f"{name} must be a URL that starts with http:// or https://, such as "
+        f"http://collector:4318{path}. Only the protocol `grpc` takes a bare HOST:PORT"
+    )
 
 
 def _usual(env: Variables) -> TracingSettings | None:
