@@ -170,7 +170,7 @@ class Limiter:
             return domain.match(parts, request.decode, request.cost, may_deny, self.accounts)
         if self._rules.current.is_awaited:
             return NO_CHARGES, None
-        return _without_rules(request)
+        return _without_rules(request, self._rules.current.domain_hint(request.domain))
 
     def _match_inline(self, request: Request, options: Options, may_deny: bool) -> Charges:
         """Match a request that brings limits of its own, in place of the rules or beside them."""
@@ -296,16 +296,16 @@ def _open_without_accounts(limit: Limit) -> Limit:
     return replace(limit, on_failure=OnFailure.allow) if is_blind else limit
 
 
-def _without_rules(request: Request) -> Match:
+def _without_rules(request: Request, hint: str) -> Match:
     """Raises UnknownDomain, unless the request may pass."""
     abilities, name = request.abilities, quoted(text_of(request.domain[:100]))
     if not abilities.needs_domain:
-        notice(f"{abilities.name} asks for the domain {name}; no rules have it, so all pass")
+        notice(f"{abilities.name} asks for the domain {name}; no rules have it, so all pass{hint}")
         return NO_CHARGES, [NO_RULE] * len(request.parts)
     if abilities.keeps_order:
         raise UnknownDomain(printable(f"no rules have the domain {name}"))
     message = printable(f"no rule file with `limits` has the domain {name}")
-    notice(message)  # A gateway does not show its user the error.
+    notice(message + hint)  # A gateway does not show its user the error.
     raise UnknownDomain(message)
 
 

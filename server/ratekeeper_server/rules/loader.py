@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Final, TypeAlias
 
 from ratekeeper_server.changes import fingerprint
+from ratekeeper_server.memo import NAMES, Memo
 from ratekeeper_server.model import Limit, OnFailure
 from ratekeeper_server.rules.files.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.files.limit_spec import LimitFile
@@ -22,7 +23,7 @@ from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.matching.list_rules import ID_SIZE, ListRule
 from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.rules.values.addresses import Network
-from ratekeeper_server.text import quoted, suggest
+from ratekeeper_server.text import nearest, quoted, suggest, text_of
 
 MAX_FILE_BYTES: Final = 16 << 20
 _SUFFIXES: Final = (".yaml", ".yml", ".json")
@@ -85,6 +86,22 @@ class Rules:
     def limit_at(self, reference: bytes) -> Limit | None:
         rule = self.rule_at(reference)
         return rule.by_reference(reference) if rule else None
+
+    @cached_property
+    def _domain_hints(self) -> Memo[bytes, str]:
+        return Memo(NAMES)
+
+    def domain_hint(self, name: bytes) -> str:
+        """Return an ending for a notice, which offers the domain that `name` may be a slip for.
+
+        It is kept, since a gateway with a slip asks with every request, and the search is slow.
+        """
+        name = name[:100]
+        hint = self._domain_hints.get(name)
+        if hint is None:
+            near = nearest(text_of(name), [each.decode() for each in self.domains if each != name])
+            hint = self._domain_hints.keep(name, f"; {near}" if near else "", 500)
+        return hint
 
     def why_no_domain(self, name: str) -> str:
         hint = suggest(name, [each.decode() for each in self.domains])
