@@ -60,6 +60,7 @@ nav:
       - docs/monitoring.md
       - docs/performance.md
       - docs/chaos.md
+      - docs/glossary.md
       - docs/architecture.md
       - CHANGELOG.md
       - CONTRIBUTING.md

@@ -79,6 +79,16 @@ def test_overrides_carry_over_with_what_was_used_under_them(old, serve, rate):
     assert admitted(new, "limit=token_bucket user=lee") == 0
 
 
+def test_an_export_of_overrides_is_imported(old, serve):
+    run(old, "override set test user=lee --limit token_bucket --block", check=True)
+    export = run(old, "override export", check=True).stdout
+    new = serve(RULES, "--prefix", "elsewhere")
+    assert check(new, "limit=token_bucket user=lee").allowed
+
+    run(new, "override import -", input=export, check=True)
+    wait_until(lambda: not check(new, "limit=token_bucket user=lee", cost=0).allowed)
+
+
 def test_the_old_release_reads_what_we_store(old, service):
     run(service, "override set test user=lee --block --for 1h", check=True)
     lease = check(service, "limit=slots user=kim", hold=True).lease
