@@ -35,6 +35,8 @@ markdown_extensions:
 nav:
   - Tutorial:
       - README.md
+      - docs/index.md
+      - docs/tutorial.md
   - Jobs:
       - docs/gateways.md
       - docs/plans.md
@@ -49,12 +51,17 @@ nav:
       - docs/algorithms.md
       - docs/accounts.md
       - docs/replay.md
+      - docs/gateway-reference.md
       - docs/envoy.md
+      - docs/envoy-env.md
       - docs/client.md
       - docs/frameworks.md
+      - docs/pacing.md
       - docs/api.md
       - docs/admin-api.md
       - docs/operations.md
+      - docs/commands.md
+      - docs/chart.md
       - docs/redis.md
       - docs/outages.md
       - docs/monitoring.md

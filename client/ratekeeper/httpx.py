@@ -1,6 +1,6 @@
 """Transports for httpx that keep all your processes within a vendor's limit.
 
-docs/vendors.md is their manual.
+docs/vendors.md and docs/pacing.md are their manual.
 """
 
 from collections.abc import AsyncIterator, Iterator

@@ -1,6 +1,6 @@
 """An adapter for requests that keeps all your processes within a vendor's limit.
 
-docs/vendors.md is its manual.
+docs/vendors.md and docs/pacing.md are its manual.
 """
 
 from collections.abc import Callable

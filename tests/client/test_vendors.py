@@ -66,7 +66,7 @@ def test_the_examples_run(service, vendor, block, monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
     vendor.script.append((429, NOW))
     block = block.replace('"127.0.0.1:8081"', f'"{service.grpc}", timeout=10')
-    exec(block.replace("https://api.example.com", vendor.url).replace("60/m", "600/m"), {})
+    exec(block.replace("http://127.0.0.1:9000", vendor.url).replace("60/m", "600/m"), {})
 
     assert vendor.statuses == [429, 200, 200, 200]
 

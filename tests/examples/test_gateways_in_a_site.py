@@ -232,7 +232,7 @@ def test_no_error_page_of_the_site_lets_a_request_past_nginx(start, with_pages, 
 
 @pytest.mark.parametrize("level", ["location", "server"])
 def test_nginx_runs_the_sites_own_auth_request_after_the_check(start, service, site, db, level):
-    [block] = [each for each in code_blocks("docs/gateways.md", "nginx") if "/_auth" in each]
+    [block] = code_blocks("docs/gateway-reference.md", "nginx")
     if level == "server":
         block = "auth_request /_auth;\n" + block.replace("auth_request /_auth;", "")
     http = start("nginx", lambda text: re.sub(r"(?s)location @app {.*?}", lambda _: block, text))

@@ -166,7 +166,8 @@ def bearer(user, key):
 def test_a_verified_claim_chooses_the_bucket(front, write):
     key = b"k" * 32
     keys = write(json.dumps({"keys": [{"kty": "oct", "k": in_base64(key)}]}), "jwks.json")
-    verifier, action = (each for each in code_blocks("docs/gateways.md", "yaml") if "jwt" in each)
+    [verifier] = [each for each in code_blocks("docs/gateways.md", "yaml") if "jwks" in each]
+    [action] = code_blocks("docs/gateway-reference.md", "yaml")
     limiter = " " * 18 + "- name: envoy.filters.http.ratelimit\n"
     verifier = textwrap.indent(verifier.replace("/etc/envoy/jwks.json", str(keys)), " " * 18)
     http, _ = front(

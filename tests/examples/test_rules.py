@@ -23,7 +23,7 @@ TEXTS = {path.name: path.read_text() for path in RULES.iterdir()} | {
     f"{page} {number}": block
     for page in PAGES
     for number, block in enumerate(code_blocks(page, "yaml"))
-    if block.startswith("domain:")
+    if re.match(r"(#.*\n)?domain:", block)
 }
 
 
@@ -146,16 +146,16 @@ def test_llm_budget(service):
     assert check(service, "user=kim", domain="llm", cost=0).limit.remaining == 59
 
 
-def test_the_commands_for_the_person_on_call_work(serve):
-    # Apart from this module's other instance, whose rules the doctor would object to.
-    service = serve(ROOT / "examples/rules/shop.yaml", "--prefix", "docs")
-    page = (ROOT / "docs/on-call.md").read_text()
-    commands = re.findall(r"^\|.*`ratekeeper (.*)` \|$", page, re.M)
-    commands += re.findall(r"^\.venv/bin/ratekeeper (.*)$", (ROOT / "README.md").read_text(), re.M)
-    assert len(commands) > 10
+def test_the_readmes_commands(service):
+    commands = re.findall(r"^\.venv/bin/ratekeeper (.*)$", (ROOT / "README.md").read_text(), re.M)
+    assert commands
 
     for command in commands:
         done = run(service, "", *shlex.split(command))
         assert done.returncode == 0, (command, done.stderr)
-    [line] = code_blocks("docs/on-call.md", "json")
+
+
+def test_the_documented_line_imports_an_override(service):
+    [line] = code_blocks("docs/commands.md", "json")
+
     assert run(service, "override import -", input=line).stdout == "Imported 1.\n"

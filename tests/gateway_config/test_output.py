@@ -129,7 +129,7 @@ def test_descriptors_are_derived_once_and_the_rest_are_named(write):
 
 
 def test_the_option_for_a_verified_claim_adds_what_the_docs_say(limits):
-    [action] = [each for each in code_blocks("docs/gateways.md", "yaml") if "key: user" in each]
+    [action] = code_blocks("docs/gateway-reference.md", "yaml")
     option = "--attribute=user=metadata:envoy.filters.http.jwt_authn/claims/sub"
     _, rate_limit, *_ = manager_for(limits("rate: 1/s, per: user"), option)["http_filters"]
 

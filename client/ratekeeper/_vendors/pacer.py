@@ -82,7 +82,7 @@ def by_host(request: _Request) -> Attributes:
 
 @dataclass
 class Pacer:
-    """The settings of one transport or adapter. docs/vendors.md says what each means."""
+    """The settings of one transport or adapter. docs/pacing.md says what each means."""
 
     waiter: Blocking | Awaiting
     limit: Limits | None
