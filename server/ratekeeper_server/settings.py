@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:  # slow to import, and `--help` does not need it
-    from ratekeeper_server.rules.loader import Sources
+    from ratekeeper_server.rules.files.sources import Sources
 
 
 class Address(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from ratekeeper_server.app.envoy_redis import redis_url
 from ratekeeper_server.app.variables import Variables
-from ratekeeper_server.rules.loader import MAX_FILE_BYTES, Sources
+from ratekeeper_server.rules.files.sources import MAX_FILE_BYTES, Sources
 from ratekeeper_server.settings import Address, XdsSettings, parse_address, parse_prefix
 
 _HEADER: Final = re.compile(r"[A-Za-z0-9_.-]+:[ -~]*")

@@ -57,7 +57,7 @@ def parse_pairs(words: Iterable[str]) -> list[tuple[bytes, bytes]]:
 
 def load_rules(paths: Sequence[Path]) -> "Rules":
     from ratekeeper_server.commands.manifests import load_with_manifests
-    from ratekeeper_server.rules.loader import Sources
+    from ratekeeper_server.rules.files.sources import Sources
 
     try:
         rules = load_with_manifests(Sources(paths))

@@ -8,8 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Final
 
+from ratekeeper_server.rules.files.sources import MAX_FILE_BYTES, Sources
 from ratekeeper_server.rules.files.yaml_reader import Map, read_documents
-from ratekeeper_server.rules.loader import MAX_FILE_BYTES, Loader, Rules, Sources
+from ratekeeper_server.rules.loader import Loader, Rules
 from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.settings import scratch_folder
 from ratekeeper_server.text import quoted

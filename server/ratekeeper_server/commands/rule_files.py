@@ -18,7 +18,7 @@ def validate(rules: tuple[Path, ...], envoy_env: bool) -> None:
     """Check the RULES: files, folders or ConfigMap manifests. Exits with 1 if they are bad."""
     from ratekeeper_server.app.envoy_env import translate
     from ratekeeper_server.commands.manifests import load_with_manifests
-    from ratekeeper_server.rules.loader import Sources
+    from ratekeeper_server.rules.files.sources import Sources
 
     if not (rules or envoy_env):
         raise click.UsageError("name the RULES: one or more files or folders")

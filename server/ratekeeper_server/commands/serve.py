@@ -112,7 +112,7 @@ def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
     from ratekeeper_server.app.tracing_env import tracing_settings
     from ratekeeper_server.app.workers import WorkerFailed
     from ratekeeper_server.rpc.security import BadCertificate
-    from ratekeeper_server.rules.loader import Sources
+    from ratekeeper_server.rules.files.sources import Sources
     from ratekeeper_server.store.connection import StoreUnfit
 
     settings["rules"] = Sources(settings["rules"])

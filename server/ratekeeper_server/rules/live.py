@@ -10,7 +10,8 @@ from typing import Final, NoReturn
 
 from ratekeeper_server.changes import fingerprint
 from ratekeeper_server.memo import forget_all
-from ratekeeper_server.rules.loader import Loader, Sources, find_files
+from ratekeeper_server.rules.files.sources import Sources, find_files
+from ratekeeper_server.rules.loader import Loader
 from ratekeeper_server.rules.problems import RulesError
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Finds rule files and compiles them into one set of rules."""
+"""Compiles rule files into one set of rules."""
 
 import hashlib
 import os
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Final, TypeAlias
+from typing import Any, TypeAlias
 
 from ratekeeper_server.changes import fingerprint
 from ratekeeper_server.memo import NAMES, Memo
@@ -16,6 +16,7 @@ from ratekeeper_server.model import Limit, OnFailure
 from ratekeeper_server.rules.files.descriptor_spec import DescriptorFile
 from ratekeeper_server.rules.files.limit_spec import LimitFile
 from ratekeeper_server.rules.files.network_lists import read_networks
+from ratekeeper_server.rules.files.sources import Sources, find_files, read_file
 from ratekeeper_server.rules.files.spec import check, line_of
 from ratekeeper_server.rules.files.yaml_reader import read_documents
 from ratekeeper_server.rules.matching.descriptor_tree import DescriptorTree
@@ -24,24 +25,6 @@ from ratekeeper_server.rules.matching.list_rules import ID_SIZE, ListRule
 from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.rules.values.addresses import Network
 from ratekeeper_server.text import nearest, quoted, suggest, text_of
-
-MAX_FILE_BYTES: Final = 16 << 20
-_SUFFIXES: Final = (".yaml", ".yml", ".json")
-_NEVER_RULES: Final = (".md", ".txt", ".bak", ".orig", ".tmp", "~")
-
-
-@dataclass(frozen=True)
-class Sources:
-    """Files and folders. The switches are for envoyproxy/ratelimit's way of reading them."""
-
-    paths: Sequence[Path]
-    any_suffix: bool = False
-    hidden_too: bool = False
-    merge_domains: bool = False
-    may_be_empty: bool = False  # Folders without a rule file mean that nothing is limited.
-    stem: str = ""  # If set, a named folder gives only this entry and those that add `.` to it.
-    is_by_xds: bool = False  # There are no rules until the folder has a file, which may be empty.
-
 
 Domain: TypeAlias = DescriptorTree | LimitList
 
@@ -114,47 +97,6 @@ class Rules:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def find_files(sources: Sources, warnings: list[Problem]) -> list[Path]:
-    """The files named, and the rule files in the folders named; each once."""
-    found: dict[str, Path] = {}
-    seen_folders: set[str] = set()
-
-    def visit(path: Path, named: bool) -> None:
-        real = os.path.realpath(path)
-        if path.is_dir():
-            if real not in seen_folders:
-                seen_folders.add(real)
-                for child in sorted(path.iterdir()):
-                    # A ConfigMap keeps a second copy of each file under `..data`.
-                    is_hidden = child.name.startswith(".." if sources.hidden_too else ".")
-                    is_other = named and not f"{child.name}.".startswith(f"{sources.stem}.")
-                    if not (is_hidden or (sources.stem and is_other)):
-                        visit(child, named=False)
-        elif named or sources.any_suffix or path.name.lower().endswith(_SUFFIXES):
-            found.setdefault(real, path)
-        elif not path.name.lower().endswith(_NEVER_RULES):
-            message = "skipped: in a folder, only .yaml, .yml and .json files are rules"
-            warnings.append(Problem(str(path), 0, message))
-
-    for path in sources.paths:
-        try:
-            visit(path, named=True)
-        except OSError as error:
-            raise RulesError(Problem(str(error.filename), 0, str(error.strerror))) from None
-    return list(found.values())
-
-
-def _read(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise RulesError(Problem(str(path), 0, str(error.strerror))) from None
-    if len(content) > MAX_FILE_BYTES:
-        raise RulesError(Problem(str(path), 0, f"larger than {MAX_FILE_BYTES >> 20} MiB; split it"))
-    return content
 
 
 class Loader:
@@ -232,7 +174,7 @@ class Loader:
 
     def _content(self, path: Path, rule_file: Path) -> bytes:
         self.read[path] = fingerprint(path)
-        content = _read(path)
+        content = read_file(path)
         self._files[str(rule_file)].hashes.append(hashlib.sha256(content).digest())
         return content
 

@@ -14,7 +14,8 @@ from google.protobuf.any_pb2 import Any as Resource
 from google.protobuf.message import DecodeError
 
 from ratekeeper.v1.xds_pb2 import RateLimitConfig
-from ratekeeper_server.rules.loader import Loader, Sources
+from ratekeeper_server.rules.files.sources import Sources
+from ratekeeper_server.rules.loader import Loader
 from ratekeeper_server.rules.problems import RulesError
 from ratekeeper_server.text import quoted
 

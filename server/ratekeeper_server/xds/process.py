@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from ratekeeper_server.rules.loader import Sources
+from ratekeeper_server.rules.files.sources import Sources
 from ratekeeper_server.settings import XdsSettings, scratch_folder
 from ratekeeper_server.xds.status import Status
 

@@ -11,7 +11,7 @@ from typing import Any, Final, NoReturn
 import grpc
 
 from ratekeeper.v1.xds_pb2 import DiscoveryRequest, DiscoveryResponse
-from ratekeeper_server.rules.loader import Sources
+from ratekeeper_server.rules.files.sources import Sources
 from ratekeeper_server.settings import XdsSettings
 from ratekeeper_server.text import printable, quoted
 from ratekeeper_server.xds.documents import TYPE_URL, Rejected, install
