@@ -15,11 +15,10 @@ from ratekeeper_server.control.targets import Target
 from ratekeeper_server.limiter import Abilities, Limiter, Options, Request
 from ratekeeper_server.limiter.override_record import Generation
 from ratekeeper_server.limiter.override_table import RESET, OverrideTable
-from ratekeeper_server.limiter.usage import usage
+from ratekeeper_server.limiter.usage import usage, within_share
 from ratekeeper_server.model import MAX_CHARGES, MAX_COST, Algorithm, Limit, join
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.rules.wording.description import is_paced, settings_of, terms_text
-from ratekeeper_server.standby.shares import share_of
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
 
@@ -128,10 +127,8 @@ class Counters:
             target, limit, outcome if target.counter else _UNKNOWN, verdict.degraded
         )
         if verdict.degraded and state["size"] is not None:
-            share = limit.amount(share_of(limit, self._fleet.instance_count).size)
-            state.update(
-                size=share, remaining=max(min(share - state["used"], state["remaining"]), 0)
-            )
+            share = within_share(usage(limit, outcome), limit, self._fleet.instance_count)
+            state.update(size=share.limit, remaining=share.remaining)
         return state
 
     def _state(

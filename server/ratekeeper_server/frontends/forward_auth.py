@@ -12,6 +12,7 @@ from ratekeeper_server.frontends.forwarded import AttributeNames, read_headers
 from ratekeeper_server.frontends.headers import headers_for
 from ratekeeper_server.frontends.reported_costs import reported_costs
 from ratekeeper_server.limiter import Abilities, Limiter, Request, UnknownDomain, Verdict
+from ratekeeper_server.limiter.tickets import split_token
 from ratekeeper_server.model import Response
 from ratekeeper_server.notices import notice
 from ratekeeper_server.rpc import http
@@ -133,7 +134,8 @@ class ForwardAuth:
         """End a request: free its slots, and report its response. Only a report is waited for."""
         fields = {name.lower(): value for name, value in headers}
         status, cost = fields.get(b"ratekeeper-status", b""), fields.get(b"ratekeeper-cost", b"")
-        replier = _ReportReplier(request) if request and b"." in token else None
+        _, ticket = split_token(token)
+        replier = _ReportReplier(request) if request and ticket else None
         is_under_way = self._limiter.follow_ups.finish(
             [token], status, reported_costs(cost), replier
         )

@@ -22,6 +22,7 @@ from ratekeeper_server.limiter import (
     Verdict,
     complete_part,
 )
+from ratekeeper_server.limiter.tickets import split_token, ticket_token
 from ratekeeper_server.limiter.verdict import refusal
 from ratekeeper_server.model import Response
 from ratekeeper_server.rpc.spop import LogLine, Notice, read_text
@@ -139,10 +140,10 @@ def _check(limiter: Limiter, notice: Notice) -> None:
 def _report(limiter: Limiter, notice: Notice) -> None:
     """Count a response that HAProxy holds back. Its slots stay taken, since its body is to come."""
     arguments = dict(notice.arguments)
-    lease, dot, ticket = arguments.get(b"lease", b"").partition(b".")
+    lease, ticket = split_token(arguments.get(b"lease", b""))
     status, cost = arguments.get(b"status", b""), arguments.get(b"cost", b"")
     replier = _ReportReplier(notice, lease)
-    if not limiter.follow_ups.finish([dot + ticket], status, reported_costs(cost), replier):
+    if not limiter.follow_ups.finish([ticket_token(ticket)], status, reported_costs(cost), replier):
         replier.reply(Verdict())
 
 
@@ -162,7 +163,7 @@ def _finish_logged(limiter: Limiter, line: LogLine) -> None:
             notices.notice(
                 "HAProxy cut a lease short in its log, so slots stay taken; set `len 16384`"
             )
-            token = complete_part(token.partition(b".")[0])
+            token = complete_part(split_token(token)[0])
         if ended_by in (b"C", b"c"):  # HAProxy makes up a status for a client that left or stalled.
             status = b"%d" % ABANDONED
         limiter.follow_ups.finish([token], status, reported_costs(cost))

@@ -71,9 +71,9 @@ class FollowUps:
         The status, which is text, and the costs are the response's. The replier hears of the
         report if there is one, so that a gateway can wait until that counts.
         """
-        parts = [token.partition(b".") for token in tokens]
-        leases = [lease for lease, _, _ in parts]
-        reported = [ticket for _, _, ticket in parts if ticket]
+        parts = list(map(tickets.split_token, tokens))
+        leases = [lease for lease, _ in parts]
+        reported = [ticket for _, ticket in parts if ticket]
         if not reported:
             return self.release(leases, replier, timeout)
         self.release(leases)

@@ -37,6 +37,17 @@ class Item(NamedTuple):
     may_clear: bool
 
 
+def split_token(token: bytes) -> tuple[bytes, bytes]:
+    """Return the lease and the ticket in a `Verdict.token`. Either may be empty."""
+    lease, _, ticket = token.partition(b".")
+    return lease, ticket
+
+
+def ticket_token(ticket: bytes) -> bytes:
+    """Return the token that reports a response, and leaves the request's slots taken."""
+    return b"." + ticket
+
+
 def may_clear(limit: Limit, met: Sequence[Limit]) -> bool:
     """Return whether a request that met these limits named only one caller of this one.
 

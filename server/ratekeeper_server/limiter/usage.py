@@ -5,6 +5,7 @@ from typing import NamedTuple
 from ratekeeper_server.charges import BANNED, Outcome
 from ratekeeper_server.limiter.verdict import Verdict
 from ratekeeper_server.model import Limit
+from ratekeeper_server.standby.shares import share_of
 
 
 class Usage(NamedTuple):
@@ -25,6 +26,12 @@ class Usage(NamedTuple):
 def usage_of(verdict: Verdict) -> list[Usage]:
     """Read the verdict of `Limiter.inspect`."""
     return list(map(usage, verdict.charges[0].limits, verdict.outcomes))
+
+
+def within_share(whole: Usage, limit: Limit, instances: int) -> Usage:
+    """Return a degraded look's usage as it stands against this instance's share of the limit."""
+    share = limit.amount(share_of(limit, instances).size)
+    return whole._replace(limit=share, remaining=max(min(share - whole.used, whole.remaining), 0))
 
 
 def usage(limit: Limit, outcome: Outcome) -> Usage:
