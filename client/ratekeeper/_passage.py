@@ -10,11 +10,11 @@ from ratekeeper._reads import Filtered, Names
 from ratekeeper._request_attributes import INNER_PATH, Cap, Wanted, wanted_by
 from ratekeeper._responses import costs_in
 from ratekeeper._types import Attributes, Decision
+from ratekeeper.shared.bounds import MAX_EARLIER
 
 R = TypeVar("R")
 
 PASSAGE: Final = "ratekeeper.passage"  # The scope or environ has the passage under this key.
-_MAX_EARLIER: Final = 8  # The service takes no more.
 
 
 class Passed(NamedTuple):
@@ -63,7 +63,7 @@ class Passage:
         """Return the attributes of a check against the rules, and its further fields."""
         more = b""
         if self.passed and (earlier := self.on_rules_of(client)):
-            more = encode_earlier([each.decision for each in earlier[-_MAX_EARLIER:]])
+            more = encode_earlier([each.decision for each in earlier[-MAX_EARLIER:]])
             # Without the middleware's attributes, a limit `per` user would meet a second bucket.
             for each in reversed(earlier):
                 own = {**each.inherited, **(own or {})} if each.inherited else own

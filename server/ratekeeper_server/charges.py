@@ -167,6 +167,11 @@ def by_column(charges: Iterable[Charge]) -> Charges:
     return NO_CHARGES
 
 
+def as_refused(outcomes: list[Outcome]) -> list[Outcome]:
+    """Mark every outcome of a request that one of its parts has refused."""
+    return [(each[0] | REFUSED, *each[1:]) for each in outcomes]
+
+
 def one_by_one(charges: Charges) -> list[Charge]:
     plan, subjects, costs = charges
     return list(zip(plan.limits, subjects, costs, plan.actions, strict=True))

@@ -49,6 +49,11 @@ class Algorithm(Enum):
     def keeps_a_rate(self) -> bool:
         return self not in (Algorithm.semaphore, Algorithm.ban, Algorithm.receipt)
 
+    @property
+    def is_bucket(self) -> bool:
+        """Whether its level falls at an even rate, and not as a window moves."""
+        return self in (Algorithm.token_bucket, Algorithm.leaky_bucket)
+
 
 class Calendar(NamedTuple):
     """Windows of one day, of one week from Monday, or of some months from January."""
@@ -167,6 +172,11 @@ class Limit:
     def unit(self) -> int:
         """The whole number that stands for 1."""
         return _POWERS_OF_TEN[self.decimals]
+
+    @property
+    def shown_count(self) -> int:
+        """The rate's count or the number of slots, in the whole units that callers are told."""
+        return (self.count if self.period_us else self.size) // self.unit
 
     def amount(self, whole: int) -> float:
         """Return a count in the units of the rule file."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from fastapi.dependencies.models import Dependant
 from fastapi.dependencies.utils import get_dependant
@@ -13,8 +13,7 @@ from ratekeeper._callbacks import Given
 from ratekeeper._costs import Cost
 from ratekeeper._request_attributes import Cap
 from ratekeeper._types import Limit, Policy
-
-_MAX_INLINE: Final = 31  # The service takes this many limits beside the rules.
+from ratekeeper.shared.bounds import MAX_TOGETHER
 
 
 @dataclass(eq=False)
@@ -96,7 +95,7 @@ def _can_join(joined: list[Terms], other: Terms) -> bool:
         and (other.cost, other.estimate) == (first.cost, first.estimate)
         and other.on_failure == first.on_failure
         and sum(not each.limits for each in together) <= 1
-        and len(limits) <= _MAX_INLINE
+        and len(limits) <= MAX_TOGETHER
         # The service takes no two different limits of one name in a check.
         and len(set(limits)) == len(set(map(name_of, limits)))
     )

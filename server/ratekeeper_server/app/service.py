@@ -61,6 +61,7 @@ from ratekeeper_server.rpc.spop import SpopServer
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.settings import Settings, TracingSettings
 from ratekeeper_server.standby import Standby
+from ratekeeper_server.store.cancelling import cancel_all
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.keys import Keys
 from ratekeeper_server.store.script import Script
@@ -159,15 +160,15 @@ class _Service:
         if settings.envoy_headers or settings.envoy_metadata or settings.envoy_shadow:
             names = settings.envoy_header_names if settings.envoy_headers else ()
             extras = Extras(names, settings.envoy_metadata, settings.envoy_shadow)
-        for_envoy = envoy.EnvoyService(limiter, extras)
+        for_envoy, own_api = envoy.EnvoyService(limiter, extras), api.ApiService(limiter)
         described = [envoy_schema.public_file(), limiter_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
-        methods = for_envoy.methods | api.ApiService(limiter).methods
+        methods = for_envoy.methods | own_api.methods
         methods |= self.health.methods | reflection(described)
         more = envoy_metrics.families if settings.envoy_metrics else None
         metrics = Metrics(self._summed, rules, self.store, self.state, more)
         routes = ForwardAuth(limiter).routes | probes.routes(self.health, metrics.scrape)
         routes["json"] = partial(envoy_json.should_rate_limit, for_envoy)
-        routes[api.SERVICE] = Connect(api.ApiService(limiter))
+        routes[api.SERVICE] = Connect(own_api)
         return {
             "gRPC": GrpcServer(methods, engine, token, age, bool(settings.tracing)),
             "HTTP": HttpServer(routes, token, probes.PUBLIC, age, is_for_checks=True),
@@ -275,11 +276,7 @@ class _Service:
             done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
             await asyncio.gather(*done)
         finally:
-            # More than once, since redis-py can lose a cancellation while it connects.
-            while running:
-                for task in running:
-                    task.cancel()
-                _, running = await asyncio.wait(running, timeout=0.1)
+            await cancel_all(running)
             await self.store.close()
 
 

@@ -11,6 +11,7 @@ import click
 
 from ratekeeper_server.commands.arguments import pairs_argument
 from ratekeeper_server.commands.output import (
+    end_removal,
     print_json,
     print_line,
     print_records,
@@ -89,11 +90,7 @@ def remove(
         raise click.UsageError("give DOMAIN and the caller's key=value, or --id")
     caller = {"domain": domain, "attributes": attributes_of(pairs)} if domain else None
     answer = remote.call("account_remove", ids=ids, caller=caller)
-    if as_json:
-        print_json(answer)
-    else:
-        print_line(f"Removed {answer['removed']}.")
-    raise SystemExit(0 if answer["removed"] else 1)
+    end_removal(answer, as_json)
 
 
 @account.command(epilog=USUAL_EXITS)

@@ -66,6 +66,15 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))  # all in ASCII, with control characters escaped
 
 
+def end_removal(answer: dict[str, Any], as_json: bool) -> None:
+    """Print how many records were removed, and exit with 1 if there were none."""
+    if as_json:
+        print_json(answer)
+    else:
+        print_line(f"Removed {answer['removed']}.")
+    raise SystemExit(0 if answer["removed"] else 1)
+
+
 def print_records(
     kind: str,
     records: list[dict[str, Any]],

@@ -7,6 +7,7 @@ import click
 
 from ratekeeper_server.commands.arguments import pairs_argument
 from ratekeeper_server.commands.output import (
+    end_removal,
     print_json,
     print_line,
     print_records,
@@ -108,11 +109,7 @@ def remove(
     )
     given = {name: value for name, value in which.items() if value}
     answer = remote.call("override_remove", ids=ids, caller=caller, **given)
-    if as_json:
-        print_json(answer)
-    else:
-        print_line(f"Removed {answer['removed']}.")
-    raise SystemExit(0 if answer["removed"] else 1)
+    end_removal(answer, as_json)
 
 
 @override.command(epilog=USUAL_EXITS)

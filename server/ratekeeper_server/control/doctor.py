@@ -14,6 +14,7 @@ from ratekeeper_server.control.trial import Trial, trial_charges
 from ratekeeper_server.engine import Engine, Job
 from ratekeeper_server.limiter.listeners import Inspections
 from ratekeeper_server.limiter.request import Replier
+from ratekeeper_server.store.cancelling import cancel_all
 from ratekeeper_server.store.connection import Store
 from ratekeeper_server.store.link import StoreError
 
@@ -53,9 +54,7 @@ async def examine_alone(store: Store) -> list[dict[str, str]]:
         trial = Trial(trial_charges(store.script), submit, recent_failure)
         return await examine(Examiner(store, fleet, trial))
     finally:
-        # redis-py can lose a cancellation while it connects.
-        while running := [each for each in (listening, deciding) if each.cancel()]:
-            await asyncio.wait(running, timeout=0.1)
+        await cancel_all([listening, deciding])
         await store.close()
 
 

@@ -5,7 +5,7 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 export const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 2 }).format;
 export const limitName = ({ domain, limit }) => `${domain}/${limit}`;
 
-export function percent(part, whole) {
+function percent(part, whole) {
   const share = whole ? (100 * part) / whole : 0;
   if (!share) return "0%";
   return share < 0.1 ? "<0.1%" : `${share.toFixed(1)}%`;

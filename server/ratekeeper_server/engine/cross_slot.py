@@ -19,6 +19,7 @@ from ratekeeper_server.charges import (
     Charge,
     Outcome,
     Plan,
+    as_refused,
     by_column,
     one_by_one,
 )
@@ -154,7 +155,7 @@ class CrossSlotRequest:
         elif listener := job.listener:
             job.listener = None
             if is_refused:
-                outcomes = [(each[0] | REFUSED, *each[1:]) for each in outcomes]
+                outcomes = as_refused(outcomes)
             listener.decided(job, outcomes)
 
     def _joined_outcomes(self) -> list[Outcome]:

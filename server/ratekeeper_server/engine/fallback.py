@@ -11,6 +11,7 @@ from ratekeeper_server.charges import (
     UNJUDGED_OUTCOME,
     Kind,
     Outcome,
+    as_refused,
     one_by_one,
 )
 from ratekeeper_server.engine.giving_back import endings
@@ -99,5 +100,5 @@ def _joined(
     for at, outcome in zip(positions, judged, strict=True):
         outcomes[at] = outcome
     if judged[0][0] & REFUSED:
-        return [(each[0] | REFUSED, *each[1:]) for each in outcomes]
+        return as_refused(outcomes)
     return outcomes

@@ -97,7 +97,7 @@ def _state(limit: Limit, outcome: Outcome) -> bytes:
 
 @lru_cache(maxsize=16_384)
 def _terms(limit: Limit) -> bytes:
-    count = (limit.count if limit.period_us else limit.size) // limit.unit
+    count = limit.shown_count
     return pb.LimitState(
         name=limit.name, count=count, period_ms=limit.period_us // 1000
     ).SerializeToString()

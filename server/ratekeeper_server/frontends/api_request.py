@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Final
 
+from ratekeeper.shared.bounds import MAX_EARLIER, MAX_TOGETHER
 from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper_server.limiter import Abilities, Options, Replier, Request
 from ratekeeper_server.limiter.costs import exact_costs
@@ -12,9 +13,6 @@ from ratekeeper_server.model import MAX_COST, MAX_ENTRIES, SECOND_US, Costs, Lim
 from ratekeeper_server.rules.inline import inline_limit
 from ratekeeper_server.rules.values.attributes import Pair
 from ratekeeper_server.text import quoted
-
-MAX_TOGETHER: Final = 31
-MAX_EARLIER: Final = 8
 
 _HOLDER: Final = Abilities(can_wait=True, lease_us=60 * SECOND_US)
 _CHECKER: Final = replace(_HOLDER, name="a check without `hold`", can_release=False)

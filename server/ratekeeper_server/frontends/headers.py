@@ -54,6 +54,6 @@ def _headers_of(limit: Limit, outcome: Outcome, retry_after: int | None = None) 
 
 @lru_cache(maxsize=4096)
 def _headers(limit: Limit, left: int, refill_after: int, retry_after: int | None) -> Headers:
-    count = (limit.count if limit.period_us else limit.size) // limit.unit
+    count = limit.shown_count
     period_ms = limit.period_us // 1000
     return tuple(limit_headers(limit.name, count, period_ms, left, refill_after, retry_after))

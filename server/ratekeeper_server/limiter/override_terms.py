@@ -5,13 +5,11 @@ from dataclasses import replace
 from functools import lru_cache
 from hashlib import blake2b
 from math import inf
-from typing import Final, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from ratekeeper_server.model import MAX_COST, Algorithm, Limit, OnFailure
 from ratekeeper_server.rules.files.limit_settings import LimitSettings
 from ratekeeper_server.rules.files.spec import check_fields
-
-_BUCKETS: Final = Algorithm.token_bucket, Algorithm.leaky_bucket
 
 
 class Terms(NamedTuple):
@@ -59,7 +57,7 @@ def _size(limit: Limit) -> int:
 def _as_layer(limit: Limit, terms: Terms, height: int) -> Limit:
     """A window's count holds for any limit with its period, but a bucket's for only one rate."""
     own = with_terms(limit, terms)
-    if limit.algorithm in _BUCKETS:
+    if limit.algorithm.is_bucket:
         return replace(own, layer=b".%d" % height)
     if (own.period_us, own.calendar) == (limit.period_us, limit.calendar):
         return own

@@ -10,7 +10,6 @@ from typing import Final
 
 from ratekeeper_server.model import MAX_COST, Algorithm, Limit
 
-_BUCKETS: Final = Algorithm.token_bucket, Algorithm.leaky_bucket
 # The other instances may never hear of a slot's release, so it must not be held for long.
 LONGEST_LEASE_US: Final = 60_000_000
 
@@ -19,7 +18,7 @@ LONGEST_LEASE_US: Final = 60_000_000
 def share_of(limit: Limit, instances: int) -> Limit:
     """Return one instance's part of a limit. It bans nobody, since it is not the whole limit."""
     size = min(max(limit.size // instances, limit.unit), limit.size)
-    is_bucket = limit.algorithm in _BUCKETS
+    is_bucket = limit.algorithm.is_bucket
     return Limit(
         counter=b"",
         is_hashed=True,

@@ -1,0 +1,6 @@
+"""Bounds that the service sets on a check, and that the framework adapters keep within."""
+
+from typing import Final
+
+MAX_TOGETHER: Final = 31  # A check may bring this many inline limits beside its own or the rules.
+MAX_EARLIER: Final = 8  # It may name this many earlier checks of the same web request.
