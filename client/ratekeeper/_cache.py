@@ -10,10 +10,10 @@ from ratekeeper._codec import Pairs, encode_attributes
 from ratekeeper._costs import Price, is_at_least
 from ratekeeper._types import Decision, OtherLimit, Reason
 
-TRUSTED_FOR: Final = 1.0  # so that a reload, a reset or a refund shows quickly
+TRUSTED_FOR: Final = 1.0  # This is short, so that a reload, a reset or a refund shows quickly.
 DENIED_FOR: Final = 2 * TRUSTED_FOR  # A denial outlasts its repeats, to meet an outage after them.
 MAX_BYTES: Final = 8 << 20
-_ENTRY_BYTES: Final = 700  # roughly, with an answer, besides its text
+_ENTRY_BYTES: Final = 700  # An entry with an answer takes about this much beside its text.
 
 
 class _Answer(NamedTuple):
@@ -21,7 +21,8 @@ class _Answer(NamedTuple):
     cost: Price
     received_at: float
     trusted_until: float
-    true_until: float  # unless something changes it; this is all we have during an outage
+    # The answer holds until then unless something changes it. An outage relies on that.
+    true_until: float
 
 
 class Entry:

@@ -18,10 +18,10 @@ from ratekeeper._collector import collector_paused
 _METHODS: Final = "Check", "CheckMany", "Renew", "Release", "Settle", "Report", "Usage", "Pause"
 _OPTIONS: Final = [
     ("grpc.service_config", json.dumps({"loadBalancingConfig": [{"round_robin": {}}]})),
-    ("grpc.service_config_disable_resolution", 1),  # DNS must not turn retries on
+    ("grpc.service_config_disable_resolution", 1),  # DNS must not turn retries on.
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_channelz", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's backoff
+    ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit a backoff.
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.keepalive_time_ms", 10_000),
@@ -47,7 +47,7 @@ class TLS:
         ca, cert, key = (
             Path(p).read_bytes() if p else None for p in (self.ca, self.cert, self.key)
         )
-        try:  # grpcio would take a bad file, and then fail every call
+        try:  # grpcio would take a bad file, and then fail every call.
             trial = ssl.create_default_context(cafile=self.ca)
             if self.cert:
                 trial.load_cert_chain(self.cert, self.key, password="")

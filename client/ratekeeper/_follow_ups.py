@@ -76,7 +76,7 @@ class FollowUps:
         self._transport = transport
         self._pending: set[_Turn] = set()
         self._changed = threading.Condition()
-        self._wakes_at: float | None = None  # None while there is no thread
+        self._wakes_at: float | None = None  # It is None while there is no thread.
 
     def start(self, follow_up: FollowUp, done: Done) -> None:
         """Make a call now. `done` hears of the first attempt, as false if the service was away."""

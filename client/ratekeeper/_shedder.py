@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import Final
 
-EASY: Final = 0.7  # below this utilisation, shedding falls
-BUSY: Final = 0.8  # above this, it rises. Between the two it holds, which keeps it from flapping
+EASY: Final = 0.7  # Below this utilisation, shedding falls.
+BUSY: Final = 0.8  # Above this it rises. Between the two it holds, so that it does not flap.
 
 
 class Priority(IntEnum):

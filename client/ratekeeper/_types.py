@@ -168,12 +168,15 @@ class Decision:
     """The names of the shadow limits that would have refused the request."""
     response: Response | None = None
     """What the end user should get for a refusal. It is None if the request was allowed."""
-    _rate: tuple[int, int] = field(default=(0, 0), repr=False)  # the count, the period in ms
+    # These are the rate's count, and its period in milliseconds.
+    _rate: tuple[int, int] = field(default=(0, 0), repr=False)
     _others: tuple[OtherLimit, ...] = field(default=(), repr=False)
     _hides_limits: bool = field(default=False, repr=False)
-    _lease: tuple[str, float] | None = field(default=None, repr=False)  # its id and length
-    _receipt: bytes | None = field(default=None, repr=False)  # None unless the cost was an estimate
-    _refill_after: float = field(default=0.0, repr=False)  # 0 if the service did not say
+    # These are the lease's id, and its length in seconds.
+    _lease: tuple[str, float] | None = field(default=None, repr=False)
+    # The receipt is None unless the cost was an estimate.
+    _receipt: bytes | None = field(default=None, repr=False)
+    _refill_after: float = field(default=0.0, repr=False)  # It is 0 if the service did not say.
     _ticket: str = field(default="", repr=False)  # It is empty once the response is reported.
     # A later check of the same web request names this one by these bytes, if it was counted.
     _request: bytes = field(default=b"", repr=False, compare=False)

@@ -121,7 +121,7 @@ class _Fake(BaseClient):
                 limit=state,
                 retry_after_ms=wait_ms,
                 response=pb.Response(status=status),
-                counts_refusals=True,  # so that no call is answered from the cache
+                counts_refusals=True,  # This keeps every call from being answered by the cache.
             )
         )
 

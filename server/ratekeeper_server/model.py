@@ -19,11 +19,11 @@ UNITS_US: Final = {
     "year": 365 * DAY_US,
 }
 
-MAX_COST: Final = 2**47  # above any limit; larger costs are cut to this
+MAX_COST: Final = 2**47  # This is above any limit, so a larger cost is cut to it.
 MAX_DECIMALS: Final = 9
 _POWERS_OF_TEN: Final[list[int]] = [10**places for places in range(MAX_DECIMALS + 1)]
-MAX_CHARGES: Final = 256  # in one request
-MAX_ENTRIES: Final = 4096  # attributes or descriptor entries, in one request
+MAX_CHARGES: Final = 256  # One request may have this many charges.
+MAX_ENTRIES: Final = 4096  # One request may have this many attributes or descriptor entries.
 INLINE: Final = "(inline) "  # This starts the label of each inline limit, and of no rule.
 
 
@@ -71,7 +71,7 @@ class Response:
     status: int = 429
     headers: tuple[tuple[str, str], ...] = ()
     body: str = ""
-    drop: bool = False  # close the connection without an answer
+    drop: bool = False  # The connection is to be closed without an answer.
 
 
 class OnFailure(IntEnum):
@@ -91,19 +91,19 @@ LimitName: TypeAlias = tuple[str, str]
 class Limit:
     """One limit as the script needs it, whichever rule form or override it came from."""
 
-    counter: bytes  # limits with the same counter and algorithm share their counts
+    counter: bytes  # Limits with the same counter and algorithm share their counts.
     algorithm: Algorithm
-    size: int  # the most that can be in use
-    has_burst: bool = False  # the size was stated, and does not follow from the rate
-    reserved: int = 0  # beyond that, for other requests
-    count: int = 0  # the rate, with period_us; a semaphore has none
+    size: int  # This is the most that can be in use.
+    has_burst: bool = False  # The size was stated, and does not follow from the rate.
+    reserved: int = 0  # This much beyond the size is kept for the requests that `reserve` names.
+    count: int = 0  # The rate is this count in `period_us`. A semaphore has none.
     period_us: int = 0
-    lease_us: int = 0  # 0 leaves it to the kind of caller
+    lease_us: int = 0  # With 0, the kind of caller sets a lease's length.
     block_us: int = 0  # No ban lasts longer than this.
     growing_bans_us: tuple[int, ...] = ()  # If bans grow, each repeat gets the next of these.
     pausable: bool = False  # Its checks read its ban's key, which has any pause.
     calendar: Calendar | None = None
-    fixed_cost: int = 0  # if set, used in place of the caller's
+    fixed_cost: int = 0  # If it is set, this takes the place of the caller's cost.
     counts: str = ""  # It takes the cost of this name.
     decimals: int = 0  # Its size, rate and costs are whole numbers of this decimal place.
     count_on: frozenset[int] = frozenset()  # These three have statuses of the response.
@@ -115,18 +115,20 @@ class Limit:
     reference: bytes = b""  # With this, any instance can find it again in the rules.
     domain: str = ""
     name: str = ""
-    label: str = ""  # unique in its domain, for operators
+    label: str = ""  # Operators know it by this, which is unique in its domain.
     source: bytes = b""  # Only an inline limit has this: its domain and settings, as they came.
     site: tuple[tuple[bytes, bytes], ...] = ()  # These attributes name its view or route.
-    levels: tuple[str, ...] = ()  # a descriptor's place, as envoyproxy/ratelimit's metrics say it
-    per: tuple[bytes, ...] | None = ()  # the subject's attributes; None if it names its own
+    # These give a descriptor's place, as envoyproxy/ratelimit's metrics do.
+    levels: tuple[str, ...] = ()
+    # These attributes make the subject. With None, the subject names its own.
+    per: tuple[bytes, ...] | None = ()
     show_values: bool = False
     on_failure: OnFailure = OnFailure.error
     response: Response = Response()
     count_denied: bool = False
     shadow: bool = False
-    quota: bool = False  # refuses only when all the request's quotas are over
-    peer: bool = False  # envoyproxy/ratelimit's own kind: a look passes when exactly full
+    quota: bool = False  # It refuses only when all the request's quotas are over.
+    peer: bool = False  # As in envoyproxy/ratelimit, a look passes when it is exactly full.
     provisional: bool = False  # What it takes is pending, and can earn nobody a ban.
     override: str = ""  # If an override has changed the limit, this is rate, exempt or block.
     blocked_until: float = 0  # If an override blocks the caller, it ends at this Unix time.
@@ -193,7 +195,7 @@ LENGTHS: Final = _Lengths({length: b"%d:" % length for length in range(256)})
 
 
 def split(joined: bytes) -> list[bytes]:
-    """The inverse of `join`."""
+    """Return the values that `join` was given."""
     parts, at = [], 0
     while at < len(joined):
         start = joined.index(b":", at) + 1

@@ -31,7 +31,7 @@ class _Sighting:
     is_logged: bool = False
 
     def rank(self, now: float) -> tuple[bool, bool, float]:
-        """A real mistake recurs, so it outranks a flood of messages that each come once."""
+        """Return a key by which a real mistake, which recurs, outranks a flood of single ones."""
         return self.at > now - RECENT_SECONDS, self.is_repeated, self.at
 
 

@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-if TYPE_CHECKING:  # slow to import, and `--help` does not need it
+if TYPE_CHECKING:  # This is slow to import, and `--help` does not need it.
     from ratekeeper_server.rules.files.sources import Sources
 
 
@@ -44,7 +44,7 @@ def is_loopback(host: str) -> bool:
 
 
 def parse_time(text: str) -> float:
-    """As Unix time."""
+    """Read a time in ISO 8601 as a Unix time. Raises ValueError."""
     try:
         moment = datetime.fromisoformat(text)
     except ValueError:
@@ -59,7 +59,7 @@ def parse_prefix(text: str) -> str:
 
 
 def parse_token(text: str) -> str:
-    token = text.strip()  # a secret's file often ends in a newline
+    token = text.strip()  # A secret's file often ends in a newline.
     if not (token.isascii() and token.isprintable()) or (text and not token):
         raise ValueError("it must be printable ASCII")
     return token
@@ -103,7 +103,7 @@ class TracingSettings:
         return f"opentelemetry.exporter.otlp.proto.{self.protocol}"
 
 
-@dataclass(frozen=True, kw_only=True, repr=False)  # it has secrets
+@dataclass(frozen=True, kw_only=True, repr=False)  # A repr would show the secrets.
 class Settings:
     """Everything that `serve` has been told."""
 
@@ -120,7 +120,7 @@ class Settings:
     http: Address
     spoe: Address | None
     admin: Address
-    needs_admin: bool  # if not, a second instance on one machine may start without it
+    needs_admin: bool  # If not, a second instance on one machine may start without the admin port.
     admin_token: str
     name: str
     workers: int
@@ -146,5 +146,5 @@ class Settings:
     ready_needs_domain: bool = False  # The instance is ready only while its rules have a domain.
     envoy_shadow: bool = False
     envoy_metrics: bool = False
-    metrics: Address | None = None  # a port for them alone
+    metrics: Address | None = None  # This port serves the metrics alone.
     metrics_route: str = "metrics"

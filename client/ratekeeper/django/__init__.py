@@ -42,7 +42,7 @@ def _clients() -> tuple[Client, AsyncClient]:
     options: dict[str, Any] = {
         "domain": getattr(settings, "RATELIMIT_CACHE_PREFIX", "") or "django",
         "on_failure": "open" if getattr(settings, "RATELIMIT_FAIL_OPEN", False) else "closed",
-        "timeout": 1.0,  # generous, since by default a late answer is a refusal
+        "timeout": 1.0,  # This is generous, since by default a late answer is a refusal.
         **getattr(settings, "RATEKEEPER", {}),
     }
     return Client(**options), AsyncClient(**options)

@@ -147,7 +147,7 @@ def _network(request: HttpRequest) -> str:
         # Of a list, only the last was written by our own proxy.
         address = ip_address(_bare_address(str(text).rpartition(",")[2]))
     except ValueError:
-        return ""  # all unknown addresses share one bucket
+        return ""  # All unknown addresses share one bucket.
     if isinstance(address, IPv6Address):
         address = address.ipv4_mapped or address
     usual = {4: 32, 6: 64}[address.version]

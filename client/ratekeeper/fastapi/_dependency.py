@@ -195,7 +195,7 @@ class Dependency(Terms):
 
 
 def _show_earlier(decision: Decision, earlier: list[Decision]) -> None:
-    """If earlier checks have charged all of a check's limits, the route still wants their state."""
+    """Give a decision the state of its limits, when earlier checks have charged them all."""
     if earlier:
         known = tightest(earlier)
         for name in _SHOWN_FIELDS:

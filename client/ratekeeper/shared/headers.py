@@ -11,7 +11,7 @@ def _described(name: str, count: int, period_ms: int) -> tuple[str, str]:
     label = '"' + quote(name or "default", safe=" !#$&'()*+,/:;<=>?@[]", errors="replace") + '"'
     if not period_ms:
         return label, f'{label};q={count};qu="concurrent-requests"'
-    window_ms = lcm(period_ms, 1000)  # a window has whole seconds
+    window_ms = lcm(period_ms, 1000)  # The header states a window in whole seconds.
     return label, f"{label};q={count * (window_ms // period_ms)};w={window_ms // 1000}"
 
 
@@ -61,7 +61,7 @@ def with_others(
 def with_own(
     headers: Sequence[tuple[str, str]], own: Sequence[tuple[str, str]]
 ) -> Sequence[tuple[str, str]]:
-    """A rule's own headers replace ours."""
+    """Return the headers with a rule's own, which replace any of the same name."""
     if not own:
         return headers
     replaced = {name.lower() for name, _ in own}

@@ -14,6 +14,6 @@ def varint(number: int) -> bytes:
 
 
 def field(number: int, content: bytes) -> bytes:
-    """A field from 1 to 15 that holds text or a message."""
+    """Encode a field that holds text or a message. Its number must be from 1 to 15."""
     length = len(content)
     return _BYTES[number << 3 | 2] + (_BYTES[length] if length < 128 else varint(length)) + content

@@ -27,4 +27,4 @@ def set_up(level: str, form: str) -> None:
     )
     logging.basicConfig(handlers=[handler])
     logging.getLogger("ratekeeper_server").setLevel(level.upper())
-    audit.log.setLevel(logging.INFO)  # every change is logged
+    audit.log.setLevel(logging.INFO)  # An operator's change is logged whatever the level.

@@ -12,7 +12,7 @@ class CannotListen(Exception):
 
 
 def listen(stack: ExitStack, name: str, address: Address, workers: int) -> list[socket.socket]:
-    """One socket for each worker, all on one port. The kernel shares connections among them."""
+    """Open a socket for each worker on one port. The kernel shares connections among them."""
     try:
         # Alone at first, or the port could be shared with another program by mistake.
         first = stack.enter_context(_bound(address, shared=False))

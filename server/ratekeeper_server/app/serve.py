@@ -28,7 +28,7 @@ _PROTOCOLS = {"gRPC": "h2", "HTTP": "http/1.1"}
 
 def serve(settings: Settings) -> None:
     """Raises RulesError, BadCertificate, CannotListen, CannotTrace, StoreUnfit or WorkerFailed."""
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # It is ignored until there are rules to reload.
     _allow_more_files()
     with ExitStack() as stack:
         shared = _prepare(stack, settings)
@@ -105,7 +105,7 @@ def _start_standby(stack: ExitStack, settings: Settings, rules: LiveRules) -> st
 
 
 def _allow_more_files() -> None:
-    """The usual 1,024 would run out long before our own limit on connections."""
+    """Raise the limit on open files, since the usual 1,024 is far below ours on connections."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))

@@ -72,7 +72,7 @@ log = logging.getLogger(__name__)
 
 START_SECONDS: Final = 3
 STANDBY_TIMEOUT: Final = 2.0
-GRACE_SECONDS: Final = 6  # above the default of --max-delay
+GRACE_SECONDS: Final = 6  # This is above the default of --max-delay, so delayed replies still go.
 
 
 class CannotTrace(Exception):
@@ -88,14 +88,14 @@ class Shared:
     redis_url: str
     standby_url: str | None
     instance: str  # This tells instances apart even if they have one name.
-    sockets: dict[str, list[socket.socket]]  # for each port, one for each worker
+    sockets: dict[str, list[socket.socket]]  # Each port has a socket for each worker.
     haproxy_log: socket.socket | None
     tls: dict[str, ssl.SSLContext]
-    ready: Array[Any]  # in shared memory: whether each worker has ever been
+    ready: Array[Any]  # This shared memory says whether each worker has ever been ready.
     totals: list[mmap.mmap]
 
     def close_sockets(self, but_of: int | None = None) -> None:
-        """A port goes on taking connections for as long as any process has it open."""
+        """Close the sockets, but for one worker's. A port takes connections while any is open."""
         for sockets in self.sockets.values():
             for worker, bound in enumerate(sockets):
                 if worker != but_of:

@@ -31,7 +31,7 @@ def tracing_settings(environment: Mapping[str, str], envoy_env: bool) -> Tracing
 
 
 def _check_url(env: Variables) -> None:
-    """The SDK starts with any endpoint, but over HTTP every export fails unless that is a URL."""
+    """Refuse an endpoint that is no URL. The SDK would start, and fail every HTTP export."""
     own = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
     name, path = (own, "/v1/traces") if env.text(own) else ("OTEL_EXPORTER_OTLP_ENDPOINT", "")
     if not env.text(name):

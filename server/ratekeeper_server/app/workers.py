@@ -15,7 +15,7 @@ from ratekeeper_server.rules.live import POLL_SECONDS, LiveRules
 
 log = logging.getLogger(__name__)
 
-RESTART_PAUSE: Final = 1.0  # the least time between two starts of one worker
+RESTART_PAUSE: Final = 1.0  # Two starts of one worker are at least this many seconds apart.
 _SIGNALS: Final = signal.SIGHUP, signal.SIGINT, signal.SIGTERM
 
 
@@ -39,7 +39,7 @@ def supervise(
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        live.log.disabled = True  # the supervisor reports on the rules, once
+        live.log.disabled = True  # The supervisor reports on the rules, so that it is said once.
         work(index)
 
     def start(index: int) -> tuple[BaseProcess, float]:
@@ -57,7 +57,7 @@ def supervise(
                 for process, _ in workers:
                     if process.is_alive() and process.pid:
                         os.kill(process.pid, signal.SIGHUP)
-            rules.poll(is_asked)  # a replacement must start with the last good ones
+            rules.poll(is_asked)  # A replacement worker must start with the last good rules.
             for index, (process, started_at) in enumerate(workers):
                 if process.is_alive() or signals:
                     continue

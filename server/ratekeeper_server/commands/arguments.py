@@ -20,7 +20,7 @@ ADMIN = "127.0.0.1:6070"
 
 
 def option(name: str, *parameter: str, **details: Any) -> Callable[[F], F]:
-    """An option that is also an environment variable."""
+    """Declare an option that is also an environment variable."""
     variable = "RATEKEEPER_" + name.removeprefix("--").replace("-", "_").upper()
     return click.option(
         name, *parameter, envvar=variable, show_envvar=True, show_default=True, **details
@@ -35,7 +35,7 @@ def rules_argument(required: bool) -> Callable[[F], F]:
 
 
 def max_delay_option(help: str) -> Callable[[F], F]:
-    """One default, so that a replay gives the service's verdicts."""
+    """Declare --max-delay, with one default so that a replay gives the service's verdicts."""
     seconds = click.FloatRange(0, 3600)
     return option("--max-delay", type=seconds, metavar="SECONDS", default=5.0, help=help)
 
@@ -45,7 +45,7 @@ json_option = option("--json", "as_json", is_flag=True, help="Print JSON in plac
 
 
 def parse_pairs(words: Iterable[str]) -> list[tuple[bytes, bytes]]:
-    """`key=value` words, in order and with repeats. A value may be empty, or hold any bytes."""
+    """Read `key=value` words in order, with repeats. A value may be empty, or hold any bytes."""
     pairs = []
     for word in words:
         key, equals, value = os.fsencode(word).partition(b"=")

@@ -75,7 +75,7 @@ def explain(
 
 
 def _split(words: tuple[str, ...]) -> tuple[list[Path], str, tuple[str, ...]]:
-    """The domain is the last word before the pairs. A file's name may have a = too."""
+    """Return the files, the domain and the pairs. A word with = is no pair if it is a file."""
     pairs = (at for at, word in enumerate(words) if "=" in word and not os.path.exists(word))
     end = next(pairs, len(words))
     if end < 2:

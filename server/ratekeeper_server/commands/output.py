@@ -63,7 +63,7 @@ def _csv_cell(value: object) -> object:
 
 
 def print_json(value: object) -> None:
-    click.echo(json.dumps(value, indent=2))  # all in ASCII, with control characters escaped
+    click.echo(json.dumps(value, indent=2))  # This escapes whatever could act on a terminal.
 
 
 def end_removal(answer: dict[str, Any], as_json: bool) -> None:

@@ -21,7 +21,7 @@ class Mistake(click.ClickException):
     """The server found a mistake in the command."""
 
     exit_code = 2
-    position: int | None = None  # among the records of an import
+    position: int | None = None  # In an import, this is the place of the bad record.
 
 
 class TooMuch(Mistake):

@@ -149,7 +149,7 @@ def replay(
         if html:
             html.write_text(page.render(report, timelines), "utf-8")
     except BrokenPipeError:
-        raise  # click ends quietly
+        raise  # click ends quietly on this error.
     except (ReplayError, OSError) as error:
         raise click.ClickException(printable(str(error))) from None
     if fail_above is not None and report.refused > fail_above:

@@ -172,7 +172,7 @@ class AccountReaders:
     """Reads the accounts of any domain, under one version of the rules."""
 
     def __init__(self, rules: Rules, secret: bytes, mask_key: bytes = b"") -> None:
-        """Only those who make accounts need give the key of masked values."""
+        """`mask_key`, the key of masked values, is needed only to make accounts."""
         self._rules = rules
         self._readers = {
             name.decode(): AccountReader(name.decode(), domain, domain.accounts, secret, mask_key)

@@ -150,7 +150,7 @@ class Catalog:
         raise self._unless_unread(asked.no_such_limit(list(dict.fromkeys(labels))))
 
     def _unless_unread(self, error: NotFound) -> Exception:
-        """An outage must not pass for a mistake of the operator's."""
+        """Return the error or, if the inline limits could not be read, the outage behind it."""
         return StoreError(self._inline.failure) if self._inline.failure else error
 
     def named_limits(self, asked: Caller) -> list[Limit]:
@@ -222,7 +222,11 @@ class Catalog:
 
 
 def _is_asked_for(asked: Caller, limit: Limit, subject: bytes) -> bool:
-    """The bucket of requests that lack an attribute is not that of a caller named without it."""
+    """Return whether a bucket that the attributes meet is one that the operator means.
+
+    The bucket of requests that lack an attribute is not meant merely because the operator has left
+    that attribute out.
+    """
     missing = {*lacking(limit, subject), *(["path"] if b"path" in (limit.per or ()) else [])}
     is_theirs = set(map(str.lower, missing)) <= {name.lower() for name, _ in asked.attributes}
     return is_theirs and (asked.limit is None or asked.names(limit))

@@ -118,7 +118,7 @@ class Counters:
         return found + [_DEGRADED] * degraded
 
     async def _look(self, target: Target) -> dict[str, Any]:
-        """Each bucket is a request of its own, since one cannot read a key under several terms."""
+        """Look at one bucket alone, since a request cannot read one key under several terms."""
         awaited = Awaited()
         self._limiter.inspect([target.bucket], awaited)
         verdict = await awaited.verdict
@@ -190,7 +190,7 @@ class Counters:
             await self._fleet.announce_reset(limit.full_name, key)
 
     async def _reset_limit(self, asked: Reset, by: str) -> dict[str, Any]:
-        """It moves to new keys, and the old ones expire. So Redis has nothing to search."""
+        """Move a limit to new keys. The old ones expire, so Redis need not search for them."""
         if asked.limit is None or asked.attributes:
             raise ValueError("to reset everyone, name the limit and give no attributes")
         done = []

@@ -21,7 +21,7 @@ CALLER_SECONDS: Final = 60
 MAX_BYTES: Final = 8 << 20
 REMEMBERED_SECONDS: Final = 3600  # An instance that has gone stays in view for this long.
 MOST_REMEMBERED: Final = 2000  # This bounds the workers whose last report is kept.
-_OVERHEAD_BYTES: Final = 150  # roughly, of keeping one report
+_OVERHEAD_BYTES: Final = 150  # Keeping a report takes about this much beside its text.
 _FORGOTTEN_AFTER: Final = 5  # A worker that misses this many reports in a row has gone.
 _BYTES_IN_A_TURN: Final = 16 << 10  # After reading this much, waiting decisions come first.
 
@@ -40,7 +40,8 @@ class Fleet:
         self._resets = store.script.keys.named(f"resets:{store.topology.database}")
         # Channels know nothing of databases.
         self.channel = store.script.keys.named(f"reports:{store.topology.database}")
-        self._reports: deque[tuple[float, bytes]] = deque()  # read only when someone asks
+        # The reports stay encoded until someone asks for them.
+        self._reports: deque[tuple[float, bytes]] = deque()
         self._bytes = 0
         self._dropped_up_to = 0.0  # Large reports can cut the history short, which the page says.
         self._latest: dict[tuple[str, int], Report] = {}  # The longest silent worker comes first.

@@ -28,7 +28,7 @@ class InlineLimit:
         return bool(self.limit.site) and self.per == (KEY,)
 
     def answers_to(self, name: str) -> bool:
-        """A limit is named by its label, its own name, or its group, route or path."""
+        """Return whether this is the limit's label, its own name, or its group, route or path."""
         limit = self.limit
         site = route_part(limit, "path"), *dict(limit.site[:1]).values()
         places = [text_of(each) for each in site if each]

@@ -66,7 +66,7 @@ class InlineRegistry:
 
 @lru_cache(maxsize=4096)
 def _read(record: bytes) -> Use | None:
-    """A newer instance may know settings that this one does not."""
+    """Return a stored use, or None if it has settings that only a newer instance knows."""
     try:
         return Use.read(record)
     except ValueError:

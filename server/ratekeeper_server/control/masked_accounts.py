@@ -64,7 +64,7 @@ class MaskedAccounts:
         ]
 
     async def _account(self, reader: AccountReader, mask: str) -> Account | None:
-        """The dashboard keeps asking, so an answer stands until an account changes."""
+        """Find the account with a mask. The dashboard polls, so that is kept until a change."""
         question = reader.scope, mask, await self._table.stored.last_change()
         if self._latest[0] != question:
             self._latest = question, await account_by_mask(self._table, reader, mask)

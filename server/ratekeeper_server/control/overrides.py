@@ -123,7 +123,7 @@ class Overrides:
     async def _write(
         self, overrides: list[Override], older: dict[str, list[Ruling]]
     ) -> list[Override]:
-        """Each goes in front of the caller's older ones, which return if they outlast it."""
+        """Store each override over its caller's older ones, which return if they outlast it."""
         merged: dict[str, Override] = {}
         for new in overrides:
             beneath = [last, *last.then] if (last := merged.get(new.id)) else older[new.id]
@@ -134,12 +134,12 @@ class Overrides:
         return written
 
     async def load(self, asked: Import, by: str) -> dict[str, Any]:
-        """Each record is an exported one, or else what `set` takes."""
+        """Import records, each of which is an exported override or what `set` takes."""
         await self._finder.refresh()
         overrides: list[Override] = []
         banned: list[Target] = []
         for position, record in enumerate(asked.records):
-            await asyncio.sleep(0)  # decisions come first
+            await asyncio.sleep(0)  # Waiting decisions come first.
             try:
                 if "id" in record:
                     overrides.append(Override.model_validate(record))
@@ -191,7 +191,10 @@ class Overrides:
     async def _remove_from(
         self, record_id: bytes, record: bytes | None, asked: Removal, by: str
     ) -> int:
-        """A write holds only if nobody has written since our read, so that no change is lost."""
+        """Remove the rulings that are meant from one record, and return how many there were.
+
+        The write holds only if nobody has written since our read, so that no change is lost.
+        """
         for _ in range(_ATTEMPTS):
             if not record:
                 return 0
@@ -236,7 +239,7 @@ class Overrides:
 
 
 def _with_bans_to_lift(asked: NewOverride, targets: list[Target]) -> list[Target]:
-    """A new rate ends the caller's bans, since they were earned under the old one."""
+    """Return the buckets whose bans a new rate ends, since they were earned under the old one."""
     is_rate = not (asked.exempt or asked.block)
     return [each for each in targets if is_rate and each.limit.block_us and each.counter]
 

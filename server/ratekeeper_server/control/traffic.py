@@ -29,7 +29,7 @@ class Seconds:
             limits[domain, limit] = had[0] + allowed, had[1] + refused, had[2] + shadow
 
     def listed(self) -> list[dict[str, Any]]:
-        """Each second's `limits` is lazy, so that whoever encodes them can pause in between."""
+        """Return the seconds in order. Each one's `limits` is lazy, so an encoder can pause."""
         return [
             {"at": at, **totals, "limits": (name + row for name, row in self._limits[at].items())}
             for at, totals in sorted(self._totals.items())
@@ -67,7 +67,7 @@ class Callers:
                 counts[domain, limit, caller] += count
 
     def listed(self) -> dict[str, Any]:
-        """A caller whom an access list refused has the empty name for its limit."""
+        """Return the most refused callers. For an access list, the limit's name is empty."""
         return {"callers": self._most(self._refused), "shadow_callers": self._most(self._shadowed)}
 
     def _most(self, counts: Counter[tuple[str, str, str]]) -> list[dict[str, Any]]:

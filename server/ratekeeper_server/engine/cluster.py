@@ -32,7 +32,8 @@ from ratekeeper_server.store.topology import Node
 log = logging.getLogger(__name__)
 
 RETRY_PAUSE: Final = 0.005
-MIGRATION_MEMORY: Final = 1.0  # after Redis last said so
+# A tag counts as migrating for this many seconds after Redis last said so.
+MIGRATION_MEMORY: Final = 1.0
 
 # Added to a tag, in `Job.route`.
 _ALONE: Final = 256
@@ -58,7 +59,7 @@ class _Shard(ShardQueue):
     def __init__(self, cluster: "Cluster", node: Node) -> None:
         name = "Redis" if cluster.has_one_address else f"the shard at {node[0]}:{node[1]}"
         super().__init__(cluster.around, cluster, name, node)
-        self.has_connected = cluster.is_ready  # from then on, no mistake stops the service
+        self.has_connected = cluster.is_ready  # Once ready, the service stops for no mistake.
         self._cluster = cluster
         self.task = asyncio.create_task(self.run())
 

@@ -33,7 +33,8 @@ from ratekeeper_server.rules.matching.matcher import TooLarge
 from ratekeeper_server.settings import is_loopback
 from ratekeeper_server.text import suggest, text_of
 
-PUBLIC: Final = "", "static"  # the page holds no data, and asks for the token
+# The page needs no token, since it holds no data and asks for one itself.
+PUBLIC: Final = "", "static"
 
 _HEADERS: Final = (
     ("Content-Security-Policy", "default-src 'self'; frame-ancestors 'none'; base-uri 'none'"),

@@ -77,7 +77,7 @@ def encode_usage(verdict: Verdict) -> bytes:
 
 
 def _ms(duration_us: int) -> int:
-    return -(-duration_us // 1000)  # up, so that nobody comes back early
+    return -(-duration_us // 1000)  # This rounds up, so that nobody comes back early.
 
 
 def _state(limit: Limit, outcome: Outcome) -> bytes:

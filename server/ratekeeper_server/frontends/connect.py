@@ -27,7 +27,7 @@ MAX_BACKLOG: Final = 16 * MAX_REQUEST  # This many bytes of requests may wait fo
 
 # Protobuf's JSON is pure Python. Past these sizes it takes milliseconds, and so runs in a thread.
 _FEW_VALUES: Final = 500
-_SHORT_REPLY: Final = 2000  # bytes
+_SHORT_REPLY: Final = 2000  # This is in bytes.
 
 _TIMEOUT: Final = re.compile(rb"(?!0+$)\d{1,10}")
 

@@ -18,7 +18,7 @@ _SURROGATE: Final = re.compile("[\ud800-\udfff]")
 
 
 def to_json(kind: type[Message], message: bytes) -> bytes:
-    """Write defaults out too, since a refusal would otherwise have no `allowed` at all."""
+    """Encode a reply with its defaults, since a refusal would otherwise have no `allowed`."""
     reply = kind.FromString(message)
     return dump(json_format.MessageToDict(reply, always_print_fields_with_no_presence=True))
 

@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from ratekeeper_server.rpc.health import Health
 from ratekeeper_server.rpc.http import Handler, Request, in_task
 
-PUBLIC: Final = "healthcheck", "livez"  # they need no token
+PUBLIC: Final = "healthcheck", "livez"  # These routes need no token.
 
 
 def routes(health: Health, scrape: Callable[[], Awaitable[bytes]]) -> dict[str, Handler]:

@@ -81,7 +81,7 @@ class _Replier:
         return self.notice.answer(variables)
 
     def fail(self, reason: str) -> None:
-        self.notice.answer(())  # no verdict, as if we had not answered
+        self.notice.answer(())  # HAProxy then acts as if we had not answered.
 
     def if_unheard(self, undo: Callable[[], object]) -> None:
         """SPOP cannot say."""
@@ -111,7 +111,7 @@ def handle(limiter: Limiter, message: Notice | LogLine) -> None:
 
 
 def _check(limiter: Limiter, notice: Notice) -> None:
-    """The arguments are `domain`, `client_ip`, `headers` (req.hdrs_bin), and any attributes."""
+    """Decide a message with `domain`, `client_ip`, `headers` (req.hdrs_bin) and any attributes."""
     replier = _Replier(notice)
     domain, peer = b"", b"127.0.0.1"  # No address means a Unix socket.
     pairs: list[Pair] = []

@@ -11,7 +11,7 @@ from ratekeeper_server.limiter.override_terms import Terms
 from ratekeeper_server.model import Limit, join
 from ratekeeper_server.settings import parse_time
 
-_LAST_SECOND = 253_402_300_799  # of the year 9999
+_LAST_SECOND = 253_402_300_799  # This is the end of the year 9999.
 
 OverrideId = Annotated[str, Field(pattern="^[0-9a-f]{32}$")]
 
@@ -31,7 +31,7 @@ class Ruling(BaseModel):
     concurrency: int | None = None
     exempt: bool = False
     block: bool = False
-    until: Annotated[float, Field(gt=0, le=_LAST_SECOND)] | None = None  # Unix time
+    until: Annotated[float, Field(gt=0, le=_LAST_SECOND)] | None = None  # This is a Unix time.
     note: Annotated[str, Field(max_length=500)] = ""
 
     @property
@@ -63,12 +63,13 @@ class Override(Ruling):
     id: OverrideId
     domain: str
     limit: str
-    scope: str  # tells whether `per` and the secret are still what the id was made with
+    scope: str  # This tells whether `per` and the secret are still what the id was made with.
     caller: str
-    then: Annotated[list[Ruling], Field(max_length=100)] = []  # older ones that outlast it
+    # These are the caller's older rulings that outlast this one.
+    then: Annotated[list[Ruling], Field(max_length=100)] = []
 
     def with_rulings(self, rulings: list[Ruling]) -> "Override | None":
-        """The same caller's, with each ruling in turn for as long as it outlasts those before."""
+        """Return this caller's override with the rulings that outlast all before them, if any."""
         lasting: list[Ruling] = []
         for each in rulings:
             if each.end > (lasting[-1].end if lasting else time.time()):
@@ -99,7 +100,7 @@ class Generation(BaseModel):
 
 
 def hasher_for(limit: Limit, secret: bytes) -> blake2b:
-    """A hash that is waiting for a subject, and then gives its override's id."""
+    """Start the hash that, once it is given a subject, is the id of that subject's override."""
     name = join(b"override", limit.domain.encode(), limit.label.encode(), join(*limit.per or ()))
     return blake2b(name, digest_size=16, key=secret)
 

@@ -29,9 +29,9 @@ from ratekeeper_server.store.keys import DIGEST_SIZE
 from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.store.records import OVERRIDES, PAGE, RecordStore
 
-RESET: Final = b"reset:"  # starts the id of a record that has a limit's generation
+RESET: Final = b"reset:"  # This starts the id of a record that has a limit's generation.
 
-_Name = tuple[str, str]  # a domain, and a limit's label
+_Name = tuple[str, str]  # A name is a domain and a limit's label.
 
 
 class _Entry(NamedTuple):
@@ -60,7 +60,7 @@ class _Table:
         self.entries: dict[bytes, _Entry] = {}
         self.counts: Counter[_Name] = Counter()
         self.generations: dict[_Name, bytes] = {}
-        self.endings: list[tuple[float, bytes]] = []  # a heap
+        self.endings: list[tuple[float, bytes]] = []  # This is a heap, with the soonest end first.
 
     def __len__(self) -> int:
         return len(self.entries)

@@ -55,7 +55,10 @@ def _size(limit: Limit) -> int:
 
 
 def _as_layer(limit: Limit, terms: Terms, height: int) -> Limit:
-    """A window's count holds for any limit with its period, but a bucket's for only one rate."""
+    """Return a limit on an override's terms, with a layer if it cannot share the limit's key.
+
+    A window's count holds for any limit with its period, but a bucket's for only one rate.
+    """
     own = with_terms(limit, terms)
     if limit.algorithm.is_bucket:
         return replace(own, layer=b".%d" % height)
@@ -103,7 +106,7 @@ def with_terms(limit: Limit, terms: Terms) -> Limit:
     given["decimals"] = str(limit.decimals)
     own = _compiled(**given)
     if limit.calendar:
-        with suppress(ValueError):  # the new period may be one that no calendar has
+        with suppress(ValueError):  # The new period may be one that no calendar has.
             own = _compiled(**given, timezone=limit.calendar.zone)
     if own.calendar and own.calendar.months and limit.calendar:
         own = replace(own, calendar=own.calendar._replace(day=limit.calendar.day))

@@ -43,7 +43,7 @@ class Sightings:
 
 
 def _is_listable(use: Use) -> bool:
-    """The clients' probe is no application's limit. Unlike those, it has no domain."""
+    """Return false for a use that is too long, and for the clients' probe, which has no domain."""
     if not use.limit.domain and use.limit.name == "probe":
         return False
     return len(use.names) <= _MOST_NAMES and sum(map(len, use.names)) <= _LONGEST_NAMES

@@ -52,7 +52,7 @@ class Snapshot:
     rules: LiveRules
 
     def by_limit(self) -> dict[tuple[str, str], Counter[str]]:
-        """For each limit, its counts of RESULTS and EXTRA_HITS."""
+        """Return each limit's counts of RESULTS and EXTRA_HITS."""
         rows: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
         for (kind, *rest), count in self.totals.items():
             if kind == "limit":

@@ -21,8 +21,8 @@ RESULTS: Final = "allowed", "near_limit", "refused", "shadow_refused", "refused_
 EXTRA_HITS: Final = "extra_within", "extra_near", "extra_over"
 """Cost beyond 1 for each request, in the order of the tally's `hits`."""
 
-_ROOM: Final = 64 << 20  # for each worker; only what is written takes memory
-_HEAD: Final = struct.Struct("<II")  # length, checksum
+_ROOM: Final = 64 << 20  # Each worker has this much, of which only what is written takes memory.
+_HEAD: Final = struct.Struct("<II")  # The head has the length and a checksum.
 
 
 def new_slots(workers: int) -> list[mmap.mmap]:

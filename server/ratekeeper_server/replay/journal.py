@@ -57,11 +57,14 @@ class Journal:
         return self._db.execute("SELECT * FROM charges ORDER BY time, rowid")
 
     def by_caller(self) -> Iterator[tuple[int, bytes, int]]:
-        """(rule, subject, time_us) of every charge, in that order."""
+        """Return the rule, subject and time in microseconds of every charge, sorted by those."""
         return self._db.execute("SELECT lim, subject, time FROM charges ORDER BY 1, 2, 3")
 
     def refused_callers(self) -> Iterator[tuple[int, bytes, int, int, int]]:
-        """(rule, subject, refusals, the first's time, the last's); by rule, the most first."""
+        """Return each refused caller's rule, subject and refusals, and the first and last times.
+
+        They are sorted by rule, and then with the most refused first.
+        """
         return self._db.execute(
             "SELECT lim, subject, count(*), min(time), max(time) FROM refusals"
             " GROUP BY 1, 2 ORDER BY 1, 3 DESC, 4, 2"
@@ -75,13 +78,13 @@ class Journal:
         )
 
     def totals(self, step_s: int) -> Iterator[tuple[int, int, int]]:
-        """(step, requests, refused)"""
+        """Return each time step's number, its requests, and how many of those were refused."""
         return self._db.execute(
             "SELECT second / ?, sum(requests), sum(refused) FROM seconds GROUP BY 1", [step_s]
         )
 
     def steps(self, refused: bool, rules: list[int], step_s: int) -> Iterator[tuple[int, int, int]]:
-        """(rule, step, requests)"""
+        """Return rows of a rule, a time step's number, and the requests that it met or refused."""
         return self._db.execute(
             f"SELECT lim, time / 1000000 / ?, count(DISTINCT request)"
             f" FROM {'refusals' if refused else 'charges'}"

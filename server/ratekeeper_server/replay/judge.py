@@ -84,7 +84,7 @@ class Judge:
         redis.script_load(REPLAY_SOURCE)
 
     def decide(self, rows: Iterable[Row]) -> Iterator[tuple[list[Row], list[Outcome]]]:
-        """The rows must be in time order. Gives them back in runs of whole requests."""
+        """Take rows in time order, and yield them with their outcomes in runs of whole requests."""
         connection = self._redis.connection_pool.get_connection()
         sent: _Batch | None = None
         # Redis works on one batch while we sum up the one before and make the one after.

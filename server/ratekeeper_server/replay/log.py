@@ -39,7 +39,7 @@ class Skipped:
 
     reason: str
     lines: int
-    first: str  # file:line
+    first: str  # This is the first such line, as FILE:LINE.
 
 
 class LogReader:
@@ -59,7 +59,7 @@ class LogReader:
         self._unfinished: dict[str, tuple[int, bytes]] = {}  # A stream has a line number and text.
 
     def entries(self, path: str) -> Iterator[Entry]:
-        """`-` is standard input."""
+        """Yield the readable entries of a log file, or of standard input for `-`."""
         name = "standard input" if path == "-" else path
         try:
             for number, line in enumerate(_lines(path), 1):
@@ -123,7 +123,7 @@ class LogReader:
 
 
 def _lines(path: str) -> Iterator[bytes | None]:
-    """None stands for a line that is too long."""
+    """Yield the lines of a file, which may be gzipped. None stands for one that is too long."""
     is_input = path == "-"
     with open(sys.stdin.fileno() if is_input else path, "rb", closefd=not is_input) as file:
         unzipped = gzip.GzipFile(fileobj=file) if file.peek(1).startswith(_GZIP) else file

@@ -75,7 +75,7 @@ class ListMatcher:
         self._names = 0  # These many had a client that is no address.
 
     def _source(self, name: bytes) -> tuple[bytes, bytes]:
-        """The attribute that carries this one, and the log's field for it."""
+        """Return the attribute that carries this one, and the log's field for it."""
         if name not in self._renames and b":" in name:
             name = _HOLDERS.get(name.partition(b":")[0], name)
         return name, self._renames.get(name, name)
@@ -149,7 +149,10 @@ class ListMatcher:
 
 
 class TreeMatcher:
-    """Envoy's configuration makes the descriptors, so they are either stated or guessed."""
+    """Turns a log's fields into charges, for a rule file with `descriptors`.
+
+    Envoy's configuration makes the descriptors, so here they are either stated or guessed.
+    """
 
     def __init__(
         self, tree: DescriptorTree, renames: Mapping[bytes, bytes], stated: Sequence[str]
@@ -227,7 +230,7 @@ Matcher: TypeAlias = ListMatcher | TreeMatcher
 
 
 def field_name(text: bytes) -> bytes:
-    """As a rule would spell it, if it can be an attribute's name."""
+    """Spell a field's name as a rule would, if it can be an attribute's name."""
     try:
         return attribute_name(text.decode())
     except ValueError:
@@ -235,7 +238,7 @@ def field_name(text: bytes) -> bytes:
 
 
 def _remote_address(hops: bytes) -> bytes:
-    """As Envoy sends it: the last hop, without a port."""
+    """Return the client's address as Envoy sends it: the last hop, without a port."""
     last = hops.rpartition(b",")[2].strip()
     number = address(last) if b":" in last else UNKNOWN
     return last if number == UNKNOWN else address_text(number).encode()

@@ -10,7 +10,8 @@ from typing import Final
 from ratekeeper_server.model import UNITS_US, Algorithm, Limit
 from ratekeeper_server.store.calendar import boundaries
 
-_WINDOW_PARTS: Final = 32  # as in sliding_window.lua, which may hold a count for one part longer
+# sliding_window.lua has this many parts, and may keep a count for one part longer.
+_WINDOW_PARTS: Final = 32
 
 
 def peak_finder(limit: Limit) -> Callable[[Iterable[int]], int]:
@@ -42,7 +43,7 @@ def peak_finder(limit: Limit) -> Callable[[Iterable[int]], int]:
 
 
 def sparing_peak(callers_by_peak: Counter[int]) -> int:
-    """The least that at least 99.9% of callers stayed within."""
+    """Return the least peak that at least 99.9% of callers stayed within."""
     may_exceed = callers_by_peak.total() // 1000
     for peak in sorted(callers_by_peak, reverse=True):
         may_exceed -= callers_by_peak[peak]

@@ -23,16 +23,16 @@ class LimitReport:
     name: str
     settings: dict[str, object]
     shadow: bool
-    lacks: list[str]  # what it needs and no line has
+    lacks: list[str]  # The limit needs these attributes, and no line has them.
     lacking: dict[str, int] = field(default_factory=dict)  # It counts the requests without each.
     requests: int = 0
-    refused: int = 0  # in shadow, those that it would have
+    refused: int = 0  # For a shadow limit, this counts those that it would have refused.
     callers: int = 0
     callers_refused: int = 0
     first_refused: str | None = None
     last_refused: str | None = None
-    sparing_rate: str | None = None  # enough for 99.9% of callers
-    sparing_burst: int | None = None  # to go with that rate
+    sparing_rate: str | None = None  # This rate would be enough for 99.9% of callers.
+    sparing_burst: int | None = None  # This burst goes with that rate.
     callers_not_spared: int = 0  # They asked for more than that rate.
     most_refused: list[Caller] = field(default_factory=list)
 
@@ -48,7 +48,7 @@ class LimitReport:
 class Timeline:
     """Requests and refusals in equal steps of time, for a plot."""
 
-    name: str | None  # None for all requests
+    name: str | None  # This is a limit's name, or None for all requests.
     start_s: int
     step_s: int
     requests: list[int]
@@ -62,19 +62,21 @@ class Report:
     domain: str
     requests: int = 0
     allowed: int = 0
-    refused: int = 0  # by a limit, the access list or for their size; each request once
-    denied: int = 0  # by the access list
+    # A request counts once, whether a limit, the access list or its size refused it.
+    refused: int = 0
+    denied: int = 0  # The access list refused these.
     addresses_denied: int = 0
     most_denied: list[Caller] = field(default_factory=list)
     too_large: int = 0
-    shadow_refused: int = 0  # allowed only because a limit is in shadow
-    unmatched: int = 0  # exempt, or met no limit
+    shadow_refused: int = 0  # These were allowed only because a limit is in shadow.
+    unmatched: int = 0  # These were exempt, or met no limit.
     unreadable: int = 0
     unreadable_reasons: list[Skipped] = field(default_factory=list)
     start: str = ""
     end: str = ""
     warnings: list[str] = field(default_factory=list)
-    limits: list[LimitReport] = field(default_factory=list)  # the most refusals first
+    # The limit with the most refusals comes first.
+    limits: list[LimitReport] = field(default_factory=list)
 
     def summary(self) -> list[str]:
         share = self.refused / self.requests

@@ -35,7 +35,7 @@ from ratekeeper_server.rules.wording.description import name_of, settings_of
 from ratekeeper_server.store.connection import StoreUnfit
 from ratekeeper_server.text import listing
 
-_CHUNK: Final = 500  # lines
+_CHUNK: Final = 500  # This many lines are matched at a time.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +43,7 @@ class Options:
     """What the `replay` command was told."""
 
     logs: Sequence[str]
-    renames: Sequence[tuple[bytes, bytes]]  # (attribute, the log's field)
+    renames: Sequence[tuple[bytes, bytes]]  # Each has an attribute, and the log's field for it.
     descriptors: Sequence[str]
     max_delay_us: float
     max_bytes: int
@@ -82,9 +82,8 @@ class _Replay:
         self._rules = domain.limits
         self._positions = {limit.label: position for position, limit in enumerate(self._rules)}
         self._steps: list[Step] = []
-        self._numbers: dict[
-            tuple[Limit, int | None], tuple[int, int]
-        ] = {}  # A rule's, and a step's.
+        # Each limit and late action has the number of its rule, and that of its step.
+        self._numbers: dict[tuple[Limit, int | None], tuple[int, int]] = {}
         self._report = Report(name)
         self._reports = [
             LimitReport(name_of(limit), settings_of(limit), limit.shadow, [])
@@ -195,7 +194,7 @@ class _Replay:
 
     def _tally(self, rows: list[Row], all_flags: Iterable[int]) -> None:
         refusals: list[Row] = []
-        refused: dict[int, int] = {}  # the second of each request
+        refused: dict[int, int] = {}  # This has the second in which each refused request came.
         shadowed = set()
         for row, flags in zip(rows, all_flags, strict=False):
             if not flags & OVER:
@@ -206,7 +205,7 @@ class _Replay:
             elif self._rules[rule].shadow:
                 shadowed.add(request)
             else:
-                continue  # a quota, and another had room
+                continue  # This quota is spent, but another had room.
             refusals.append(row)
         # A request with repeated values may charge one limit several times.
         for _, rule in {row[1:3] for row in rows}:

@@ -48,7 +48,7 @@ def add_callers(
 
 
 def _has_varying_terms(limit: Limit) -> bool:
-    """Where requests differ in cost or in rate, their number says nothing of what would do."""
+    """Return whether requests may differ in cost or rate, so their number suggests no limit."""
     return bool(limit.needs_report or limit.has_cases)
 
 
@@ -91,7 +91,7 @@ def add_denied_addresses(journal: Journal, report: Report, top: int) -> None:
 def timelines(
     journal: Journal, ranked: list[tuple[int, LimitReport]], start_us: int, end_us: int
 ) -> list[Timeline]:
-    """Of all requests, and then of the first few of these rules."""
+    """Return the timeline of all requests, and then those of the first few of these rules."""
     start_s, end_s = start_us // SECOND_US, end_us // SECOND_US
     step_s = next(each for each in _STEPS_S if (end_s - start_s) // each < _MOST_STEPS)
     first = start_s // step_s

@@ -20,7 +20,7 @@ class Unreadable(Exception):
 
 
 def time_us(text: str) -> int:
-    """`10/Oct/2025:13:55:36 -0700`, ISO 8601 (UTC unless it has a zone), or a Unix time."""
+    """Read `10/Oct/2025:13:55:36 -0700`, ISO 8601 (UTC unless it has a zone), or a Unix time."""
     try:
         if text[2:3] == "/":
             text = f"{text[7:11]}-{_MONTHS[text[3:6].lower()]}-{text[:2]}T{text[12:]}"

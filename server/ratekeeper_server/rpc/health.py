@@ -14,7 +14,8 @@ class Health:
     def __init__(self, services: Collection[str]) -> None:
         self.serving = False
         self._services = {"", *services}
-        self._watchers: dict[Call, bool] = {}  # and whether each watches a service that we have
+        # Each call's value says whether it watches a service that we have.
+        self._watchers: dict[Call, bool] = {}
         self.methods = {
             "/grpc.health.v1.Health/Check": Method(self._check, is_public=True),
             "/grpc.health.v1.Health/Watch": Method(

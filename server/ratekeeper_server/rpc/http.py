@@ -22,7 +22,7 @@ from ratekeeper_server.rpc.traceparent import find_traceparent
 
 log = logging.getLogger(__name__)
 
-MAX_REQUEST: Final = 1 << 20  # with its headers
+MAX_REQUEST: Final = 1 << 20  # This bounds a request's bytes, with its headers.
 MAX_PIPELINED: Final = 64
 IDLE_AFTER: Final = 0.25
 
@@ -43,10 +43,10 @@ class Request:
 
     _connection: "_Connection"
     method: bytes
-    rest: bytes  # of the path, after the part that chose the handler; without the query
+    rest: bytes  # This is the path after the part that chose the handler, without the query.
     headers: list[tuple[bytes, bytes]]
     body: bytes
-    is_too_large: bool  # if so, headers and body are missing
+    is_too_large: bool  # If it is, the headers and the body are missing.
     keep_alive: bool
 
     def respond(self, status: int, headers: Headers = (), body: bytes = b"") -> bool:
@@ -106,11 +106,11 @@ class WithOwnErrors(ABC):
     def unauthenticated(self, request: Request, message: str, headers: Headers) -> None: ...
 
 
-_running: Final[set[asyncio.Task[None]]] = set()  # the loop keeps only weak references
+_running: Final[set[asyncio.Task[None]]] = set()  # The loop keeps only weak references to tasks.
 
 
 def in_task(handle: Callable[[Request], Coroutine[Any, Any, object]]) -> Handler:
-    """For a handler that has to wait."""
+    """Make a handler of a coroutine function, which runs in a task for each request."""
 
     async def guarded(request: Request) -> None:
         try:
@@ -139,7 +139,8 @@ class _Connection(Connection):
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         # Gateways pass on whatever bytes the end user put in a header.
         self._parser.set_dangerous_leniencies(lenient_headers=True)
-        self._waiting: deque[tuple[Handler, Request]] = deque()  # the first is being handled
+        # The first of these requests is being handled.
+        self._waiting: deque[tuple[Handler, Request]] = deque()
         self._reset()
 
     def _reset(self) -> None:
@@ -153,7 +154,7 @@ class _Connection(Connection):
 
     def connection_lost(self, error: Exception | None) -> None:
         super().connection_lost(error)
-        self._parser = None  # it refers back to us
+        self._parser = None  # The parser refers back to us, which would make a cycle.
         self._waiting.clear()
 
     def data_received(self, data: bytes) -> None:
@@ -170,7 +171,7 @@ class _Connection(Connection):
 
     def _feed(self, data: bytes) -> None:
         if self._parser is None:
-            return  # the rest of a request that has been refused
+            return  # This is the rest of a request that has been refused.
         self._size += len(data)
         try:
             if self._size > MAX_REQUEST:
@@ -183,7 +184,7 @@ class _Connection(Connection):
                 if self._size > BULKY and not self._body and _FOLDED_LINE.search(data):
                     self._reject("a long header is folded")
         except httptools.HttpParserUpgrade:
-            self._parser = None  # that request gets a plain answer, and is the last
+            self._parser = None  # That request gets a plain answer, and is the last.
         except httptools.HttpParserError as error:
             self._reject(str(error))
 
@@ -224,7 +225,7 @@ class _Connection(Connection):
                 if server.is_for_checks:
                     note_bad_token()
                 return partial(_no_token, server.routes.get(first))
-            del self._headers[position]  # so that it never becomes an attribute
+            del self._headers[position]  # The token must never become an attribute.
         self.has_called = True
         return server.routes.get(first, _not_found)
 
@@ -261,7 +262,7 @@ class _Connection(Connection):
             self._handle()
 
     def retire(self) -> None:
-        self.is_draining = True  # the next response says so
+        self.is_draining = True  # The next response tells the caller to close.
 
     def drain(self) -> None:
         self.retire()

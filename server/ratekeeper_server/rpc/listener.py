@@ -13,15 +13,15 @@ from typing import Any, Final, Generic, TypeVar, cast
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS: Final = 10_000  # past this many, those that are not in use are closed
-LISTEN_BACKLOG: Final = 65_535  # the kernel lowers it to its own limit, net.core.somaxconn
-DATAGRAM_BUFFER: Final = 4 << 20  # the kernel lowers it to net.core.rmem_max
+MAX_CONNECTIONS: Final = 10_000  # Past this many, those that are not in use are closed.
+LISTEN_BACKLOG: Final = 65_535  # The kernel lowers this to net.core.somaxconn.
+DATAGRAM_BUFFER: Final = 4 << 20  # The kernel lowers this to net.core.rmem_max.
 ACCEPTS_PER_TURN: Final = 512
 ACCEPT_PAUSE_SECONDS: Final = 0.1
-FIRST_CALL_SECONDS: Final = 2  # a connection that is younger may not have been read yet
-_EVICTION_SEARCH: Final = 8  # how many connections are looked at for each new one
-MAX_HELD: Final = 64 << 20  # unfinished input and unread replies, over all callers of a port
-BULKY: Final = 32 << 10  # callers with more unfinished input take turns
+FIRST_CALL_SECONDS: Final = 2  # A connection that is younger may not have been read yet.
+_EVICTION_SEARCH: Final = 8  # This many connections are looked at to make room for a new one.
+MAX_HELD: Final = 64 << 20  # This bounds the unfinished input and unread replies of a port.
+BULKY: Final = 32 << 10  # Callers with more unfinished input than this take turns.
 HANDSHAKE_SECONDS: Final = 10
 AGE_GRACE_SECONDS: Final = 60
 
@@ -128,7 +128,8 @@ class Listener(Generic[C]):
     """Accepts connections on one port, and bounds their number and memory."""
 
     def __init__(self, new_connection: Callable[[], C], max_age: float = 0) -> None:
-        self.connections: OrderedDict[C, None] = OrderedDict()  # next to be evicted first
+        # The connection that is next to be evicted comes first.
+        self.connections: OrderedDict[C, None] = OrderedDict()
         # The connections that may not have called yet, oldest first, and when each was made.
         self.newcomers: OrderedDict[C, float] = OrderedDict()
         self.held = 0
@@ -230,7 +231,7 @@ class Listener(Generic[C]):
         give_up_at = self.loop.time() + grace
         asked: set[C] = set()
         while True:
-            await asyncio.sleep(0.01)  # some may have been accepted, and not yet made
+            await asyncio.sleep(0.01)  # Some connections may have been accepted, and not yet made.
             if not self.connections or self.loop.time() > give_up_at:
                 break
             for connection in self.connections.keys() - asked:

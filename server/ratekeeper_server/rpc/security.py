@@ -71,7 +71,7 @@ def note_bad_token() -> None:
 
 
 def find_token(token: bytes, headers: Sequence[tuple[bytes, bytes]]) -> int | None:
-    """The position of the header that has it."""
+    """Return the position of the header that has the token, if any has."""
     for position, (name, value) in enumerate(headers):
         scheme = _TOKEN_HEADERS.get(name.lower())
         if (

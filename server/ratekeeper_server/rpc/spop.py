@@ -18,8 +18,9 @@ MAX_FRAME: Final = 1 << 20
 _HELLO, _DISCONNECT, _NOTIFY = 1, 2, 3
 _AGENT_HELLO, _AGENT_DISCONNECT, _ACK = b"\x65", b"\x66", b"\x67"
 _FIN: Final = b"\0\0\0\1"
-_NULL, _BOOL, _IPV4, _IPV6, _STRING, _BINARY = 0, 1, 6, 7, 8, 9  # 2 to 5 are numbers
-_SET_IN_TRANSACTION: Final = b"\x01\x03\x02"  # set-var, three arguments, its scope
+# The types from 2 to 5 are numbers.
+_NULL, _BOOL, _IPV4, _IPV6, _STRING, _BINARY = 0, 1, 6, 7, 8, 9
+_SET_IN_TRANSACTION: Final = b"\x01\x03\x02"  # These say set-var, three arguments, and the scope.
 
 Arguments: TypeAlias = list[tuple[bytes, bytes]]
 """A message's named values, each as text."""
@@ -37,7 +38,7 @@ def varint(number: int) -> bytes:
 
 
 def read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number, and where it ends. Like the other readers, raises IndexError or ValueError."""
+    """Return a number and where it ends. Each reader raises IndexError or ValueError."""
     number = data[at]
     if number < 240:
         return number, at + 1
@@ -174,7 +175,8 @@ class _Connection(Connection):
                     notice.answer(())
 
     def _read(self, frame: bytes) -> Notice | None:
-        at = read_varint(frame, read_varint(frame, 5)[1])[1]  # past the stream's and frame's ids
+        # This skips the ids of the stream and the frame.
+        at = read_varint(frame, read_varint(frame, 5)[1])[1]
         if frame[0] == _NOTIFY:
             notice = Notice(self, frame[5:at])
             while at < len(frame):

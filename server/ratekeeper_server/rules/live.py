@@ -22,7 +22,7 @@ POLL_SECONDS: Final = 0.25
 
 @contextmanager
 def _collector_off() -> Iterator[None]:
-    """A scan of large rules would stall every call. They have no cycles, so it is not needed."""
+    """Pause the collector, whose scan of large rules would stall calls and find no cycle."""
     gc.collect()
     gc.disable()
     try:
@@ -64,7 +64,7 @@ class LiveRules:
 
     def poll(self, is_asked: bool = False) -> None:
         now = self._look()
-        is_settled = now == self._last_seen  # a file that is still changing may be half written
+        is_settled = now == self._last_seen  # A file that is still changing may be half written.
         if is_asked or (is_settled and now != self._loaded_from):
             self._reload()
         self._last_seen = now

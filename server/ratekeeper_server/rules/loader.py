@@ -42,7 +42,7 @@ class Rules:
     """The rules of every domain."""
 
     domains: dict[bytes, Domain]
-    version: str  # a hash of the files' contents
+    version: str  # This is a hash of the files' contents.
     warnings: list[Problem]
     problems: list[Problem]  # Because of these, some domains have their earlier rules.
     files: dict[str, _File]
@@ -50,7 +50,7 @@ class Rules:
 
     @cached_property
     def limits(self) -> dict[tuple[str, str], Limit]:
-        """By domain and label."""
+        """Every limit, by its domain and label."""
         domains = self.domains.values()
         return {(each.domain, each.label): each for domain in domains for each in domain.limits}
 
@@ -104,8 +104,8 @@ class Loader:
 
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
-        self.list_files: list[Path] = []  # that the rules name, whether or not they load
-        self.read: dict[Path, object] = {}  # every file's fingerprint, from before it was read
+        self.list_files: list[Path] = []  # The rules name these, whether or not they load.
+        self.read: dict[Path, object] = {}  # Each file has its fingerprint from before it was read.
         self._warnings: list[Problem] = []
         self._problems: list[Problem] = []
         self._files: dict[str, _File] = {}
@@ -235,7 +235,7 @@ class Loader:
 
 
 def _is_peers(document: object) -> bool:
-    """Whether it has `descriptors`, however that is misspelt."""
+    """Return whether a document has envoyproxy/ratelimit's `descriptors`, even misspelt."""
     keys = list(document)[:100] if isinstance(document, dict) else []
     return bool(get_close_matches("descriptors", keys, cutoff=0.85))
 

@@ -13,7 +13,7 @@ class Problem:
     """Something that is wrong or doubtful at one line of a file."""
 
     file: str
-    line: int  # 0 for the file as a whole
+    line: int  # This is 0 for the file as a whole.
     message: str
 
     def __str__(self) -> str:

@@ -27,7 +27,8 @@ class Ledger:
 
     def __init__(self, keys: Keys, standby: Backend) -> None:
         self._keys, self._standby = keys, standby
-        self._digests: dict[tuple[Limit, int], set[bytes]] = defaultdict(set)  # by limit and tag
+        # The buckets' digests are kept by limit and hash tag.
+        self._digests: dict[tuple[Limit, int], set[bytes]] = defaultdict(set)
         self._count = 0
         self._added_at: dict[int, float] = {}
 

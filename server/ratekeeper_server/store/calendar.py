@@ -11,7 +11,7 @@ from ratekeeper_server.model import SECOND_US, Calendar
 
 @lru_cache(maxsize=1024)
 def boundaries(calendar: Calendar, hour: int) -> bytes:
-    """The starts of the windows around this hour of Unix time. Redis's clock picks among them."""
+    """Encode the windows' starts around an hour of Unix time. Redis's clock picks among them."""
     zone = ZoneInfo(calendar.zone)
     today = datetime.fromtimestamp(hour * 3600, zone).date()
     steps = range(-2, 5)

@@ -82,7 +82,7 @@ def run_server(
             stdout=output,
             stderr=subprocess.STDOUT,
             pass_fds=[lock.fileno()] if lock else [],
-            start_new_session=True,  # Ctrl-C must not stop it before we have drained
+            start_new_session=True,  # Ctrl-C must not stop it before we have drained.
         ) as guard,
     ):
         url = f"unix://{socket}"

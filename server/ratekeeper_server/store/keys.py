@@ -46,7 +46,7 @@ class Keys:
         }
 
     def named(self, name: str) -> bytes:
-        """For what is not a counter. These are all under the first tag."""
+        """Return the key of something that is not a counter. All such keys have the first tag."""
         return b"%b%b{%b}:%b" % (self._prefix, FORMAT, self._first_tag, name.encode())
 
     def hasher(self, limit: Limit) -> blake2b:

@@ -33,12 +33,12 @@ def lease_id(claims: list[bytes]) -> str:
 
 
 def lease_ms(claims: list[bytes]) -> int:
-    """How long the shortest of these claims lasts."""
+    """Return how long the shortest of these claims lasts."""
     return min(int.from_bytes(_CLAIM.unpack(claim)[1], "little") for claim in claims)
 
 
 def read_lease_id(lease: bytes) -> list[bytes]:
-    """The claims of a lease; none if this is not a lease id."""
+    """Return the claims of a lease, or none if this is not a lease id."""
     try:
         packed = base64.urlsafe_b64decode(lease + b"==")
     except ValueError:
@@ -49,7 +49,7 @@ def read_lease_id(lease: bytes) -> list[bytes]:
 
 
 def complete_part(cut_lease: bytes) -> bytes:
-    """The id of the claims that are complete in a lease id whose end has been cut off."""
+    """Return the id of the claims that are complete in a lease id whose end was cut off."""
     count = len(cut_lease) * 6 // (8 * _CLAIM.size)  # A character of base64 has six bits.
     return cut_lease[: ceil(count * 8 * _CLAIM.size / 6)]
 

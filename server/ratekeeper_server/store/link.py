@@ -23,8 +23,8 @@ class StoreError(Exception):
 class Redirection(NamedTuple):
     """Redis's word that a call did not run, and may be sent again."""
 
-    kind: str  # MOVED, ASK, TRYAGAIN, CROSSSLOT or RECONNECT
-    host: str = ""  # empty for the same one
+    kind: str  # It is MOVED, ASK, TRYAGAIN, CROSSSLOT or RECONNECT.
+    host: str = ""  # It is empty for the same host.
     port: int = 0
 
 

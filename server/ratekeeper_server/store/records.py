@@ -7,8 +7,9 @@ from typing import Any, Final, NamedTuple, TypeAlias
 from ratekeeper_server.store.connection import Store
 
 SOURCE: Final = files("ratekeeper_server").joinpath("lua", "records.lua").read_text("utf-8")
-PAGE: Final = 500  # records in one call, so that neither Redis nor a worker is held for long
-FEED_PAGE: Final = 200  # entries of the feed in one call
+# A call has this many records, so that neither Redis nor a worker is held for long.
+PAGE: Final = 500
+FEED_PAGE: Final = 200  # A call has this many entries of the feed.
 
 ABSENT: Final = b"absent"
 Change: TypeAlias = tuple[bytes, bytes, bytes]

@@ -121,7 +121,8 @@ class JsonLines:
         method = find("method") or known.get("request")
         return _Plan(
             time,
-            known.get("duration") if time == "start_time" else None,  # Envoy's, in milliseconds
+            # Only Envoy's log has this duration, which is in milliseconds.
+            known.get("duration") if time == "start_time" else None,
             fields,
             None if forwarded == find("client_ip") else forwarded,
             has_request or _MESSAGES.isdisjoint(known),
@@ -156,7 +157,7 @@ def _bytes(value: object) -> bytes:
     if isinstance(value, str):
         try:
             return b"" if value == "-" else value.encode(errors="surrogateescape").strip()
-        except UnicodeEncodeError:  # half of a surrogate pair, written as an escape
+        except UnicodeEncodeError:  # An escape has given half of a surrogate pair.
             return value.encode(errors="surrogatepass")
     if isinstance(value, list):
         return b",".join(_bytes(each) for each in value if isinstance(each, str))

@@ -62,7 +62,7 @@ class RateLimit(_PeerSpec, LimitSettings):
 
     @property
     def is_peer(self) -> bool:
-        """Whether it is written without our settings, and so behaves as it does there."""
+        """Whether it has none of our settings, and so behaves as in envoyproxy/ratelimit."""
         return self.model_fields_set.isdisjoint(_CHANGE_COUNTING)
 
     def stated_rate(self) -> Rate | None:

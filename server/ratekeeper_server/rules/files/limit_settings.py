@@ -229,7 +229,7 @@ class LimitSettings(Spec):
     def compile(
         self, counter: bytes, name: str, shadow: bool = False, peer: bool = False, **fields: Any
     ) -> tuple[Limit, Limit]:
-        """The limit as most requests meet it, and as those that may use its reserve do."""
+        """Return the limit as most requests meet it, and as those that may use its reserve do."""
         rate = self._kept_rate() or Rate(Fraction(0), 0)
         status = 503 if self.reserve else 429
         with_reserve = Limit(

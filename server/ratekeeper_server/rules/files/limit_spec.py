@@ -211,7 +211,7 @@ class LimitSpec(LimitSettings):
         return calendar
 
     def compile_item(self, counter: bytes, **fields: Any) -> tuple[Limit, Limit]:
-        """As `compile`, with the settings that only an item of `limits` has."""
+        """Do as `compile` does, with the settings that only an item of `limits` has."""
         return self.compile(
             counter,
             self.name,

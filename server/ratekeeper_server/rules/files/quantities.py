@@ -41,7 +41,7 @@ class Rate:
 
     count: Fraction
     period_us: int
-    months: int = 0  # if the period was written in months or years
+    months: int = 0  # This is 0 unless the period was written in months or years.
 
 
 def number(text: str) -> Fraction:
@@ -90,7 +90,7 @@ def statuses(text: str) -> range:
 
 
 def duration_us(text: str) -> int:
-    """`15m`, `1h30m`, `10 seconds` or a bare unit."""
+    """Read a duration such as `15m`, `1h30m`, `10 seconds` or a bare unit."""
     text = text.strip()
     total, at = Fraction(0), 0
     while at < len(text) <= _MAX_TEXT and (span := _SPAN.match(text, at)):
@@ -110,7 +110,7 @@ def duration_us(text: str) -> int:
 
 
 def rate(text: str) -> Rate:
-    """`100/m`, `20/10s`, `1r/s` or `5 per minute`."""
+    """Read a rate such as `100/m`, `20/10s`, `1r/s` or `5 per minute`."""
     parts = _RATE.fullmatch(text.strip()) if len(text) <= _MAX_TEXT else None
     if not parts:
         hint = "; inside { }, quote a rate that has a comma" if text.isdecimal() else ""
@@ -124,7 +124,7 @@ def rate(text: str) -> Rate:
 
 
 def _months(period: str, period_us: int) -> int:
-    """0 unless the period is written as whole months or years."""
+    """Return a period's months, or 0 unless it is written as whole months or years."""
     span = _SPAN.fullmatch(period)
     if not span:
         return 0

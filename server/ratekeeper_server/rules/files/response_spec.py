@@ -19,8 +19,8 @@ _FRAMING: Final = {
     "transfer-encoding",
     "upgrade",
 }
-_MAX_BODY_BYTES: Final = 8000  # it must fit one of HAProxy's frames
-_MAX_HEADER_BYTES: Final = 2000  # gateways have small buffers for a limiter's headers
+_MAX_BODY_BYTES: Final = 8000  # A body must fit one of HAProxy's frames.
+_MAX_HEADER_BYTES: Final = 2000  # Gateways have small buffers for a limiter's headers.
 
 
 class ResponseSpec(Spec):

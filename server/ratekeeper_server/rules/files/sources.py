@@ -15,7 +15,7 @@ _NEVER_RULES: Final = (".md", ".txt", ".bak", ".orig", ".tmp", "~")
 
 @dataclass(frozen=True)
 class Sources:
-    """Files and folders. The switches are for envoyproxy/ratelimit's way of reading them."""
+    """Where the rules are. The switches are for envoyproxy/ratelimit's way of reading folders."""
 
     paths: Sequence[Path]
     any_suffix: bool = False
@@ -27,7 +27,7 @@ class Sources:
 
 
 def find_files(sources: Sources, warnings: list[Problem]) -> list[Path]:
-    """The files named, and the rule files in the folders named; each once."""
+    """Return the files that were named and the rule files in the folders, each once."""
     found: dict[str, Path] = {}
     seen_folders: set[str] = set()
 

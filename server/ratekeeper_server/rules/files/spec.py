@@ -49,11 +49,12 @@ def one_of(choices: Collection[str]) -> PlainValidator:
             raise ValueError(f"unknown value {quoted(text)}; {suggest(word, choices)}")
         return word
 
-    return from_text(choose, Literal[tuple(sorted(choices))] | str)  # editors offer the first
+    # The Literal makes editors offer the choices.
+    return from_text(choose, Literal[tuple(sorted(choices))] | str)
 
 
 def texts(value: Any) -> list[str]:
-    """One value, or a list of them."""
+    """Read one value, or a list of them, as a list."""
     values = value if isinstance(value, list) else [value]
     if not values or not all(isinstance(each, str) for each in values):
         raise ValueError("give a value, or a list of values")
@@ -106,7 +107,7 @@ class Spec(BaseModel):
                 elif key not in cls.tolerated and key not in _MAY_BE_BLANK:
                     raise BadKey(key, f"`{key}` must not be empty")
             elif key.startswith("x-") and "domain" in known:
-                continue  # a place for YAML anchors
+                continue  # Such a key is only a place for YAML anchors.
             elif key in cls.tolerated and info.context:
                 info.context(fields.lines[key], f"`{key}` has no effect at this level")
             else:
@@ -131,7 +132,7 @@ def check(model: type[S], file: str, document: Any, warnings: list[Problem]) -> 
 
 
 def check_fields(model: type[S], fields: Mapping[str, str]) -> S:
-    """For settings that come from no file. Raises ValueError."""
+    """Check settings that come from no file against a model. Raises ValueError."""
     try:
         return check(model, "", fields, [])
     except RulesError as error:
@@ -160,7 +161,7 @@ def _explain(model: type[Spec], document: Any, error: ErrorDetails) -> tuple[int
 
 
 def line_of(value: Any, path: tuple[int | str, ...]) -> int:
-    """The line of the last step of this path that exists."""
+    """Return the line of the last step of this path that exists."""
     line = getattr(value, "line", 1)
     for step in path:
         with suppress(AttributeError, LookupError, TypeError):

@@ -15,7 +15,7 @@ from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.text import quoted
 
 MAX_DEPTH: Final = 64
-MAX_VALUES: Final = 1_000_000  # with aliases expanded
+MAX_VALUES: Final = 1_000_000  # This bounds a file's values once its aliases are expanded.
 _NULLS: Final = {"", "~", "null", "Null", "NULL"}
 
 
@@ -42,7 +42,7 @@ class Items(list[Any]):
 
 
 def read_documents(file: str, content: bytes, warnings: list[Problem]) -> list[Any]:
-    """The documents of a file, without the empty ones. Raises RulesError."""
+    """Return the documents of a file, without the empty ones. Raises RulesError."""
     reader = _Reader(file, yaml.parse(content, yaml.CSafeLoader), warnings)
     try:
         return [document for document in reader.documents() if document is not None]
@@ -56,7 +56,7 @@ def read_documents(file: str, content: bytes, warnings: list[Problem]) -> list[A
 
 
 def with_types(value: Any) -> Any:
-    """With YAML's numbers and booleans, which only `metadata` keeps."""
+    """Return a value with YAML's numbers and booleans, which only `metadata` keeps."""
     if isinstance(value, dict):
         return {key: with_types(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -95,7 +95,8 @@ class _Reader:
         self._file = file
         self._events = events
         self._warnings = warnings
-        self._anchors: dict[str | None, tuple[Any, int, int]] = {}  # value, its size and height
+        # Each anchor has its value, and that value's size and height.
+        self._anchors: dict[str | None, tuple[Any, int, int]] = {}
         self._values = 0
         self._deepest = 0
 
@@ -174,13 +175,14 @@ class _Reader:
                 message = f"{quoted(key)} is already set on line {fields.lines[key]}"
                 self._warnings.append(Problem(self._file, line, message))
                 if isinstance(value, Map) and isinstance(fields[key], Map):
-                    value = _merge(line, [value, fields[key]])  # as Go's reader does
+                    # Go's YAML reader merges them in this way too.
+                    value = _merge(line, [value, fields[key]])
             fields[str(key)], fields.lines[str(key)] = value, line
         return _merge(fields.line, [fields, *merged]) if merged else fields
 
 
 def _merge(line: int, sources: list[Map]) -> Map:
-    """The first source that has a key wins."""
+    """Merge mappings, of which the first that has a key wins."""
     fields = Map()
     fields.line, fields.lines = line, {}
     for source in sources:

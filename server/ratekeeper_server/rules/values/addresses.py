@@ -36,7 +36,7 @@ def _plain_address(text: str) -> int:
 
 
 def address(raw: bytes) -> int:
-    """An address as proxies write it: perhaps with a port, brackets, a zone or leading zeros."""
+    """Read an address, to which a proxy may have added a port, brackets, a zone or zeros."""
     text = raw.decode("latin-1")
     number = _plain_address(text)
     if number != UNKNOWN or len(text) > 100:
@@ -54,7 +54,7 @@ def address_text(number: int) -> str:
 
 
 def network(text: str) -> Network:
-    """An address, a CIDR (host bits are ignored) or `all`. Raises ValueError."""
+    """Read an address, a CIDR (whose host bits are ignored) or `all`. Raises ValueError."""
     text = text.strip()
     if text.lower() in ("all", "*"):
         return EVERYONE

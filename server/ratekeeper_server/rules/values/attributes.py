@@ -31,14 +31,14 @@ _BUILT_IN: Final = {
     "remote_address": "client_ip",
 }
 _COOKIE_ESCAPE: Final = re.compile(rb"\\(?:([0-3][0-7]{2})|(.))")
-_JOIN: Final = re.compile(rb",(?! )")  # with a space, it is the client's own punctuation
+_JOIN: Final = re.compile(rb",(?! )")  # A comma before a space is the client's own punctuation.
 _CREDENTIALS: Final = b"header:authorization", b"header:proxy-authorization"
 _COMMA: Final = ord(",")  # A number is found in bytes several times faster than bytes are.
 _KINDS: Final = ("header", "query", "cookie", "param")
 
 
 def attribute_name(text: str) -> bytes:
-    """A name in a rule file. Raises ValueError."""
+    """Read an attribute's name from a rule file, in its usual spelling. Raises ValueError."""
     kind, colon, rest = (part.strip() for part in text.partition(":"))
     kind = kind.lower()
     if colon and kind.removesuffix("s") in _KINDS and kind != "params" and rest:
@@ -133,7 +133,7 @@ class AttributeReader:
 
     @property
     def needs(self) -> set[bytes]:
-        """The attributes that a caller must send. Of a query or a cookie, the named parts do."""
+        """The attributes that a caller must send, with only the named query fields and cookies."""
         sent = {name for name in self._names if not name.startswith(b"param:")}
         sent |= {b"path"} if self._wants_query or self._templates else set()
         sent |= {INNER_PATH} if INNER_PATH in self._special else set()

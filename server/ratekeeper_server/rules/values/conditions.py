@@ -23,7 +23,7 @@ When: TypeAlias = dict[bytes, Choices]
 
 
 def choices(name: bytes, texts: Iterable[str]) -> Choices:
-    """An attribute's values from a rule file, spelt as requests will be. Raises ValueError."""
+    """Read an attribute's values from a rule file, spelt as in requests. Raises ValueError."""
     if name == CLIENT_IP:
         return frozenset(map(network, texts))
     return frozenset(value for text in texts for value in _spellings(name, text))
@@ -50,7 +50,7 @@ def _spellings(name: bytes, text: str) -> Sequence[Choice]:
         raise ValueError(f"{quoted(text)} has a route parameter; write it as {{name}}")
     path = spelling.path_readings(value)[0]
     if value.startswith(b"*"):
-        path = path.removeprefix(b"/")  # which the reading has added
+        path = path.removeprefix(b"/")  # The reading has added this slash.
     if b"{" in value and (with_parameters := template(path)):
         return [with_parameters]
     # Most servers take /login/ for /login.
@@ -112,7 +112,7 @@ class Lookup:
         self._networks = Networks(networks) if networks else None
 
     def find(self, value: Any) -> Sequence[Listing]:
-        """The value is a number if the choices are networks, and otherwise bytes."""
+        """Find the listings of a value, which is a number for networks and otherwise bytes."""
         if self._networks:
             return self._networks.covering(value)
         if self._respell:

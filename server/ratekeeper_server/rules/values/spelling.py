@@ -17,7 +17,7 @@ _SCHEMES: Final = {
 
 
 def path_readings(target: bytes, by_segment: bool = False) -> list[bytes]:
-    """What a server may take a request's target for, the most resolved first.
+    """Return what a server may take a request's target for, the most resolved first.
 
     Servers disagree on whether dots, an escaped slash, a backslash or a `;` are special, and a
     request must not slip between their views. If rules count segments, an escaped slash may also
@@ -56,7 +56,7 @@ def _resolved(segments: list[bytes]) -> bytes:
 
 
 def host(text: bytes) -> bytes:
-    """In lower case, without a port or a final dot."""
+    """Return a host's name in lower case, without a port or a final dot."""
     text = text.strip().lower()
     name, bracket, _ = text.partition(b"]" if text.startswith(b"[") else b":")
     return name + bracket if bracket == b"]" else name.rstrip(b".")

@@ -13,7 +13,7 @@ _LETTERS: Final = {"d": "day", "h": "hour", "m": "minute", "s": "second"}
 
 
 def name_of(limit: Limit) -> str:
-    """A descriptor's limit need not have a name, nor one of its own."""
+    """Name a limit for people. A descriptor's name may be missing or shared, so add its label."""
     return limit.label if limit.name in ("", limit.label) else f"{limit.name} ({limit.label})"
 
 
@@ -25,7 +25,7 @@ def duration_text(duration_us: int) -> str:
 
 
 def rate_text(limit: Limit, count: int) -> str:
-    """This count over the limit's period."""
+    """Write the rate that has this count in the limit's period, such as `100/m`."""
     months = limit.calendar.months if limit.calendar else 0
     period = f"{months}mo" if months else duration_text(limit.period_us)
     period = period[1:] if period[0] == "1" and period[1].isalpha() else period
@@ -33,7 +33,7 @@ def rate_text(limit: Limit, count: int) -> str:
 
 
 def settings_of(limit: Limit) -> dict[str, object]:
-    """Those that are at their default are left out, but for the algorithm."""
+    """Return a limit's algorithm, and those of its settings that are not at their default."""
     size = limit.size + limit.reserved
     settings: dict[str, object] = {"concurrency": size}
     if limit.algorithm is not Algorithm.semaphore:
@@ -64,7 +64,7 @@ def settings_of(limit: Limit) -> dict[str, object]:
 
 
 def _burst(limit: Limit, size: int) -> int:
-    """0 for the default."""
+    """Return the burst as a rule would state it, or 0 for the default."""
     if limit.algorithm is Algorithm.leaky_bucket:
         return max(size - limit.unit, 0)
     return size if limit.algorithm is Algorithm.token_bucket and size != limit.count else 0
@@ -83,7 +83,7 @@ def _response(response: Response) -> str | int | None:
 
 
 def settings_text(settings: dict[str, object]) -> str:
-    """Such as `100/m, token_bucket, burst 20`."""
+    """Write settings in one line, such as `100/m, token_bucket, burst 20`."""
     return ", ".join(
         key if value is True else str(value) if key in ("rate", "algorithm") else f"{key} {value}"
         for key, value in settings.items()
@@ -91,7 +91,7 @@ def settings_text(settings: dict[str, object]) -> str:
 
 
 def is_paced(limit: Limit) -> bool:
-    """Whether the client has made the limit from a vendor's rate, so its size means nothing."""
+    """Return whether a client made the limit from a vendor's rate, so its size means nothing."""
     is_queue = bool(limit.source) and limit.algorithm is Algorithm.leaky_bucket
     return is_queue and limit.count > 0 and _burst(limit, limit.size) == QUEUE_LENGTH
 
@@ -117,7 +117,7 @@ def source_text(source: Network | str) -> str:
 
 
 def choices_text(name: bytes, choices: Choices) -> str:
-    if name == b"path":  # which is kept both with and without its final slash
+    if name == b"path":  # A path is kept both with and without its final slash.
         twins = {each + b"/" for each in choices if isinstance(each, bytes) and each}
         choices -= {b"", *twins}
     return listing(sorted(map(_choice_text, choices)), " or ")

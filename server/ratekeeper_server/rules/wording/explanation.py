@@ -58,7 +58,7 @@ class Walk:
     descriptor: str
     reached: str
     result: str
-    offered: list[str]  # below the node that it reached
+    offered: list[str]  # These entries are below the node that it reached.
 
 
 @dataclass
@@ -67,8 +67,9 @@ class Explanation:
 
     verdict: Literal["limited", "no_limit", "exempt", "denied", "too_large"] = "no_limit"
     matched: list[Met] = field(default_factory=list)
-    not_matched: list[Missed] = field(default_factory=list)  # the nearest first
-    attributes: dict[str, list[str]] = field(default_factory=dict)  # as the rules read them
+    not_matched: list[Missed] = field(default_factory=list)  # The nearest miss comes first.
+    # These are spelt as the rules read them.
+    attributes: dict[str, list[str]] = field(default_factory=dict)
     access: list[str] = field(default_factory=list)
     walks: list[Walk] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -163,7 +164,7 @@ def _unmet(attributes: Attributes, name: bytes, choices: Choices) -> str:
 
 
 def _likeness(attributes: Attributes, name: bytes, choices: Choices) -> int:
-    """The longest start that a value shares with a choice."""
+    """Return the length of the longest start that a value shares with a choice."""
     values = [value for _, value, _ in attributes.get(name, ()) if isinstance(value, bytes)]
     texts = [choice for choice in choices if isinstance(choice, bytes)]
     return max((_shared_start(a, b) for a in values for b in texts), default=0)
@@ -203,7 +204,7 @@ def _explain_tree(tree: DescriptorTree, descriptors: list[Descriptor]) -> Explan
 
 
 def _parting(branch: Branch, pairs: Descriptor, reached: Branch) -> tuple[tuple[int, int], str]:
-    """Where a descriptor leaves the way to this node: a rank, lower if later, and the reason."""
+    """Return a rank and the reason why a descriptor misses a node. A near miss ranks lower."""
     depth = 0
     while depth < min(len(branch), len(reached)) and branch[depth] == reached[depth]:
         depth += 1

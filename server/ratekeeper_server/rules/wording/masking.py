@@ -63,7 +63,7 @@ def has_masks(caller: Iterable[tuple[str, str]]) -> bool:
 
 
 def lacking(limit: Limit, subject: bytes) -> list[str]:
-    """The attributes of its `per` that the caller did not send."""
+    """Return the attributes of a limit's `per` that the caller did not send."""
     return (
         [_text(name) for name, value in _pairs(limit, subject) if not value and name != b"path"]
         if limit.per and not is_preflight(limit, subject)
