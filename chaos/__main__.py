@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -93,6 +94,7 @@ def main() -> int:
     parser = argparse.ArgumentParser("python -m chaos", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"only these: {', '.join(known)}")
     parser.add_argument("--short", action="store_true", help="brief faults and loose times, for CI")
+    parser.add_argument("--workers", type=int, default=1, help="of each instance")
     parser.add_argument("--server", help="the redis-server or valkey-server to run")
     parser.add_argument("--keep", action="store_true", help="keep the records even if all is well")
     options = parser.parse_args()
@@ -102,7 +104,8 @@ def main() -> int:
     if not binary:
         parser.error(f"no such program: {options.server}")
 
-    form, folder = SHORT if options.short else FULL, Path(tempfile.mkdtemp(prefix="chaos-"))
+    form = replace(SHORT if options.short else FULL, workers=options.workers)
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     names = list(dict.fromkeys(options.names)) or known
     binary = os.path.abspath(binary)
     violations = []

@@ -9,6 +9,7 @@ import psutil
 import yaml
 
 from chaos import record
+from chaos.instances import workers_of
 from chaos.load import Caller, request
 from chaos.record import ADMITTED, Key
 from chaos.share_checker import INSTANCES
@@ -137,6 +138,7 @@ def _check_standbys(trial: Trial) -> None:
         child.memory_info().rss
         for each in trial.instances
         for child in psutil.Process(each.process.pid).children(recursive=True)
+        if child not in workers_of(each)
     )
     trial.note(f"a standby's RSS {largest / 2**20:.0f} MB")
     trial.require(largest <= _STANDBY_BYTES, "a standby outgrew its cap")

@@ -27,6 +27,11 @@ class Form:
     site_outage_seconds: float
     client_timeout: float  # of the client in a site's application
     flood_requests: int  # through a site's entrance
+    workers: int = 1  # of each instance
+
+    @property
+    def serve_options(self) -> tuple[str, ...]:
+        return *self.options, "--workers", str(self.workers)
 
 
 FULL = Form(

@@ -1,8 +1,10 @@
 """Processes that die without a word."""
 
+import signal
 import sys
 from time import monotonic, sleep
 
+from chaos.instances import strike
 from chaos.load import DOMAIN, request
 from chaos.record import Period
 from chaos.trial import LEASE_SECONDS, SLOTS, Trial
@@ -31,7 +33,7 @@ def instance_killed(trial: Trial) -> None:
     trial.serve()
     leases = [_take(trial, "export") for _ in range(SLOTS)]  # from the instances in turn
     began = monotonic()
-    trial.instances[0].process.kill()
+    strike(trial.instances[0], signal.SIGKILL)
     trial.instances[0].process.wait()
     trial.outage = Period(began, monotonic())
     trial.load.wait_for_verdicts(100)

@@ -1,10 +1,10 @@
 """Redis goes away under limits with `on_failure: local`, and the standbys grant their shares."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from math import inf
 from random import Random
-from time import sleep
 
 from redis.crc import key_slot
 
@@ -22,7 +22,6 @@ from ratekeeper_server.store.keys import Keys
 
 _SPENT = [(name, f"spent{n}") for name in ALGORITHMS for n in range(4)]
 _BANNED = [("guess", f"banned{n}") for n in range(16)]
-_REPORT_SECONDS = 1  # A worker tells the others of itself this often.
 
 
 def local_restarted(trial: Trial) -> None:
@@ -51,21 +50,16 @@ def local_shard_dead(trial: Trial) -> None:
 def local_workers(trial: Trial) -> None:
     """`local`: Redis killed and restarted, with two workers in each instance"""
     (redis,) = trial.store(config=APPEND_ONLY).primaries
-    _go_without(trial, redis.kill, redis.start, workers=2)
+    trial.form = replace(trial.form, workers=2)
+    _go_without(trial, redis.kill, redis.start)
 
 
 def _go_without(
-    trial: Trial,
-    harm: Callable[[], object],
-    cure: Callable[[], object],
-    *options: str,
-    workers: int = 1,
+    trial: Trial, harm: Callable[[], object], cure: Callable[[], object], *options: str
 ) -> None:
     """Harm the first primary for a while, and have the trial judged by the outage's bound."""
-    trial.start_instances(*options, "--workers", str(workers), on_failure="local")
+    trial.start_instances(*options, on_failure="local")
     trial.wait_for_company()
-    if workers > 1:
-        sleep(_REPORT_SECONDS)  # A scrape speaks for only one worker.
     # Each caller keeps to one instance, so that the record tells whose share it met.
     callers = [trial.connect(trial.instances[instance_of(n)]) for n in range(CALLERS)]
     _bar(trial, callers[:INSTANCES])

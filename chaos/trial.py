@@ -14,6 +14,7 @@ import psutil
 
 from chaos import checker, record
 from chaos.forms import Form
+from chaos.instances import workers_of
 from chaos.load import ALGORITHMS, CALLERS, DOMAIN, SIZE, Caller, Load
 from chaos.record import LATE, Call, Key, Period
 from harness import topologies
@@ -23,6 +24,7 @@ from harness.topologies import Setup, Topology
 
 SLOTS, LEASE_SECONDS, LOGINS_A_MINUTE = 3, 3, 5
 DAILY = MONTHLY = 100
+_REPORT_SECONDS = 1  # A worker tells the others of itself this often.
 
 _LIMITS = {
     **{name: f"rate: {SIZE}/y, algorithm: {name}" for name in ALGORITHMS},
@@ -100,7 +102,7 @@ class Trial:
     ) -> None:
         self.rules_file.write_text(rules({}, on_failure))
         env = self.env
-        arguments = self.rules_file, "--redis", url or self.topology.url, *self.form.options
+        arguments = self.rules_file, "--redis", url or self.topology.url, *self.form.serve_options
 
         def start(grpc_port: int = 0) -> Service:
             service = self.stack.enter_context(
@@ -129,15 +131,17 @@ class Trial:
         """Wait until each instance has heard of the other, since a share depends on that."""
         urls = [f"{each.http}/metrics" for each in self.instances]
         wait_until(lambda: all("\nratekeeper_instances 2" in httpx.get(url).text for url in urls))
+        if self.form.workers > 1:
+            sleep(_REPORT_SECONDS)  # A scrape speaks for only one worker.
 
     def replace(self, index: int) -> None:
         """Start an instance on the gRPC port of one that has stopped."""
         self.instances[index] = self._start(self.instances[index].grpc_port)
 
     def watch_memory(self, allowed: int = 32 << 20) -> None:
-        """From now on, no instance may grow by more than that many bytes."""
+        """From now on, no worker may grow by more than that many bytes."""
         self._allowed_growth = allowed
-        processes = [psutil.Process(each.process.pid) for each in self.instances]
+        processes = [worker for each in self.instances for worker in workers_of(each)]
         before = [each.memory_info().rss for each in processes]
         stopping = threading.Event()
 

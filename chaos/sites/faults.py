@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic, sleep
 
+from chaos.instances import strike
 from chaos.record import Period
 from chaos.sites.bounds import Leeway
 from chaos.sites.plan import target
@@ -73,9 +74,9 @@ def redis_killed(scene: Scene) -> Leeway:
 
 
 def _without_an_instance(scene: Scene, number: signal.Signals) -> Leeway:
-    site, process = scene.site, scene.site.instances[0].process
+    site, instance = scene.site, scene.site.instances[0]
     entrance, began = site.entrance, monotonic()
-    process.send_signal(number)
+    strike(instance, number)
     struck = monotonic()
     if number == signal.SIGSTOP:
         try:
@@ -86,9 +87,9 @@ def _without_an_instance(scene: Scene, number: signal.Signals) -> Leeway:
                         lambda: not scene.visitors.is_waiting_since(struck + 0.5), _LONGEST_FREEZE
                     )
         finally:
-            process.send_signal(signal.SIGCONT)
+            strike(instance, signal.SIGCONT)
     else:
-        process.wait()
+        instance.process.wait()
         struck = monotonic()
         site.restart_first_instance()
 

@@ -46,7 +46,7 @@ class Site:
         self.children: list[Child] = [*self.instances, self._start_application()]
 
     def _start_instance(self) -> Service:
-        arguments = "rules.yaml", "--redis", self.redis.url, *self.form.options
+        arguments = "rules.yaml", "--redis", self.redis.url, *self.form.serve_options
         return self.stack.enter_context(ratekeeper(self.folder, *arguments))
 
     def _start_application(self) -> Child:
