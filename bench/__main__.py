@@ -22,6 +22,7 @@ from bench import (
     realistic,
     replay,
     shapes,
+    standby,
     tags,
     tracing,
     versus,
@@ -33,7 +34,7 @@ PARTS = (
     *("realistic", "interfaces", "versus", "algorithms", "large-rules", "client", "gateways"),
     *("shapes", "behind-envoy", "middleware", "commands", "accounts"),
     *("cluster", "overload", "memory", "tags"),
-    *("replay", "tracing"),
+    *("replay", "tracing", "standby"),
 )
 BINARY = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 
@@ -65,7 +66,7 @@ def main(
         )
         print(f"Python {platform.python_version()}, {redis}, {platform.machine()}")
         runs = {
-            "realistic": lambda: realistic.run(rig, peer, earlier, calls, rounds),
+            "realistic": lambda: realistic.run(rig, peer, limitador, earlier, calls, rounds),
             "interfaces": lambda: interfaces.run(rig, earlier, calls, rounds),
             "versus": lambda: versus.run(rig, peer, limitador, calls, rounds, plot),
             "algorithms": lambda: algorithms.run(rig, calls, rounds),
@@ -83,6 +84,7 @@ def main(
             "tags": lambda: tags.run(rig),
             "replay": lambda: replay.run(rig),
             "tracing": lambda: tracing.run(rig, earlier, calls, rounds),
+            "standby": lambda: standby.run(rig, earlier, calls, rounds),
         }
         for part in parts or PARTS:
             runs[part]()

@@ -1,5 +1,6 @@
 """The headline case: rules as people write them, asked as our Envoy example asks."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from random import Random
 from bench.load import Shape, drive
 from bench.rig import Figures, Rig, Server, median_of, print_table, resident_mb
 from bench.traffic import PATH
-from bench.versus import LONE, MANY, WIDE, tuned_peers
+from bench.versus import LONE, MANY, WIDE, limitador_limit, tuned_peers
 from ratekeeper.shared.wire import field
 from ratekeeper.v1.envoy_pb2 import RateLimitResponse
 
@@ -40,6 +41,13 @@ descriptors:
   - {{key: api_key, rate_limit: {{unit: year, requests_per_unit: 2000}}}}
   - {{key: generic_key, value: all, rate_limit: {{unit: year, requests_per_unit: 10000000}}}}
 """
+LIMITADOR_RULES = json.dumps(
+    [
+        limitador_limit("shop", PER_ADDRESS, "descriptors[0]['remote_address']"),
+        limitador_limit("shop", 2000, "descriptors[1]['api_key']"),
+        limitador_limit("shop", 10_000_000),
+    ]
+)
 _ZIPF = list(accumulate(1 / rank for rank in range(1, POPULATION + 1)))
 _random = Random(0)
 
@@ -109,16 +117,24 @@ class Visits:
         figures, run = rig.measure(server, load)
         codes = Counter(RateLimitResponse.FromString(r or b"").overall_code for r in run.replies)
         verdicts = codes[RateLimitResponse.OK], codes[RateLimitResponse.OVER_LIMIT]
-        if verdicts != (self.due, len(self.callers) - self.due):
+        passed = self.due if server.is_exact else max(self.due, verdicts[0])
+        if verdicts != (passed, len(self.callers) - passed):
             raise AssertionError(f"{server.name} miscounted: {codes}, where {self.due} should pass")
         return figures
 
 
 def _cost(figures: Figures, shape: Shape) -> float:
-    return figures.median_us if shape is LONE else figures.server_us + figures.redis_us
+    return figures.median_us if shape is LONE else figures.total_us
 
 
-def run(rig: Rig, peer: Path | None, earlier: str | None, calls: int, rounds: int) -> None:
+def run(
+    rig: Rig,
+    peer: Path | None,
+    limitador: Path | None,
+    earlier: str | None,
+    calls: int,
+    rounds: int,
+) -> None:
     cases = [
         ("Zipf", MANY, partial(Visits.zipf, calls)),
         ("Zipf", WIDE, partial(Visits.zipf, calls // 2)),
@@ -134,15 +150,18 @@ def run(rig: Rig, peer: Path | None, earlier: str | None, calls: int, rounds: in
             if each is not None
         ]
         tuned = tuned_peers(rig, stack, peer, PEER_RULES)
+        others = (
+            [stack.enter_context(rig.limitador(limitador, LIMITADOR_RULES))] if limitador else []
+        )
         for name, shape, make in cases:
             trial = make()
-            for server in ours:  # This warms them up.
+            for server in ours + others:  # This warms them up.
                 trial.measure(rig, server, shape)
             trial = Visits(trial.callers[: len(trial.callers) // 5], trial.key_bytes)
             best = sorted(tuned, key=lambda each: _cost(trial.measure(rig, each, shape), shape))[:1]
             # The servers take turns, so that a noisy moment hits all. Each round has new requests.
             runs = [
-                [visits.measure(rig, server, shape) for server in ours + best]
+                [visits.measure(rig, server, shape) for server in ours + best + others]
                 for visits in (make() for _ in range(rounds))
             ]
             figures = [median_of(list(each)) for each in zip(*runs, strict=True)]
@@ -155,7 +174,7 @@ def run(rig: Rig, peer: Path | None, earlier: str | None, calls: int, rounds: in
         header = [
             "callers",
             "connections x calls",
-            *(each.name for each in ours + tuned[:1]),
+            *(each.name for each in ours + tuned[:1] + others),
             "our MB",
         ]
     print_table(

@@ -23,7 +23,7 @@ class Server:
     pid: int
     port: int
     service: Service | None = None  # if it is ours
-    gives_counts: bool = True  # in a status for each descriptor
+    is_exact: bool = True  # If it is, it also gives its counts, in a status for each descriptor.
 
 
 @dataclass
@@ -36,8 +36,12 @@ class Figures:
     longest_us: float
 
     @property
+    def total_us(self) -> float:
+        return self.server_us + self.redis_us
+
+    @property
     def per_cpu_second(self) -> float:
-        return 1e6 / (self.server_us + self.redis_us)
+        return 1e6 / self.total_us
 
     @property
     def cost_cell(self) -> str:
@@ -148,7 +152,7 @@ class Rig:
             with self._on_server_core():
                 running = stack.enter_context(child(command, self.folder / "limitador.log"))
             running.wait_until(lambda: is_listening(port))
-            yield Server("Limitador", running.process.pid, port, gives_counts=False)
+            yield Server("Limitador", running.process.pid, port, is_exact=False)
 
     def measure(self, server: Server, load: Callable[[], Run]) -> tuple[Figures, Run]:
         for store in [] if self.keep_data else self.stores:

@@ -1,10 +1,10 @@
 """What traces add to the headline case."""
 
-import statistics
 import time
 from contextlib import ExitStack
 from random import Random
 
+from bench.pairs import added_cells
 from bench.realistic import RULES, Visits
 from bench.rig import Rig, Server, cpu_seconds, print_table
 from bench.versus import MANY
@@ -61,14 +61,7 @@ def _compare(
         for meter in meters[:: 1 if turn % 2 else -1]:
             meter.take_turn(visits, parents)
     time.sleep(_LAST_EXPORT_SECONDS)
-    base, other = (each.costs_us() for each in meters)
-    added = [100 * (b / a - 1) for a, b in zip(base, other, strict=True)]
-    low, middle, high = statistics.quantiles(added)
-    return [
-        f"{statistics.median(base):.1f}",
-        f"{statistics.median(other):.1f}",
-        f"{middle:+.1f}% ({low:+.1f} to {high:+.1f})",
-    ]
+    return added_cells(*(each.costs_us() for each in meters))
 
 
 def run(rig: Rig, earlier: str | None, calls: int, rounds: int) -> None:

@@ -45,12 +45,12 @@ class Traffic:
 
     def measure(self, rig: Rig, server: Server, shape: Shape) -> Figures:
         messages = self.messages
-        if not server.gives_counts:
+        if not server.is_exact:
             # Limitador's limits name descriptors by position, so each length has its own domain.
             old, new = (field(1, self.domain + end) for end in (b"", b"-%d" % self.descriptors))
             messages = [new + each.removeprefix(old) for each in messages]
         figures, run = rig.measure(server, lambda: drive(server.port, PATH, shape, messages))
-        self._check(server, run) if server.gives_counts else self._check_verdicts(server, run)
+        self._check(server, run) if server.is_exact else self._check_verdicts(server, run)
         return figures
 
     def _check_verdicts(self, server: Server, run: Run) -> None:

@@ -16,15 +16,17 @@ RULES = "domain: bench\ndescriptors:\n" + "".join(
     f"  - {{key: {key.decode()}, rate_limit: {{unit: year, requests_per_unit: {LIMIT}}}}}\n"
     for key in KEYS
 )
+
+
+def limitador_limit(namespace: str, count: int, *variables: str) -> dict[str, object]:
+    """Return a limit of so many a year, as Limitador's file has it."""
+    terms = {"max_value": count, "seconds": 365 * 86_400, "variables": variables}
+    return {"namespace": namespace, "conditions": [], **terms}
+
+
 LIMITADOR_RULES = json.dumps(
     [
-        {
-            "namespace": f"bench-{count}",
-            "max_value": LIMIT,
-            "seconds": 365 * 86_400,
-            "conditions": [],
-            "variables": [f"descriptors[{position}]['{key.decode()}']"],
-        }
+        limitador_limit(f"bench-{count}", LIMIT, f"descriptors[{position}]['{key.decode()}']")
         for count in (1, 3)
         for position, key in enumerate(KEYS[:count])
     ]
