@@ -30,12 +30,13 @@ from ratekeeper._types import (
     Response,
     Usage,
 )
+from ratekeeper.shared.bounds import MAX_PAUSE_DAYS
 from ratekeeper.v1 import limiter_pb2 as pb
 
 T = TypeVar("T")
 
 MAX_REQUEST_BYTES: Final = (1 << 20) - 4096  # the service's limit, less room for a receipt
-MAX_PAUSE: Final = 30 * 86_400
+MAX_PAUSE: Final = MAX_PAUSE_DAYS * 86_400
 _UNAVAILABLE: Final = Reason.UNAVAILABLE
 _WITHIN_LIMITS: Final = Reason.WITHIN_LIMITS
 _INCOMPLETE: Final = pb.Decision.INCOMPLETE

@@ -31,4 +31,6 @@ def _print(found: list[dict[str, Any]]) -> None:
         (e["domain"], e["limit"], e["terms"], ", ".join(e["per"]), time_text(e.get("last_used")))
         for e in found
     ]
-    print_table(["domain", "limit", "terms", "per", "last used"], rows)
+    header = ["domain", "limit", "terms", "per", "last used"]
+    width = len(header) - (not any(row[-1] for row in rows))  # Only inline limits have a last use.
+    print_table(header[:width], [row[:width] for row in rows])

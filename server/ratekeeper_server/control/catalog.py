@@ -129,8 +129,8 @@ class Catalog:
         pairs = [raw_pair(name, value) for name, value in asked.attributes if not mask_in(value)]
         if CLIENT_IP not in (attributes := domain.attributes(pairs)):
             return None
-        verdicts = {each[1] if each else "allow" for each in domain.access_items(attributes)}
-        return "deny" if "deny" in verdicts else "exempt" if verdicts == {"exempt"} else None
+        verdict = domain.access_verdict(attributes)
+        return None if verdict == "allow" else verdict
 
     def _scope(self, asked: Caller) -> _Scope:
         domain = asked.rules_if_any(self._rules.current)

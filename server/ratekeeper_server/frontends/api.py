@@ -1,14 +1,16 @@
 """Our own gRPC API, ratekeeper.v1.Limiter."""
 
 from collections.abc import Callable
-from typing import Any, Final, Protocol, TypeVar
+from typing import Any, Final, TypeVar
 
 from google.protobuf.message import DecodeError, Message
 
+from ratekeeper.shared.bounds import MAX_PAUSE_DAYS
 from ratekeeper.shared.wire import field
 from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper_server.frontends import api_reply
 from ratekeeper_server.frontends.api_request import Mistake, read_caller, read_check, read_costs
+from ratekeeper_server.frontends.call import Call
 from ratekeeper_server.limiter import (
     Limiter,
     Origin,
@@ -25,19 +27,8 @@ from ratekeeper_server.text import printable
 
 SERVICE: Final = "ratekeeper.v1.Limiter"
 MAX_CHECKS: Final = 1000
-MAX_PAUSE_DAYS: Final = 30
 
 M = TypeVar("M", bound=Message)
-
-
-class Call(Origin, Protocol):
-    """One call of the API, by gRPC or by Connect."""
-
-    timeout: float
-
-    def reply(self, message: bytes) -> bool: ...
-    def fail(self, status: Status, message: str) -> None: ...
-    def if_unheard(self, undo: Callable[[], object]) -> None: ...
 
 
 def _status_of(mistake: Exception) -> tuple[Status, str]:

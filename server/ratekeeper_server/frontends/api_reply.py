@@ -5,7 +5,7 @@ from typing import Any, Final
 
 from ratekeeper.shared.wire import field, varint
 from ratekeeper.v1 import limiter_pb2 as pb
-from ratekeeper_server.charges import BANNED, OVER, Outcome
+from ratekeeper_server.charges import OVER, Outcome
 from ratekeeper_server.frontends.headers import others_of
 from ratekeeper_server.limiter import Verdict
 from ratekeeper_server.limiter.usage import usage_of
@@ -32,9 +32,8 @@ def encode(verdict: Verdict) -> bytes:
     rare: dict[str, Any] = {}
     if not verdict.allowed:
         reply += b"\x20" + varint(_ms(verdict.retry_us)) + _response(verdict.response)
-        for limit, outcome in zip(plan.limits, verdict.outcomes, strict=True):
-            if limit.count_denied or (limit.block_us and not outcome[0] & BANNED):
-                rare["counts_refusals"] = True
+        if verdict.counts_refusals:
+            rare["counts_refusals"] = True
     elif verdict.delay_us:
         rare["delay_ms"] = _ms(verdict.delay_us)
     if verdict.degraded:

@@ -14,6 +14,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from ratekeeper.v1 import limiter_pb2
 from ratekeeper_server.frontends import api
+from ratekeeper_server.frontends.call import Call
 from ratekeeper_server.frontends.connect_error import JSON_TYPE, ConnectError
 from ratekeeper_server.frontends.connect_json import from_json, to_json
 from ratekeeper_server.rpc import grpc
@@ -75,7 +76,7 @@ def _decompressed(body: bytes, encoding: bytes | None) -> bytes:
         raise ConnectError(Status.INVALID_ARGUMENT, f"the body is {error}") from None
 
 
-class _Call(api.Call):
+class _Call(Call):
     """Stands in for a gRPC call, so that the same handlers serve it."""
 
     def __init__(self, request: Request, procedure: _Procedure, thread: ThreadPoolExecutor) -> None:
@@ -88,7 +89,7 @@ class _Call(api.Call):
         return self._request.traceparent
 
     def handle(self, message: bytes) -> None:
-        # A `Method` is typed for gRPC's calls, but those of ApiService use only `api.Call`.
+        # A `Method` is typed for gRPC's calls, but those of ApiService use only `Call`.
         self._procedure.method.on_message(cast(grpc.Call, self), message)
 
     def handle_too_large(self) -> None:

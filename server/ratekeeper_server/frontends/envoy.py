@@ -1,16 +1,17 @@
 """Envoy's ShouldRateLimit."""
 
 from collections.abc import Callable
-from typing import Final, Protocol
+from typing import Final
 
 from google.protobuf.message import DecodeError
 
 from ratekeeper.v1 import envoy_pb2, undecoded_pb2
 from ratekeeper_server.frontends import envoy_reply
+from ratekeeper_server.frontends.call import Call
 from ratekeeper_server.frontends.envoy_extras import Extras
 from ratekeeper_server.frontends.envoy_request import LEASE, NoUnit, decode, take_ending
 from ratekeeper_server.frontends.reported_costs import reported_costs
-from ratekeeper_server.limiter import Abilities, Limiter, Origin, Request, Verdict
+from ratekeeper_server.limiter import Abilities, Limiter, Request, Verdict
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
 from ratekeeper_server.rules.matching.matcher import TooLarge
@@ -23,32 +24,22 @@ _AT_MOST: Final = slice(MAX_CHARGES + 1)  # A slice is faster to walk than the f
 _parse: Final = undecoded_pb2.RateLimitRequest.FromString
 
 
-class Caller(Origin, Protocol):
-    """One call of ShouldRateLimit, by gRPC or as JSON."""
-
-    timeout: float
-
-    def reply(self, message: bytes) -> bool: ...
-    def fail(self, status: Status, message: str) -> None: ...
-    def if_unheard(self, undo: Callable[[], object]) -> None: ...
-
-
 class _Replier:
     """Encodes a verdict with one status for each of the request's descriptors."""
 
-    __slots__ = ("caller", "statuses")
+    __slots__ = ("call", "statuses")
 
-    caller: Caller
+    call: Call
     statuses: int
 
     def reply(self, verdict: Verdict) -> bool:
-        return self.caller.reply(envoy_reply.encode(verdict, self.statuses))
+        return self.call.reply(envoy_reply.encode(verdict, self.statuses))
 
     def fail(self, reason: str) -> None:
-        self.caller.fail(Status.UNAVAILABLE, reason)
+        self.call.fail(Status.UNAVAILABLE, reason)
 
     def if_unheard(self, undo: Callable[[], object]) -> None:
-        self.caller.if_unheard(undo)
+        self.call.if_unheard(undo)
 
 
 class _ReplierWithExtras(_Replier):
@@ -59,7 +50,7 @@ class _ReplierWithExtras(_Replier):
 
     def reply(self, verdict: Verdict) -> bool:
         encoded = envoy_reply.encode(verdict, self.statuses)
-        return self.caller.reply(self._extras.add(self._message, encoded, verdict.rules))
+        return self.call.reply(self._extras.add(self._message, encoded, verdict.rules))
 
 
 class _EndingReplier(_Replier):
@@ -78,38 +69,38 @@ class EnvoyService:
         method = Method(self.should_rate_limit, on_too_large=self.too_large)
         self.methods = {f"/{SERVICE}/ShouldRateLimit": method}
 
-    def too_large(self, caller: Caller, what: object = f"{MAX_MESSAGE} bytes") -> None:
+    def too_large(self, call: Call, what: object = f"{MAX_MESSAGE} bytes") -> None:
         replier = _ReplierWithExtras(self._extras, b"") if self._extras else _Replier()
-        replier.caller, replier.statuses = caller, 0
+        replier.call, replier.statuses = call, 0
         self._limiter.refuse_too_large(replier, what)
 
-    def should_rate_limit(self, caller: Caller, message: bytes) -> None:
+    def should_rate_limit(self, call: Call, message: bytes) -> None:
         try:
             request = _parse(message)
             domain, descriptors = request.domain, request.descriptors[_AT_MOST]
             if not domain or not descriptors:
                 what = "descriptor list" if domain else "domain"
-                return caller.fail(Status.INVALID_ARGUMENT, f"the {what} must not be empty")
+                return call.fail(Status.INVALID_ARGUMENT, f"the {what} must not be empty")
             if len(descriptors) > MAX_CHARGES:
                 raise TooLarge(f"{MAX_CHARGES} descriptors")
             if len(message) > 2 * MAX_ENTRIES:  # An entry takes two bytes at least.
                 _check_entries(message)
-            if message.find(LEASE) >= 0 and self._only_finishes(caller, descriptors):
+            if message.find(LEASE) >= 0 and self._only_finishes(call, descriptors):
                 return
             replier = _ReplierWithExtras(self._extras, message) if self._extras else _Replier()
-            replier.caller, replier.statuses = caller, len(descriptors)
+            replier.call, replier.statuses = call, len(descriptors)
             cost = request.hits_addend or 1
             self._limiter.check(
-                Request(_ENVOY, replier, domain, descriptors, decode, cost, caller.timeout, caller)
+                Request(_ENVOY, replier, domain, descriptors, decode, cost, call.timeout, call)
             )
         except TooLarge as what:
-            self.too_large(caller, what)
+            self.too_large(call, what)
         except DecodeError:
-            caller.fail(Status.INVALID_ARGUMENT, "not a RateLimitRequest")
+            call.fail(Status.INVALID_ARGUMENT, "not a RateLimitRequest")
         except NoUnit:
-            caller.fail(Status.INVALID_ARGUMENT, "a limit override needs a unit")
+            call.fail(Status.INVALID_ARGUMENT, "a limit override needs a unit")
 
-    def _only_finishes(self, caller: Caller, descriptors: list[bytes]) -> bool:
+    def _only_finishes(self, call: Call, descriptors: list[bytes]) -> bool:
         """Finish the request whose token has come back. If that is all to do, answer too."""
         (tokens, status, cost_header), count = take_ending(descriptors)
         costs = reported_costs(cost_header)
@@ -118,8 +109,8 @@ class EnvoyService:
             self._limiter.follow_ups.finish(tokens, status, costs)
             return False
         replier = _EndingReplier()
-        replier.caller, replier.statuses = caller, len(descriptors)
-        if not self._limiter.follow_ups.finish(tokens, status, costs, replier, caller.timeout):
+        replier.call, replier.statuses = call, len(descriptors)
+        if not self._limiter.follow_ups.finish(tokens, status, costs, replier, call.timeout):
             replier.reply(Verdict())
         return True
 

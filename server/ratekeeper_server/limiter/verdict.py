@@ -86,6 +86,14 @@ class Verdict:
         self.rules = rules  # If the descriptors were judged one by one, each has its rule here.
 
     @property
+    def counts_refusals(self) -> bool:
+        """Whether another refusal could change a count or earn a ban, so none may be cached."""
+        return any(
+            limit.count_denied or (limit.block_us and not flags & BANNED)
+            for limit, (flags, *_) in zip(self.charges[0].limits, self.outcomes, strict=True)
+        )
+
+    @property
     def token(self) -> str:
         """What a gateway must bring back at the request's end: the lease and the ticket, if any."""
         return f"{self.lease}.{self.ticket}" if self.ticket else self.lease

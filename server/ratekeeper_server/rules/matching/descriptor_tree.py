@@ -20,6 +20,7 @@ from ratekeeper_server.rules.matching.matcher import (
     Decoder,
     DescriptorRule,
     Match,
+    Matcher,
     Reads,
     Terms,
     plain_descriptor,
@@ -56,7 +57,7 @@ class _Node:
 _NOWHERE: Final = _Node()
 
 
-class DescriptorTree:
+class DescriptorTree(Matcher):
     """The matcher for a rule file with `descriptors`."""
 
     def __init__(self, spec: DescriptorFile, file: str, document: Any) -> None:

@@ -23,6 +23,7 @@ from ratekeeper_server.rules.matching.matcher import (
     Decoder,
     Denied,
     Match,
+    Matcher,
     Reads,
     Terms,
     find_account,
@@ -36,6 +37,7 @@ from ratekeeper_server.rules.matching.selection import (
     Selector,
     Shape,
     Sign,
+    joint_access,
 )
 from ratekeeper_server.rules.problems import Problem
 from ratekeeper_server.rules.values.addresses import UNKNOWN, Network
@@ -77,7 +79,7 @@ class _ReadNames(Memo[bytes, bool]):
         return self.keep(name, self._reader.reads(name), 150 + len(name))
 
 
-class LimitList:
+class LimitList(Matcher):
     """The matcher for a rule file with `limits`."""
 
     def __init__(
@@ -324,6 +326,11 @@ class LimitList:
         """For each of the client's addresses, return the first item of `access` that covers it."""
         addresses = [int(number) for _, number, _ in attributes.get(CLIENT_IP, ())] or [UNKNOWN]
         return list(map(self._selector.access_item, addresses))
+
+    def access_verdict(self, attributes: Attributes) -> str:
+        """Return what `access` says of a request: allow, deny or exempt."""
+        items = self.access_items(attributes)
+        return joint_access({item[1] if item else "allow" for item in items})
 
 
 def _joined(accounts: list[tuple[Pair, ...] | None]) -> tuple[Pair, ...]:

@@ -222,14 +222,17 @@ class Selector:
         )
 
     def _access_verdict(self, addresses: list[_Value] | None) -> str:
-        """Any address can get a request denied, but it is exempt only if all are."""
         if not self._verdicts:
             return "allow"
         covering: list[Sequence[int]] = [self._access.covering(UNKNOWN)]
         if addresses:
             covering = [[fact for fact in each.facts if type(fact) is int] for each in addresses]
-        verdicts = {self._verdicts[min(each)] if each else "allow" for each in covering}
-        return "deny" if "deny" in verdicts else "exempt" if verdicts == {"exempt"} else "allow"
+        return joint_access({self._verdicts[min(each)] if each else "allow" for each in covering})
+
+
+def joint_access(verdicts: set[str]) -> str:
+    """Join the verdicts on a request's addresses. Any one denies it, but only all exempt it."""
+    return "deny" if "deny" in verdicts else "exempt" if verdicts == {"exempt"} else "allow"
 
 
 def _values_in(shape: Shape) -> dict[bytes, list[_Value]]:

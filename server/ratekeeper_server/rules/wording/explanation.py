@@ -109,7 +109,7 @@ def _explain_list(domain: LimitList, pairs: Descriptor, accounts: Accounts) -> E
     except TooLarge as what:
         found.verdict, obstacle = "too_large", f"the request has more than {what}"
     else:
-        if all(item and item[1] == "exempt" for item in items):
+        if domain.access_verdict(attributes) == "exempt":
             found.verdict, obstacle = "exempt", "the access list exempts the client"
     for limit, subject, _, _ in charges:
         found.add(limit, subject)
