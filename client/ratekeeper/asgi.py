@@ -49,17 +49,18 @@ def scope_attributes(scope: Scope, headers: Collection[str] | None = None) -> At
 class ReportMiddleware:
     """Reports each response for the limiters within it, sets its headers and strips its costs.
 
-    It checks nothing itself. RateLimitMiddleware includes it, so add it only to an application that
-    has the FastAPI dependency alone.
+    It checks nothing itself. RateLimitMiddleware includes it. The FastAPI dependency adds it when a
+    limit first needs it, which is too late for that one response.
     """
 
     def __init__(self, app: _App) -> None:
         """Wrap an ASGI application, as `app.add_middleware(ReportMiddleware)` does."""
-        self._app = app
+        self.app = app
+        """The wrapped application. FastAPI follows this name to see which middleware it has."""
 
     async def __call__(self, scope: Scope, receive: _Receive, send: _Send) -> None:
         if scope["type"] == "lifespan" or PASSAGE in scope:
-            return await self._app(scope, receive, send)
+            return await self.app(scope, receive, send)
         passage = scope[PASSAGE] = Passage()
         # An application that echoes or forwards headers must not turn the user's into its own.
         scope["headers"], _ = _without_costs(scope["headers"])
@@ -79,7 +80,7 @@ class ReportMiddleware:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_on)
+            await self.app(scope, receive, send_on)
         except Exception:
             await _report(passage, 500, [])
             raise

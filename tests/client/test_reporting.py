@@ -75,18 +75,23 @@ def test_the_cost_header_is_counted_and_the_user_neither_sees_nor_sets_it(http, 
     assert used() == (3, 312, 0.007)
 
 
-def test_the_dependency_alone_reports_what_is_raised_and_logs_what_it_cannot(
-    service, used, tmp_path
+@pytest.mark.parametrize(
+    ("first", "errors"), [({"raised": 1}, 1), ({"status": "crash"}, 1), ({}, 0)], ids=str
+)
+def test_the_dependency_alone_misses_only_a_first_response_that_is_returned(
+    service, used, tmp_path, first, errors
 ):
-    def complaints():
-        return next(tmp_path.glob("uvicorn-*.log")).read_text().count("ReportMiddleware")
-
     with web_server(tmp_path, "uvicorn", "fastapi_app:with_dependency", service.grpc) as http:
-        get(http, status=404, raised=1)
-        get(http, status="crash")
-        assert (used(), complaints()) == ((2, 0, 0), 0)
-        statuses = [get(http, login="kim", status=401).status_code for _ in range(4)]
-        assert (statuses, complaints()) == ([401, 401, 401, 429], 1)
+        get(http, **{"status": 404, **first})
+        assert used() == (errors, 0, 0)
+
+        reply = get(http, status=404, cost="output=312")
+        assert "ratekeeper-cost" not in reply.headers
+        assert used() == (errors + 1, 312, 0)
+        statuses = [get(http, login="kim", status=s).status_code for s in (401, 200, *[401] * 4)]
+        assert statuses == [401, 200, 401, 401, 401, 429]
+
+    assert next(tmp_path.glob("uvicorn-*.log")).read_text().count("has been added") == 1
 
 
 def test_nested_limiters_share_the_header_and_it_settles_an_estimate():

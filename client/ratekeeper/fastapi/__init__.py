@@ -41,8 +41,9 @@ def rate_limit(
         are sent.
     on_failure: replaces the client's failure policy for this dependency.
 
-    FastAPI shows a dependency what a route raises, but not what it returns. To have that reported
-    too, add ratekeeper.asgi.ReportMiddleware.
+    FastAPI shows a dependency what a route raises, but not what it returns. So the first limit that
+    goes by the response adds ratekeeper.asgi.ReportMiddleware, which serves from the next request
+    on. Add it yourself to have the first response reported too.
 
     Raises TypeError unless the client is an AsyncClient, and ValueError or TypeError for a bad cost
     or list of limits.

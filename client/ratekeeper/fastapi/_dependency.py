@@ -17,6 +17,7 @@ from ratekeeper._responses import reporting
 from ratekeeper._scope import Scope, read_scope
 from ratekeeper._tightest import tightest, tightest_headers
 from ratekeeper._types import Attributes, ConfigurationError, Decision, RateLimited
+from ratekeeper.asgi import ReportMiddleware
 from ratekeeper.fastapi._errors import UNSHOWN, extend_handlers, refusal_error, status_of
 from ratekeeper.fastapi._ledger import Ledger, Part, Payment
 from ratekeeper.fastapi._plans import Plan, Terms, plan_for
@@ -88,15 +89,15 @@ class Dependency(Terms):
                     yield decision
                     return
                 response.headers.update(dict(tightest_headers(progress.passage.decisions)))
+                if decision._ticket and self.client._knows_rules:
+                    _report_from_now_on(scope)
+                # A returned response goes unreported: a guess of 200 could clear a wrong password.
                 try:
                     yield decision
                 except Exception as error:
                     with reporting():
                         await self.client.report(decision, status_of(error))
                     raise
-                # A guess of 200 could clear the count of a wrong password that got a returned 401.
-                if decision._ticket and self.client._knows_rules:
-                    self._warn_once(getattr(route_of(scope), "path", ""))
         except RateLimited as refusal:
             if self in progress.decided:  # The route has raised it, for a check of its own.
                 raise
@@ -182,16 +183,18 @@ class Dependency(Terms):
         if plan.is_followed:
             progress.ledger.add(self, parts, decision)
 
-    def _warn_once(self, route: str) -> None:
-        if route not in self.warned:
-            self.warned.add(route)
-            log.error(
-                "a limit on %s goes by the response, but a FastAPI dependency cannot see a "
-                "response that its route returns: the status is not counted, and Ratekeeper-Cost "
-                "is neither counted nor removed. Call "
-                "app.add_middleware(ratekeeper.asgi.ReportMiddleware)",
-                route,
-            )
+
+def _report_from_now_on(scope: Scope) -> None:
+    """Put ReportMiddleware round the running application, since no dependency sees a response."""
+    app = scope["app"]
+    if not isinstance(app.middleware_stack, ReportMiddleware):
+        app.middleware_stack = ReportMiddleware(app.middleware_stack)
+        log.warning(
+            "a limit on %s goes by the response, so ReportMiddleware has been added. It misses the "
+            "responses that are under way. To have those counted too, call "
+            "app.add_middleware(ratekeeper.asgi.ReportMiddleware)",
+            getattr(route_of(scope), "path", ""),
+        )
 
 
 def _show_earlier(decision: Decision, earlier: list[Decision]) -> None:

@@ -29,7 +29,6 @@ class Terms:
     on_failure: Policy | None
     # These are its plans, by the identity of each route's dependant.
     plans: "dict[int, Plan]" = field(default_factory=dict, repr=False)
-    warned: set[str] = field(default_factory=set, repr=False)  # The log has named these routes.
 
 
 class Plan(NamedTuple):
