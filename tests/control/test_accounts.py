@@ -40,6 +40,12 @@ def test_set_says_whether_the_account_is_new_and_quotes_its_values(service):
     assert run(service, f"account set saas {KEY}=k1 org=b --replace").stdout.startswith("Changed")
 
 
+def test_an_upgrade_for_a_mistyped_key_warns_that_the_new_account_has_no_organisation(service):
+    assert run(service, f"account set saas {KEY}=k1 org=acme").stderr == ""
+    assert run(service, f"account set saas {KEY}=k1 plan=pro").stderr == ""
+    assert "new account has no `org`" in run(service, f"account set saas {KEY}=kl plan=pro").stderr
+
+
 def test_unknown_keys_that_use_up_their_bucket_are_not_blamed_on_the_gateway(serve):
     service = serve(RULES)
     assert not spend(service, "unknown", 10**7).allowed

@@ -15,7 +15,7 @@ from ratekeeper_server.model import Algorithm, Limit, join
 from ratekeeper_server.rules.loader import Rules
 from ratekeeper_server.rules.matching.account_rules import MAX_BYTES, AccountRules
 from ratekeeper_server.rules.matching.limit_list import LimitList
-from ratekeeper_server.rules.values.attributes import Pair
+from ratekeeper_server.rules.values.attributes import Pair, comes_from_end_user
 from ratekeeper_server.rules.values.loose_names import folded, is_key_name
 from ratekeeper_server.rules.wording.masking import caller_label, mask_in
 from ratekeeper_server.text import quoted, text_of
@@ -162,6 +162,16 @@ class AccountReader:
                 given, wanted = (quoted(text_of(name + b"=" + each)) for each in (value, meant))
                 found.add(f"{given} does not match the rules' {wanted}")
         return found
+
+    def lacks(self, attributes: Collection[str]) -> list[str]:
+        """Word each `per` that a new account leaves out, as when an upgrade has a mistyped key."""
+        wanted = {name for rule in self.domain.rules for name in rule.per} - {self.rules.by}
+        names = {name.decode() for name in wanted if not comes_from_end_user(name)}
+        return [
+            f"this new account has no {quoted(name)}; unless its requests bring one, "
+            "it shares a count with all callers that lack it"
+            for name in sorted(names.difference(attributes))
+        ]
 
 
 def _bare(value: bytes) -> str:

@@ -110,6 +110,7 @@ class Accounts:
         audit.record(by, f"set {_words(account)}")
         await self._table.refresh()
         warnings = sorted(reader.warnings(account.pairs))
+        warnings += [] if record else reader.lacks(account.attributes)
         return {"account": _shown(account, readers), "created": not record, "warnings": warnings}
 
     async def load(self, asked: AccountImport, by: str) -> dict[str, Any]:
