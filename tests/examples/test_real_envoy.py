@@ -157,8 +157,8 @@ def in_base64(data):
     return base64.urlsafe_b64encode(data).decode().rstrip("=")
 
 
-def bearer(user, key):
-    parts = {"alg": "HS256"}, {"iss": "https://login.example.com", "sub": user}
+def bearer(user, key, claim="sub"):
+    parts = {"alg": "HS256"}, {"iss": "https://login.example.com", claim: user}
     signed = ".".join(in_base64(json.dumps(each).encode()) for each in parts)
     return f"Bearer {signed}.{in_base64(hmac.digest(key, signed.encode(), 'sha256'))}"
 
@@ -168,6 +168,7 @@ def test_a_verified_claim_chooses_the_bucket(front, write):
     keys = write(json.dumps({"keys": [{"kty": "oct", "k": in_base64(key)}]}), "jwks.json")
     [verifier] = [each for each in code_blocks("docs/gateways.md", "yaml") if "jwks" in each]
     [action] = code_blocks("docs/gateway-reference.md", "yaml")
+    verifier = verifier.replace("claim_name: sub", "claim_name: uid")  # `sub` cannot be a number.
     limiter = " " * 18 + "- name: envoy.filters.http.ratelimit\n"
     verifier = textwrap.indent(verifier.replace("/etc/envoy/jwks.json", str(keys)), " " * 18)
     http, _ = front(
@@ -176,9 +177,13 @@ def test_a_verified_claim_chooses_the_bucket(front, write):
         )
     )
 
-    def status(user, key=key):
-        headers = {"authorization": bearer(user, key), "user": "another"}
+    def status(user, key=key, claim="uid"):
+        headers = {"authorization": bearer(user, key, claim), "x-verified-user": "lee"}
         return http.get("/mine?user=another", headers=headers).status_code
 
     assert [status("kim", b"wrong") for _ in range(3)] == [401] * 3
     assert [status(user) for user in ("kim", "kim", "kim", "lee")] == [200, 200, 429, 200]
+    first, second = 9_007_199_254_740, 9_007_199_254_741
+    assert [status(user) for user in (first, first, first, second)] == [200, 200, 429, 200]
+    # A token without the claim must not let its sender spend Lee's last request.
+    assert [status("kim", claim="other"), status("lee"), status("lee")] == [200, 200, 429]

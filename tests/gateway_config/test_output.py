@@ -130,10 +130,19 @@ def test_descriptors_are_derived_once_and_the_rest_are_named(write):
 
 def test_the_option_for_a_verified_claim_adds_what_the_docs_say(limits):
     [action] = code_blocks("docs/gateway-reference.md", "yaml")
-    option = "--attribute=user=metadata:envoy.filters.http.jwt_authn/claims/sub"
+    option = "--attribute=user=header:x-verified-user"
     _, rate_limit, *_ = manager_for(limits("rate: 1/s, per: user"), option)["http_filters"]
 
     assert rate_limit["typed_config"]["rate_limits"][-1:] == yaml.safe_load(action)
+
+
+def test_an_attribute_can_come_from_a_filters_metadata(limits):
+    option = "--attribute=user=metadata:my.filter/who/name"
+    _, rate_limit, *_ = manager_for(limits("rate: 1/s, per: user"), option)["http_filters"]
+
+    place = {"key": "my.filter", "path": [{"key": "who"}, {"key": "name"}]}
+    action = {"metadata": {"descriptor_key": "user", "metadata_key": place}}
+    assert rate_limit["typed_config"]["rate_limits"][-1] == {"actions": [action]}
 
 
 def test_without_a_descriptor_the_routes_keep_their_own(write):

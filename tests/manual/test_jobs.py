@@ -57,7 +57,7 @@ def test_a_generated_envoy_limits_by_a_jwt_claim(open_page):
     http = page.http(10000)
 
     def status(user, key=key):
-        headers = {"authorization": bearer(user, key), "user": "another"}
+        headers = {"authorization": bearer(user, key), "x-verified-user": "another"}
         return http.get("/", headers=headers).status_code
 
     assert [status("kim", b"wrong") for _ in range(3)] == [401] * 3
