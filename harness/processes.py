@@ -90,6 +90,13 @@ def child(
             env={**os.environ, **(env or {})},
             cwd=log_file.parent,
         )
+    with supervised(process, log_file) as running:
+        yield running
+
+
+@contextmanager
+def supervised(process: subprocess.Popen[bytes], log_file: Path) -> Iterator[Child]:
+    """Stop the process at the end of the block, by force if need be."""
     try:
         yield Child(process, log_file)
     finally:

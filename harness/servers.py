@@ -1,8 +1,8 @@
 """A plain Redis, and Ratekeeper."""
 
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +48,7 @@ def ratekeeper(
     env: Mapping[str, str] | None = None,
     ready: bool = True,
     grpc_port: int = 0,
+    launch: Callable[..., AbstractContextManager[Child]] = child,
 ) -> Iterator[Service]:
     """Run `ratekeeper serve` in `folder`, on free ports."""
     grpc_port, http_port, spoe_port = grpc_port or free_port(), free_port(), free_port()
@@ -55,7 +56,7 @@ def ratekeeper(
     admin_port = free_port()
     ports += ["--admin", f"127.0.0.1:{admin_port}"]
     command = [RATEKEEPER, "serve", *arguments, *ports, "--spoe", f"127.0.0.1:{spoe_port}"]
-    with child(command, folder / f"ratekeeper-{http_port}.log", env) as running:
+    with launch(command, folder / f"ratekeeper-{http_port}.log", env) as running:
         running.wait_until(lambda: "ready:" in running.log if ready else is_listening(http_port))
         yield Service(
             running.process, running.log_file, grpc_port, http_port, spoe_port, admin_port

@@ -1,6 +1,7 @@
 import textwrap
 from contextlib import ExitStack, closing
-from functools import cache
+from functools import cache, partial
+from itertools import cycle
 from unittest.mock import patch
 
 import docker
@@ -10,12 +11,14 @@ import redis
 from testcontainers.core.config import testcontainers_config
 from testcontainers.core.container import DockerContainer
 
-from harness.processes import free_port, wait_until
+from harness import servers
+from harness.processes import child, free_port, supervised, wait_until
 from harness.proxy import FaultyProxy
-from harness.servers import local_redis, ratekeeper
+from harness.servers import local_redis
 from harness.topologies import local_cluster
 from tests import requirements
 from tests.boundaries import DAY, wait_out_the_end_of
+from tests.fork_server import ForkServer
 from tests.keyspace import WithoutMasks
 
 # Those tests build an image, so they run only when they are named, as by `make containers`.
@@ -105,8 +108,23 @@ def write(tmp_path):
     return write
 
 
+@pytest.fixture(scope="session")
+def ratekeeper():
+    """The harness's `ratekeeper`, which here forks its instances to save time."""
+    with closing(ForkServer()) as first, closing(ForkServer()) as second:
+        # They take turns, so that two instances differ in Python's hash seed as real ones do.
+        turns = cycle([first, second])
+
+        def launch(command, log_file, env):
+            if env and "PYTHONPATH" in env:  # This is how another release is run.
+                return child(command, log_file, env)
+            return supervised(next(turns).start(command, log_file, env), log_file)
+
+        yield partial(servers.ratekeeper, launch=launch)
+
+
 @pytest.fixture
-def serve(db, redis_url, write, tmp_path, stack):
+def serve(ratekeeper, db, redis_url, write, tmp_path, stack):
     """Starts an instance, given the text of its rules or their path."""
 
     def serve(rules, *options, redis=redis_url, **details):
@@ -123,7 +141,7 @@ def program():
 
 
 @pytest.fixture(scope="module")
-def shared_instance(request, redis_url, tmp_path_factory):
+def shared_instance(request, ratekeeper, redis_url, tmp_path_factory):
     folder = tmp_path_factory.mktemp("service")
     rules = request.module.RULES
     if isinstance(rules, str):
@@ -140,7 +158,7 @@ def service(shared_instance, db):
 
 
 @pytest.fixture(scope="module", params=["single", "cluster"])
-def instance_and_nodes(request, redis_url, tmp_path_factory):
+def instance_and_nodes(request, ratekeeper, redis_url, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     (folder / "rules.yaml").write_text(request.module.RULES)
     with ExitStack() as stack:

@@ -13,7 +13,7 @@ from redis.crc import key_slot
 
 from harness import topologies
 from harness.processes import ROOT, free_port, wait_until
-from harness.servers import RATEKEEPER, Service, ratekeeper
+from harness.servers import RATEKEEPER, Service
 from harness.topologies import SERVERS, Setup, Topology
 from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper_server.store.keys import TAGS
@@ -54,7 +54,7 @@ class Store:
     params=[(shape, server) for server in SERVERS for shape in ("single", "sentinel", "cluster")],
     ids="-".join,
 )
-def store(request, tmp_path_factory):
+def store(request, ratekeeper, tmp_path_factory):
     shape, server = request.param
     if not SERVERS[server].exists():
         lacks(server)
