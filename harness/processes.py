@@ -1,14 +1,17 @@
 """Child processes that are waited for, and always stopped."""
 
+import fcntl
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from random import SystemRandom
 from typing import TypeVar
@@ -21,11 +24,22 @@ ROOT = Path(__file__).parent.parent
 _used_ports: set[int] = set()
 
 
+@cache
+def _port_locks() -> int:
+    """Open the file in which a process locks one byte for each port that it has chosen."""
+    path = Path(tempfile.gettempdir(), f"ratekeeper-ports-{os.getuid()}")
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
+
 def free_port() -> int:
-    """From below the range in which the kernel picks, so that no connection takes it meanwhile."""
+    """Return a port that nothing else will take before its server has started.
+
+    It is below the range in which the kernel picks, and parallel runs keep off it until we exit.
+    """
     while True:
         port = SystemRandom().randrange(12_000, 32_000)
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            fcntl.lockf(_port_locks(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
             if port not in _used_ports:
                 _used_ports.add(port)
                 return port
