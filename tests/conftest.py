@@ -116,7 +116,7 @@ def ratekeeper():
         turns = cycle([first, second])
 
         def launch(command, log_file, env):
-            if env and "PYTHONPATH" in env:  # This is how another release is run.
+            if env and "PYTHONPATH" in env:  # It changes what is imported.
                 return child(command, log_file, env)
             return supervised(next(turns).start(command, log_file, env), log_file)
 

@@ -247,9 +247,17 @@ def test_a_flood_is_decided_whole_while_its_deadline_allows(serve):
     assert flood(service, "user=1", timeout_ms=30_000) == {OK: 5, OVER: 15_995}
 
 
-def test_on_failure_answers_the_calls_of_a_flood_that_cannot_be_decided_in_time(serve):
+# A flood that outlasts this time is shed, and how long one lasts depends on the machine.
+ONLY_BURSTS = """
+from ratekeeper_server.engine import overload
+overload._LASTING_SECONDS += 60
+"""
+
+
+def test_on_failure_answers_the_calls_of_a_flood_that_cannot_be_decided_in_time(serve, write):
     rules = "{domain: test, descriptors: [{key: user, rate_limit: {rate: 0/d, on_failure: deny}}]}"
-    service = serve(rules, "--redis-timeout", "60")
+    env = {"PYTHONPATH": str(write(ONLY_BURSTS, "site/sitecustomize.py").parent)}
+    service = serve(rules, "--redis-timeout", "60", env=env)
 
     assert flood(service, "user=1", timeout_ms=5) == {OVER: 16_000}
     assert metric(service, "degraded_total") > 0
