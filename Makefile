@@ -11,8 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 run: | $(UV)
 	$(RUN) --no-dev --extra server --extra embedded ratekeeper serve examples/rules/shop.yaml --redis embedded
 
+# The tests wait about as long as they compute, so two cores need more than two workers.
 test: | $(UV)
-	$(RUN) pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(RUN) pytest --numprocesses 5 --dist loadfile $(ARGS)
 
 # These tests need a Docker API, which DOCKER_HOST may name, and docker-compose.
 containers: | $(UV)
