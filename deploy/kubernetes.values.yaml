@@ -1,5 +1,5 @@
 # `make generated` renders kubernetes.yaml from the chart with these values.
-image: ratekeeper:0.1.0
+image: ratekeeper:0.2.0.dev0
 existingSecret: ratekeeper
 rules:
   shop.yaml: |

@@ -107,7 +107,7 @@ spec:
           labelSelector: {matchLabels: {app: ratekeeper}}
       containers:
         - name: ratekeeper
-          image: "ratekeeper:0.1.0"
+          image: "ratekeeper:0.2.0.dev0"
           imagePullPolicy: IfNotPresent
           command: [ratekeeper, serve, /rules]
           env:

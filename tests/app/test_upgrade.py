@@ -6,7 +6,7 @@ import pytest
 
 from harness.processes import wait_until
 from ratekeeper import Client, Limit
-from tests.admin import run
+from tests.admin import result, run
 from tests.boundaries import HOUR, wait_out_the_end_of
 from tests.calls import ask, at_once, check, on_lease, passes, remaining, settle
 from tests.requirements import first_release
@@ -77,6 +77,14 @@ def test_overrides_carry_over_with_what_was_used_under_them(old, serve, rate):
 
     assert [admitted(new, f"limit={each} user=kim") for each in ALGORITHMS] == [10] * 4
     assert admitted(new, "limit=token_bucket user=lee") == 0
+
+
+def test_a_real_value_finds_an_old_override(old, service):
+    run(old, "override set test user=vip --limit token_bucket --block", check=True)
+    run(service, "override set test user=vip --limit slots --block", check=True)
+
+    for search, found in ("vip", 2), ("user=vip", 2), ("lee", 0):
+        assert len(result(service, f"override list --search {search}")["overrides"]) == found
 
 
 def test_an_export_of_overrides_is_imported(old, serve):

@@ -174,6 +174,30 @@ def test_an_empty_listing_says_so(service, kind):
     assert result(service, f"{kind} list") == {f"{kind}s": []}
 
 
+def test_a_listing_without_a_match_says_how_many_there_are(service):
+    run(service, "override set test user=kim --limit api --block", check=True)
+
+    for words in "--search lee", "tree":
+        assert (
+            run(service, f"override list {words}").stdout == "The only override does not match.\n"
+        )
+    assert run(service, "limits --search nothing").stdout == "None of the 5 limits matches.\n"
+
+
+def test_a_period_with_a_margin_is_shown_in_its_parts(serve):
+    service = serve("domain: test\nlimits: [{name: vendor, rate: 5000/86400250ms}]")
+
+    assert "5000/d 250ms" in run(service, "limits").stdout
+
+
+def test_serve_warns_of_a_misspelt_variable_and_of_no_other(serve):
+    others = "JSON", "PORT", "REDIS_PORT", "REDIS_PORT_6379_TCP", "REDIS_SERVICE_HOST", "TEAM"
+    env = {f"RATEKEEPER_{each}": "1" for each in ("LOGFORMAT", *others)}
+
+    [warning] = [each for each in serve(RULES, env=env).log.splitlines() if "RATEKEEPER_" in each]
+    assert "RATEKEEPER_LOGFORMAT has no effect; did you mean RATEKEEPER_LOG_FORMAT?" in warning
+
+
 def test_a_listing_is_a_table(service):
     run(service, "override set test user=kim --limit api --rate 7/d", check=True)
     header, _, row = run(service, "override list").stdout.splitlines()

@@ -199,7 +199,7 @@ def test_answers_say_what_would_surprise(service):
     block = partial(post, service, "override_set", {KEY: "k1"}, limit="export", block=True)
     assert block(duration="1h")["warnings"] == []
     [warning] = block()["warnings"]
-    assert warning.startswith("rate 900/d for ") and "is replaced for good" in warning
+    assert warning.startswith("rate 900/d for ") and "is deleted" in warning
 
 
 @pytest.mark.parametrize("value", ["#8c39", "#8C39FD3F", "#8c39fd3f0", "#8c39fd3f,", " #8c39fd3f"])

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from importlib.metadata import version
 
 import httpx
 import pytest
@@ -143,7 +144,7 @@ def test_without_redis_an_instance_tells_what_all_its_workers_know(serve, proxy)
         body = {"domain": "test", "attributes": [{"name": "user", "value": str(user)}]}
         httpx.post(f"{service.http}/ratekeeper.v1.Limiter/Check", json=body).raise_for_status()
 
-    wait_until(lambda: "20 were limited locally" in shown(service))
+    wait_until(lambda: "the standby judged 20 of them" in shown(service))
     text = doctor(service)
     assert "Redis is away, so `on_failure` decides on alpha" in text
     assert "use in 20 of the buckets on alpha is not yet added" in text
@@ -162,7 +163,7 @@ def test_another_instances_failures_are_a_problem(serve, own_redis):
     assert httpx.post(f"{other.http}/ratekeeper.v1.Limiter/Check", json=body).status_code == 503
 
     text = doctor(asked)
-    assert "decision ok" in text and "got no verdict on beta in the last 10 s: 1" in text
+    assert "decision ok" in text and "1 request got no verdict on beta in the last 10 s" in text
 
 
 def test_a_closed_limit_is_named_with_the_fill(serve, own_redis):
@@ -171,7 +172,7 @@ def test_a_closed_limit_is_named_with_the_fill(serve, own_redis):
     for start in range(0, 20_000, 1000):
         check_many(service, [check_request(f"user={n}") for n in range(start, start + 1000)])
 
-    wait_until(lambda: "were new callers of a closed limit" in shown(service))
+    wait_until(lambda: "came from new callers of a closed limit" in shown(service))
     assert "of 3.0 MB (" in shown(service) and "share: test/daily" in shown(service)
     found = {each.name: each for each in samples(f"{service.http}/metrics")}
     closed = found["ratekeeper_limit_closed"]
@@ -198,6 +199,8 @@ def test_the_first_release_and_ours_read_each_others_reports(serve, tmp_path):
 
     ours, theirs = doctors([new], [old], code=0)
     assert "on new, old; a failed reload on old would show only" in ours and "on new, old" in theirs
+    versions = [each["version"] for each in overview(new)["instances"]]
+    assert versions == [version("ratekeeper"), "0.1.0"] and "Ratekeeper 0.1.0 on" in ours
     for service in old, new:
         assert [each["name"] for each in overview(service)["instances"]] == ["new", "old"]
 
@@ -207,3 +210,23 @@ def test_the_first_release_and_ours_read_each_others_reports(serve, tmp_path):
     wait_until(lambda: total(lambda second: second["allowed"], new) == 2)
     assert total(lambda second: second.get("by_decisions", 0), new) == 1
     wait_until(lambda: total(lambda second: sum(e["allowed"] for e in second["limits"]), old) == 2)
+
+
+@pytest.mark.parametrize(
+    ("rule", "method", "missed"),
+    [
+        ("per: user", "GET", []),
+        ("per: user", "OPTIONS", ["For"]),
+        ("per: client_ip", "GET", ["For"]),
+        ("per: 'query:key'", "GET", ["Uri"]),
+        ("per: client_ip, when: {path: /login}", "GET", ["For", "Uri"]),
+    ],
+)
+def test_a_missing_forwarded_header_is_a_warning_only_if_rules_need_it(serve, rule, method, missed):
+    service = serve(f"domain: test\nlimits: [{{name: api, rate: 5/d, {rule}}}]")
+    httpx.get(f"{service.http}/check/test", headers={"X-Forwarded-Method": method})
+    httpx.get(f"{service.http}/check/tset")  # Its notice comes last.
+
+    wait_until(lambda: "`tset`" in shown(service))
+    text = shown(service)
+    assert [each for each in ("For", "Uri") if f"without X-Forwarded-{each}" in text] == missed

@@ -70,7 +70,7 @@ def set_account(
 def list_accounts(remote: Remote, as_json: bool, domain: str | None) -> None:
     """List the accounts, with any reason why one has no effect."""
     found = _all(remote, domain)
-    print_records("accounts", found, as_json, _print)
+    print_records("accounts", found, as_json, _print, lambda: remote.call("account_list")["total"])
 
 
 @account.command(epilog=f"Exits with 0, 1 if there was none, {EXIT_CODES}.")

@@ -19,7 +19,9 @@ def limits(remote: Remote, as_json: bool, domain: str | None, search: str | None
       ratekeeper limits django --search login
     """
     answer = remote.call("rules", domain=domain, search=search)
-    print_records("limits", answer["limits"], as_json, _print)
+    print_records(
+        "limits", answer["limits"], as_json, _print, lambda: remote.call("rules")["total"]
+    )
     if more := answer["total"] - len(answer["limits"]):
         print_warning(f"{more:,} more are not shown; narrow the list with --search")
     for each in answer.get("warnings", []):

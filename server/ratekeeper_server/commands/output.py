@@ -80,12 +80,19 @@ def print_records(
     records: list[dict[str, Any]],
     as_json: bool,
     print_as_table: Callable[[list[dict[str, Any]]], None],
+    count_all: Callable[[], int],
 ) -> None:
-    """Print a listing. An empty one gets a sentence, since a bare header looks like a fault."""
+    """Print a listing. An empty one gets a sentence, since a bare header looks like a fault.
+
+    `count_all` counts the records without any search or domain that has narrowed the listing.
+    """
     if as_json:
         print_json({kind: records})
     elif records:
         print_as_table(records)
+    elif total := count_all():
+        single = f"The only {kind[:-1]} does not match."
+        print_line(single if total == 1 else f"None of the {total:,} {kind} matches.")
     else:
         print_line(f"There are no {kind}.")
 

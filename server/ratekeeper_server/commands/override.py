@@ -74,7 +74,9 @@ def list_overrides(remote: Remote, as_json: bool, domain: str | None, search: st
     """List the overrides, with any reason why one has no effect."""
     listed = _found(remote, search) if search else _all(remote)
     found = [each for each in listed if domain in (None, each["domain"])]
-    print_records("overrides", found, as_json, _print)
+    print_records(
+        "overrides", found, as_json, _print, lambda: remote.call("override_list")["total"]
+    )
 
 
 @override.command(epilog=f"Exits with 0, 1 if there was none, {EXIT_CODES}.")

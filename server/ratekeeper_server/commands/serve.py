@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from ratekeeper_server.commands.arguments import ADMIN, max_delay_option, option, rules_argument
+from ratekeeper_server.commands.misspelt_variables import misspelt_variables
 from ratekeeper_server.rules.problems import RulesError
 from ratekeeper_server.settings import (
     Settings,
@@ -123,6 +124,10 @@ def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
         raise click.ClickException(str(error)) from None
     typed = click.core.ParameterSource.COMMANDLINE
     settings |= {k: v for k, v in theirs.items() if context.get_parameter_source(k) is not typed}
+    # These come before the checks below, since a slip may be why one of those fails.
+    logs.set_up(settings["log_level"], settings["log_format"])
+    for warning in *misspelt_variables(os.environ, context), *warnings:
+        logging.getLogger(__name__).warning("%s", warning)
     if not settings["rules"].paths:
         raise click.UsageError("name the RULES: one or more files or folders")
     if not settings["redis"]:
@@ -137,9 +142,6 @@ def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
         raise click.UsageError("an admin port beyond loopback needs --admin-token")
     default = click.core.ParameterSource.DEFAULT
     settings["needs_admin"] = context.get_parameter_source("admin") is not default
-    logs.set_up(settings["log_level"], settings["log_format"])
-    for warning in warnings:
-        logging.getLogger(__name__).warning("%s", warning)
     try:
         serve(Settings(**settings))
     except (

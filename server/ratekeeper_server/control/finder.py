@@ -50,8 +50,10 @@ class Finder:
     def spellings(self, word: str) -> list[str]:
         """Return what a word in a search may be listed as, since it may be a secret value."""
         values = word, word.partition("=")[2]
-        masks = (mask_of(each.encode(errors="replace"), self._masks.key) for each in values if each)
-        return [word, *masks]
+        texts = [each.encode(errors="replace") for each in values if each]
+        # Release 0.1.0 made its masks under the secret, even if that was empty.
+        keys = {self._masks.key, self._secret}
+        return [word, *(mask_of(text, key) for text in texts for key in keys)]
 
     async def own(self, asked: Caller) -> list[Target]:
         """Return the caller's own buckets. Raises ValueError if it has none."""

@@ -21,6 +21,7 @@ class Instance:
     """What is known of one instance. Unless it is running, that is how it was when last heard."""
 
     name: str
+    version: str
     status: Literal["running", "stopped", "silent", "unknown"]
     silent_for: float
     workers: int
@@ -71,6 +72,7 @@ def _instance(latest: list[Report], minute: list[Report], can_hear: bool) -> Ins
     errors = [each["redis_error"] for each in (*lately, *workers) if each.get("redis_error")]
     instance = Instance(
         name=workers[0]["name"],
+        version=workers[0].get("version", "0.1.0"),
         status="running" if running else "stopped",
         silent_for=round(now - heard_at, 1),
         workers=len(workers),

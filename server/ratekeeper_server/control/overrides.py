@@ -255,8 +255,8 @@ def _kept_burst(asked: NewOverride, limit: Limit) -> list[str]:
 def _lost_terms(new: Override, older: list[Ruling]) -> list[str]:
     """Name each rate that a block or exemption has replaced, so that it can be set again."""
     return [
-        f"{terms_of(each)} for {_place(new)} is replaced for good; "
-        "it would have returned after an override that ends sooner"
+        f"{terms_of(each)} for {_place(new)} is deleted, since the new override lasts at least "
+        "as long; if you remove the new one, set the old one again"
         for each in older
         if (new.block or new.exempt)
         and not (each.block or each.exempt)

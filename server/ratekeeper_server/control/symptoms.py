@@ -24,6 +24,7 @@ def symptoms(instances: list[Instance], memory: Memory | None) -> list[Finding]:
         *_notices(running),
         *_secrets(running),
         *_absent(instances),
+        *_releases(running),
         *_reloads(running),
         *_control_planes([each for each in running if each.xds]),
         *_versions(running),
@@ -64,15 +65,17 @@ def _answers(running: list[Instance]) -> Iterator[Finding]:
         counts = sum((each.lately if lately else each.last_minute for each in affected), Counter())
         names = tuple(each.name for each in affected)
         span = f"{LATELY_SECONDS} s" if lately else "minute"
-        text = f"requests that {what} on {listing(names)} in the last {span}: {counts[kind]:,}"
+        requests = "1 request" if counts[kind] == 1 else f"{counts[kind]:,} requests"
+        text = f"{requests} {what} on {listing(names)} in the last {span}"
+        if causes := dict(cause for each in affected for cause in each.causes[kind]):
+            text += f" (cause: {listing(causes, ' and ')})"
         fix = "read the log for the cause; if it has none, Redis or the instance is overloaded"
         if kind == "degraded" and counts["local"]:
-            text += f"; {counts['local']:,} were limited locally, by each instance's share"
+            text += f"; the standby judged {counts['local']:,} of them"
         if kind == "degraded" and counts["overflowed"]:
-            text += f"; {counts['overflowed']:,} were new callers of a closed limit"
+            text += f"; {counts['overflowed']:,} came from new callers of a closed limit"
             fix = ROOM_FIX
-        if causes := dict(cause for each in affected for cause in each.causes[kind]):
-            text += f"; at the time: {listing(causes, ' and ')}"
+        if causes:
             fix = listing(causes.values(), "; ")
         level: Level = "problem" if lately else "warning"
         yield Finding("verdicts", level, text, fix, flag if lately else f"had {flag}", names)
@@ -137,6 +140,12 @@ def _absent(instances: list[Instance]) -> Iterator[Finding]:
     if not any(each.status == "running" for each in instances):
         fix = "start one; if one is running, give the same --redis and --prefix as it has"
         yield Finding("instances", "warning", "none is reporting", fix)
+
+
+def _releases(running: list[Instance]) -> Iterator[Finding]:
+    """Name each instance's version. A mix is no fault, since every upgrade passes through one."""
+    for version, names in _grouped(running, lambda each: [each.version]).items():
+        yield Finding("instances", "ok", f"Ratekeeper {version} on {listing(names)}")
 
 
 def _reloads(running: list[Instance]) -> Iterator[Finding]:

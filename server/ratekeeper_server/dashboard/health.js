@@ -13,6 +13,7 @@ const showInstances = table(find("#instances"), {
   columns: [
     { title: "Instance", cell: ({ name }) => name },
     { title: "Health", cell: ({ flags }) => flags },
+    { title: "Version", cell: ({ version }) => version },
     { title: "Rules", cell: ({ rules_versions, xds }) => [...rules_versions, ...(xds.version ? [`xDS ${xds.version}`] : [])].map(code) },
     { title: "Workers", kind: "number", cell: ({ workers }) => count(workers) },
     { title: "Up for", kind: "number", cell: ({ uptime }) => duration(Math.round(uptime)) },

@@ -116,19 +116,34 @@ class ForwardAuth:
         if request.is_too_large:
             return self._limiter.refuse_too_large(replier, f"{http.MAX_REQUEST} bytes")
         pairs, hops = read_headers(request.headers, _NAMES)
-        if not hops or b"path" not in dict(pairs):
-            header = "X-Forwarded-Uri" if hops else "X-Forwarded-For"
-            notice(f"a check came without {header}; limits that need it will not work as meant")
-        pairs.append((b"client_ip", b",".join(hops)))
         domain = request.rest
         if domain.find(b"%") >= 0:
             domain = unquote_to_bytes(domain)
+        if not hops or b"path" not in dict(pairs):
+            self._notice_missing_headers(domain, dict(pairs), bool(hops))
+        pairs.append((b"client_ip", b",".join(hops)))
         try:
             self._limiter.check(
                 Request(kind.abilities, replier, domain, pairs, None, 1, inf, request)
             )
         except UnknownDomain as error:
             request.respond_with_text(404, f"{error}\n")
+
+    def _notice_missing_headers(
+        self, domain: bytes, sent: dict[bytes, bytes], has_address: bool
+    ) -> None:
+        """Warn of a missing X-Forwarded header, but only if the domain's rules need it."""
+        if not (reads := self._limiter.reads(domain)):
+            return
+        needed = reads.needed
+        if sent.get(b"method") == b"OPTIONS":  # It may be counted by its address.
+            needed |= {b"client_ip"}.intersection(reads.names)
+        for header, name, is_sent in (
+            ("X-Forwarded-For", b"client_ip", has_address),
+            ("X-Forwarded-Uri", b"path", b"path" in sent),
+        ):
+            if name in needed and not is_sent:
+                notice(f"a check came without {header}; limits that need it will not work as meant")
 
     def _release(self, token: bytes, headers: list[Pair], request: http.Request | None) -> None:
         """End a request: free its slots, and report its response. Only a report is waited for."""

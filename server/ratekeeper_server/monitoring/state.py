@@ -1,6 +1,7 @@
 """How one worker finds things at this moment, for its reports and for the metrics."""
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any, Final
 
 from ratekeeper_server.control.fleet import Fleet
@@ -9,6 +10,8 @@ from ratekeeper_server.model import LimitName
 from ratekeeper_server.rules.live import LiveRules
 from ratekeeper_server.standby import Standby
 from ratekeeper_server.xds.status import Status
+
+VERSION: Final = version("ratekeeper")
 
 # Reports are sent every second, so their lists and texts are cut to these sizes.
 MOST_CLOSED: Final = 100
@@ -51,6 +54,7 @@ class State:
         if self.rules.current.needs_standby and not self.is_standby_up:
             lacks_standby = "down" if self.standby else "missing"
         return {
+            "version": VERSION,
             "closed_here": sorted(self.engine.closed_limits(only_own=True))[:MOST_CLOSED],
             "redis_down": self.engine.is_down,
             "redis_error": self.engine.stats.recent_failure()[:LONGEST_TEXT],

@@ -81,7 +81,8 @@ class DescriptorTree(Matcher):
             raise RulesError(*problems)
         # Without these four, a middleware's request could match a branch that it is too long for.
         usual = b"client_ip", b"method", b"path", b"host"
-        self.reads = Reads.of([*usual, *(branch[-1][0] for branch in self.branches())])
+        keys = [branch[-1][0] for branch in self.branches()]
+        self.reads = Reads.of([*usual, *keys], keys)
 
     def _grow(
         self,

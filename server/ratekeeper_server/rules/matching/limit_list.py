@@ -114,8 +114,10 @@ class LimitList(Matcher):
         names = {name for rule in self.rules for name in rule.names}
         names |= {by} if by else set()
         names |= {CLIENT_IP} if spec.access else set()
+        for_preflights: set[bytes] = set()  # OPTIONS requests may be counted by their address.
         if any(rule.per and CLIENT_IP not in rule.per for rule in self.rules):
-            names |= {b"method", CLIENT_IP}  # OPTIONS requests may be counted by their address.
+            for_preflights = {b"method", CLIENT_IP} - names
+        names |= for_preflights
         self._names = names
         self._reader = AttributeReader(
             names,
@@ -126,7 +128,7 @@ class LimitList(Matcher):
             _named_paths(self.rules),
             _templates(self.rules),
         )
-        self.reads = Reads.of(self._reader.needs)
+        self.reads = Reads.of(self._reader.needs, self._reader.needs - for_preflights)
         self.accounts = None
         if by:
             days = frozenset(rule.starts for rule in self.rules)

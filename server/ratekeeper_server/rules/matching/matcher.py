@@ -63,11 +63,12 @@ class Reads(NamedTuple):
 
     version: int  # It follows from the names, and is never 0.
     names: tuple[bytes, ...]
+    needed: frozenset[bytes]  # The other names are read only for rare requests, or as a precaution.
 
     @classmethod
-    def of(cls, names: Iterable[bytes]) -> "Reads":
+    def of(cls, names: Iterable[bytes], needed: Iterable[bytes]) -> "Reads":
         listed = tuple(sorted(set(names)))
-        return cls(crc32(join(*listed)) or 1, listed)
+        return cls(crc32(join(*listed)) or 1, listed, frozenset(needed))
 
 
 class Denied(Exception):

@@ -1,6 +1,7 @@
 """Puts compiled rules back into the words of a rule file."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Final
 
 from ratekeeper.shared.pacing import QUEUE_LENGTH
@@ -100,6 +101,11 @@ def terms_text(limit: Limit) -> str:
     """Return a limit's settings for an operator, and a vendor's as the pace that they make."""
     settings = settings_of(limit)
     if not is_paced(limit):
+        seconds, margin_us = divmod(limit.period_us, 1_000_000)
+        # A vendor's limit has a margin, and `5000/d 250ms` reads better than `5000/86400250ms`.
+        if "rate" in settings and seconds >= 60 and margin_us:
+            whole = rate_text(replace(limit, period_us=seconds * 1_000_000), limit.count)
+            settings["rate"] = f"{whole} {duration_text(margin_us)}"
         return settings_text(settings)
     gap = duration_text(max(round(limit.period_us // limit.count, -3), 1000))
     others = {k: v for k, v in settings.items() if k not in ("rate", "algorithm", "burst")}
