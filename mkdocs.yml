@@ -3,6 +3,7 @@ site_name: Ratekeeper
 strict: true
 use_directory_urls: false # The built pages then also open from disk.
 theme: {name: readthedocs, highlightjs: false}
+extra_css: [docs/site.css]
 
 hooks: [docs/mkdocs_hooks.py]
 extra:
