@@ -51,11 +51,11 @@ def is_listening(port: int) -> bool:
 
 
 def wait_until(condition: Callable[[], T], seconds: float = 20) -> T:
-    give_up_at = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > give_up_at:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"still false after {seconds} s: {condition}")
-        time.sleep(0.02)
+        time.sleep(min(0.01 + waited / 10, 0.1))  # Asking often costs more than a long wait gains.
     return result
 
 
