@@ -4,11 +4,18 @@ import json
 import subprocess
 
 from harness.servers import RATEKEEPER
+from tests import fork_server
 
 
-def run(service, words, *more, **options):
+def run(service, words, *more, check=False, **options):
     command = [RATEKEEPER, *words.split(), *more, *(["--admin", service.admin] if service else [])]
-    return subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+    if options:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60, **options)
+    else:
+        done = fork_server.run(command, timeout=60)
+        done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert not (check and done.returncode), done.stderr
+    return done
 
 
 def result(service, words, *more, **options):

@@ -4,11 +4,16 @@ import json
 import subprocess
 
 from harness.servers import RATEKEEPER
+from tests import fork_server
 
 
 def run(*arguments, stdin=b"", code=0):
     """Its standard output and standard error."""
-    done = subprocess.run([RATEKEEPER, *arguments], input=stdin, capture_output=True)
+    command = [RATEKEEPER, *arguments]
+    if stdin:
+        done = subprocess.run(command, input=stdin, capture_output=True)
+    else:
+        done = fork_server.run(command)
     assert done.returncode == code, done.stderr.decode()
     return done.stdout.decode(), done.stderr.decode()
 

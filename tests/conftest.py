@@ -1,7 +1,6 @@
 import textwrap
 from contextlib import ExitStack, closing
 from functools import cache, partial
-from itertools import cycle
 from unittest.mock import patch
 
 import docker
@@ -12,13 +11,12 @@ from testcontainers.core.config import testcontainers_config
 from testcontainers.core.container import DockerContainer
 
 from harness import servers
-from harness.processes import child, free_port, supervised, wait_until
+from harness.processes import free_port, wait_until
 from harness.proxy import FaultyProxy
 from harness.servers import local_redis
 from harness.topologies import local_cluster
-from tests import requirements
+from tests import fork_server, requirements
 from tests.boundaries import DAY, wait_out_the_end_of
-from tests.fork_server import ForkServer
 from tests.keyspace import WithoutMasks
 
 # Those tests build an image, so they run only when they are named, as by `make containers`.
@@ -111,16 +109,7 @@ def write(tmp_path):
 @pytest.fixture(scope="session")
 def ratekeeper():
     """The harness's `ratekeeper`, which here forks its instances to save time."""
-    with closing(ForkServer()) as first, closing(ForkServer()) as second:
-        # They take turns, so that two instances differ in Python's hash seed as real ones do.
-        turns = cycle([first, second])
-
-        def launch(command, log_file, env):
-            if env and "PYTHONPATH" in env:  # It changes what is imported.
-                return child(command, log_file, env)
-            return supervised(next(turns).start(command, log_file, env), log_file)
-
-        yield partial(servers.ratekeeper, launch=launch)
+    return partial(servers.ratekeeper, launch=fork_server.launch)
 
 
 @pytest.fixture

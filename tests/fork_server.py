@@ -1,9 +1,10 @@
 """Starts `ratekeeper` by a fork of a process that has imported it already.
 
-The tests start hundreds of instances, and most of an instance's CPU time would go on its imports.
-From `main()` to its exit, a forked instance runs the same code as any other.
+The tests start it a thousand times, and most of that CPU time would go on its imports.
+From `main()` to its exit, a forked process runs the same code as the installed command.
 """
 
+import atexit
 import gc
 import os
 import signal
@@ -11,29 +12,60 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
+from itertools import cycle
 from multiprocessing.connection import Connection, Pipe
+from tempfile import TemporaryFile
+
+from harness.processes import ROOT, child, supervised
+
+_PRELOADED = "ratekeeper_server.cli", "ratekeeper_server.app.serve", "http.client", "tabulate"
 
 
-class ForkServer:
-    """The tests' handle on the process that forks."""
+def launch(command, log_file, env):
+    """Stands in for the harness's `child`."""
+    if env and "PYTHONPATH" in env:  # It changes what is imported.
+        return child(command, log_file, env)
+    with log_file.open("w") as log:
+        return supervised(_start(command, log, log, log_file.parent, env), log_file)
 
-    def __init__(self):
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs)
 
-    def start(self, command, log_file, env):
-        command = [str(word) for word in command]
-        log_file.write_text("")
-        ours, theirs = Pipe()
-        with theirs:
-            socket.send_fds(self._socket, [b"."], [theirs.fileno()])
-        ours.send((command, log_file, {**os.environ, **(env or {})}))
-        return Forked(command, ours)
+def run(command, timeout=None):
+    """Stands in for `subprocess.run`, with no input and with both outputs captured."""
+    with TemporaryFile() as output, TemporaryFile() as errors:
+        process = _start(command, output, errors, os.getcwd(), None)
+        try:
+            code = process.wait(timeout)
+        finally:
+            process.kill()
+        output.seek(0)
+        errors.seek(0)
+        return subprocess.CompletedProcess(command, code, output.read(), errors.read())
 
-    def close(self):
-        self._socket.close()
-        self._process.wait()
+
+def _start(command, output, errors, folder, env):
+    ours, theirs = Pipe()
+    with theirs:
+        socket.send_fds(next(_servers()), [b"."], [e.fileno() for e in (theirs, output, errors)])
+    words = [os.fsdecode(each) if isinstance(each, bytes) else str(each) for each in command]
+    ours.send((words, folder, {**os.environ, **(env or {})}))
+    return Forked(command, ours)
+
+
+@cache
+def _servers():
+    """Two take turns, so that instances differ in Python's hash seed as real ones do."""
+    return cycle([_start_server(), _start_server()])
+
+
+def _start_server():
+    ours, theirs = socket.socketpair()
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with theirs:
+        server = subprocess.Popen([sys.executable, "-P", __file__], stdin=theirs, env=env)
+    atexit.register(lambda: (ours.close(), server.wait()))
+    return ours
 
 
 class Forked:
@@ -67,43 +99,45 @@ class Forked:
 
 
 def _fork_on_request():
-    """Return only in a new instance, with its command, log file and environment."""
+    """Return only in a new process, with its command, folder and environment."""
     requests = socket.socket(fileno=os.dup(0))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the monitors.
-    while handles := socket.recv_fds(requests, 1, 1)[1]:
-        with Connection(handles[0]) as test:
-            if not os.fork():
-                requests.close()
-                return _fork_and_monitor(test)
+    while handles := socket.recv_fds(requests, 1, 3)[1]:
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:  # This reaps the monitors that have ended.
+                pass
+        if not os.fork():
+            requests.close()
+            return _fork_and_monitor(*handles)
+        for each in handles:
+            os.close(each)
     sys.exit()
 
 
-def _fork_and_monitor(test):
-    """The parent stays to tell the test of the instance's pid, and later of its exit code."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    request = test.recv()
-    if not (pid := os.fork()):
-        return request
-    try:
-        test.send(pid)
-        test.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-    finally:
-        os._exit(0)
+def _fork_and_monitor(channel, output, errors):
+    """The parent stays to tell the test of the process's pid, and later of its exit code."""
+    for number, handle in enumerate([os.open(os.devnull, os.O_RDONLY), output, errors]):
+        os.dup2(handle, number)
+        os.close(handle)
+    with Connection(channel) as test:
+        request = test.recv()
+        if not (pid := os.fork()):
+            return request
+        try:
+            test.send(pid)
+            test.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        finally:
+            os._exit(0)
 
 
 def _main():
-    import ratekeeper_server.app.serve
-    import ratekeeper_server.cli
-
-    gc.freeze()  # A scan in an instance would copy all the memory that it shares.
-    sys.argv, log_file, environment = _fork_on_request()
-    with open(os.devnull) as nothing, open(log_file, "w") as log:
-        for number, file in enumerate((nothing, log, log)):
-            os.dup2(file.fileno(), number)
-    os.chdir(log_file.parent)
+    for name in _PRELOADED:
+        import_module(name)
+    gc.freeze()  # A scan after the fork would copy all the memory that is shared.
+    sys.argv, folder, environment = _fork_on_request()
+    os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
-    ratekeeper_server.main()
+    import_module("ratekeeper_server").main()
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from google.protobuf.any_pb2 import Any as Resource
 
 from harness.control_plane import ControlPlane
 from harness.processes import free_port, has_stopped, wait_until
-from harness.servers import ratekeeper
 from ratekeeper_server.xds.documents import TYPE_URL
 from tests.admin import run
 from tests.calls import OK, ask, descriptor, error_of, metric, passes, remaining
@@ -38,7 +37,7 @@ def plane(port, stack):
 
 
 @pytest.fixture
-def start(db, redis_url, port, tmp_path, stack):
+def start(ratekeeper, db, redis_url, port, tmp_path, stack):
     def start(*options, ready=True, **variables):
         env = {
             "CONFIG_TYPE": "GRPC_XDS_SOTW",
