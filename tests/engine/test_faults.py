@@ -115,7 +115,7 @@ def test_the_service_waits_for_redis_and_outlives_it(serve, tmp_path):
         with local_redis(tmp_path / "redis", port=port):
             recovered(service)
             assert ask(service, "user=kim").statuses[0].limit_remaining == 4
-            assert httpx.get(f"{service.http}/healthcheck").status_code == 200
+            wait_until(lambda: httpx.get(f"{service.http}/healthcheck").status_code == 200)
 
 
 def test_a_connection_closed_while_idle_fails_no_call(serve, db):

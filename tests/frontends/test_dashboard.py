@@ -76,7 +76,10 @@ def rows(page, section):
 
 
 def press(area, name):
-    area.get_by_role("button", name=name, exact=True).click()
+    button = area.get_by_role("button", name=name, exact=True)
+    # A part of the page ignores a press until its last action has ended.
+    expect(button.locator("xpath=ancestor::*[@aria-busy='true']")).to_have_count(0)
+    button.click()
 
 
 def inspect(page, attributes):

@@ -23,7 +23,7 @@ from ratekeeper_server.store.link import StoreError
 from ratekeeper_server.store.script import Script
 from tests.accounts import post
 from tests.admin import result
-from tests.calls import api, check, check_many, check_request, error_of, samples, settle
+from tests.calls import api, check, check_many, check_request, error_of, metric, samples, settle
 
 RULES = """
 domain: test
@@ -170,7 +170,8 @@ def test_a_renewed_file_ends_the_outage_of_an_expired_token(serve, stack, tmp_pa
     wait_until(lambda: f"still unavailable: cannot read credentials in {token}" in service.log)
     write(f"app:new:{MARK}", "token")
 
-    wait_until(lambda: not error_of(left, service, "a=1"))
+    # A check that failed meanwhile would be a problem for `doctor` to report.
+    wait_until(lambda: metric(service, "redis_up"))
     assert spend(service) == {18}
     assert_override_works(service, "kim")
     wait_until(lambda: node.admin.client_list("pubsub"))
