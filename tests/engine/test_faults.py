@@ -254,10 +254,16 @@ overload._LASTING_SECONDS += 60
 """
 
 
-def test_on_failure_answers_the_calls_of_a_flood_that_cannot_be_decided_in_time(serve, write):
+def test_on_failure_answers_the_calls_of_a_flood_that_cannot_be_decided_in_time(
+    serve, write, proxy
+):
     rules = "{domain: test, descriptors: [{key: user, rate_limit: {rate: 0/d, on_failure: deny}}]}"
     env = {"PYTHONPATH": str(write(ONLY_BURSTS, "site/sitecustomize.py").parent)}
-    service = serve(rules, "--redis-timeout", "60", env=env)
-
+    service = serve(rules, "--redis-timeout", "60", env=env, redis=proxy.url)
     assert flood(service, "user=1", timeout_ms=5) == {OVER: 16_000}
-    assert metric(service, "degraded_total") > 0
+    before = metric(service, "degraded_total")
+
+    proxy.replies_flow.clear()
+    assert flood(service, "user=1", timeout_ms=5) == {OVER: 16_000}
+    proxy.replies_flow.set()
+    assert metric(service, "degraded_total") == before + 16_000

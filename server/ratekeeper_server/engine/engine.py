@@ -75,9 +75,9 @@ class Engine:
         """Return whether so much is waiting that no more calls should be read for now."""
         return self.backlog > PAUSE_BACKLOG
 
-    def must_shed(self, timeout: float) -> bool:
-        """Return whether unread calls with this timeout could not be answered in time."""
-        return self._overload.must_shed(self.backlog, timeout)
+    def must_shed(self, timeout: float, waited: float) -> bool:
+        """Return whether calls that have waited so long unread could not be answered in time."""
+        return self._overload.must_shed(self.backlog, timeout, waited)
 
     def count_shed(self) -> None:
         self.stats.events["shed_connections"] += 1

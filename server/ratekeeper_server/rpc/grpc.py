@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from math import inf
 from operator import itemgetter
+from time import monotonic
 from typing import Any, Final, Protocol, TypeAlias
 from urllib.parse import quote
 
@@ -30,6 +31,9 @@ MAX_BUFFERED: Final = 32 << 20  # unfinished messages, over all connections
 _CALL_BYTES: Final = 1000  # roughly, for an open stream
 _SLICE: Final = 8 << 10  # of input, between two looks at the load
 _FEW_CALLS: Final = 1024  # bytes
+# One turn of the loop reads this many bytes for each second of the callers' timeout. If it read all
+# that has come, the first calls would run out of time before any of them could be answered.
+_TURN_BYTES: Final = 400_000
 
 _PREFIX: Final = struct.Struct(">BI")  # whether compressed, length
 _HEADERS: Final = ((b":status", b"200"), (b"content-type", b"application/grpc"))
@@ -68,7 +72,7 @@ class Load(Protocol):
     """Tells the server whether the service behind it keeps up."""
 
     def must_pause(self) -> bool: ...
-    def must_shed(self, timeout: float) -> bool: ...
+    def must_shed(self, timeout: float, waited: float) -> bool: ...
     def count_shed(self) -> None: ...
 
 
@@ -189,6 +193,7 @@ class _Connection(Connection):
         self._closing = False
         self._is_shedding = False
         self._unread = b""  # This input waits for the service to catch up.
+        self._unread_since = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -213,24 +218,26 @@ class _Connection(Connection):
         else:
             self._read(data)
 
-    def _read(self, data: bytes) -> None:
-        """Read at least one slice, and leave the rest for a later turn if the service is behind."""
-        server, at = self._server, 0
+    def _read(self, data: bytes, waited: float = 0) -> None:
+        """Read slices, and leave the rest for a later turn if the service is behind."""
+        server, at, is_many = self._server, 0, len(data) > _FEW_CALLS
         while at < len(data):
-            if len(data) > _FEW_CALLS or self.calls:
-                if at and server.load.must_pause():
-                    return self._pause(data[at:])
-                if not self._is_shedding and server.load.must_shed(self._timeout):
-                    self._shed()
+            if (is_many or self.calls) and server.load.must_shed(self._timeout, waited):
+                self._shed()
             # A new caller gets a few calls in, so that probes are answered.
-            size = _SLICE if self.has_called else _FEW_CALLS
-            end = len(data) if self._is_shedding else at + size
+            end = at + (_SLICE if self.has_called else _FEW_CALLS)
+            if self._is_shedding:
+                end = len(data)
+            elif is_many:
+                if self.has_spent_turn or (at and server.load.must_pause()):
+                    return self._pause(data[at:], waited)
+                server.count_input(min(end, len(data)) - at)
             self._feed(data[at:end])
             at = end
         if self.transport.is_closing():
             return
         if len(self.calls) > 64 and server.load.must_pause():
-            return self._pause(b"")
+            return self._pause(b"", 0)
         if self.buffered > BULKY:
             self.wait_for_turn()
         if self.held or len(self.calls) > 64:
@@ -238,9 +245,14 @@ class _Connection(Connection):
         if not self.flush_due and self.http2.want_write:
             self.flush_soon()
 
-    def _pause(self, unread: bytes) -> None:
+    @property
+    def has_spent_turn(self) -> bool:
+        """Whether this turn of the loop has read all that this caller's timeout allows."""
+        return self._server.turn_bytes > self._timeout * _TURN_BYTES
+
+    def _pause(self, unread: bytes, waited: float) -> None:
         if not self.transport.is_closing():
-            self._unread = unread
+            self._unread, self._unread_since = unread, monotonic() - waited
             self.transport.pause_reading()
             self._server.resume_later(self)
             self._weigh()
@@ -251,11 +263,11 @@ class _Connection(Connection):
         if not self.transport.is_closing():
             if not self.is_deaf:
                 self.transport.resume_reading()
-            self._read(unread)
+            self._read(unread, monotonic() - self._unread_since)
 
     def _shed(self) -> None:
         """Refuse all the calls that we have not read. One by one, that would take all our time."""
-        if self.has_called:
+        if self.has_called and not self._is_shedding:
             self._is_shedding = True
             self._server.load.count_shed()
             with suppress(NGH2Error):
@@ -458,10 +470,16 @@ class GrpcServer(Listener[_Connection]):
         self.is_traced = is_traced
         self.load = load
         self._paused: OrderedDict[_Connection, None] = OrderedDict()
-        self._resuming: asyncio.TimerHandle | None = None
+        self._resuming: asyncio.Handle | None = None
         self.methods = {path.encode(): method for path, method in methods.items()}
         self.buffered = 0
         self._unflushed: list[_Connection] = []
+        self.turn_bytes = 0  # This turn of the loop has read so many, not counting lone calls.
+
+    def count_input(self, size: int) -> None:
+        if not self.turn_bytes:
+            self.loop.call_soon(setattr, self, "turn_bytes", 0)
+        self.turn_bytes += size
 
     def resume_later(self, connection: _Connection) -> None:
         self._resuming = self._resuming or self.loop.call_later(0.001, self._resume)
@@ -470,6 +488,9 @@ class GrpcServer(Listener[_Connection]):
     def _resume(self) -> None:
         """Give the paused connections their turns, in order, while the service has room."""
         while self._paused and not self.load.must_pause():
+            if next(iter(self._paused)).has_spent_turn:
+                self._resuming = self.loop.call_soon(self._resume)
+                return
             self._paused.popitem(last=False)[0].resume()
         self._resuming = self.loop.call_later(0.001, self._resume) if self._paused else None
 
