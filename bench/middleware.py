@@ -39,10 +39,18 @@ async def _rate(call: Call, count: int) -> float:
 
 async def _in_turns(
     measure: Callable[[Call, int], Awaitable[float]], calls: list[Call], count: int, rounds: int
-) -> list[float]:
-    """Return each application's median. They take turns, so that a noisy moment hits all."""
-    runs = [[await measure(call, count) for call in calls] for _ in range(rounds + 1)]
-    return [statistics.median(each) for each in zip(*runs[1:], strict=True)]  # One warms up.
+) -> list[list[float]]:
+    """Return each round's figures. The turns are short, so that a noisy moment hits all."""
+    for call in calls:  # This warms them up.
+        await measure(call, 10 * count)
+    return [[await measure(call, count) for call in calls] for _ in range(rounds)]
+
+
+def _cells(pairs: list[tuple[float, float]]) -> list[str]:
+    """Return our median and the library's, and the median of the rounds' ratios with quartiles."""
+    low, middle, high = statistics.quantiles(ours / theirs for ours, theirs in pairs)
+    medians = [f"{statistics.median(each):,.0f}" for each in zip(*pairs, strict=True)]
+    return [*medians, f"{middle:.2f}x ({low:.2f} to {high:.2f})"]
 
 
 async def _tables(address: str, redis_url: str, count: int, rounds: int) -> None:
@@ -62,18 +70,17 @@ async def _tables(address: str, redis_url: str, count: int, rounds: int) -> None
     }
     rows = []
     for (name, peer), calls in cases.items():
-        without, ours, theirs = await _in_turns(_median_us, calls, count, rounds)
-        added = [f"{ours - without:.0f}", f"{peer}: {theirs - without:.0f}"]
-        rows.append(
-            [name, f"{without:.0f}", *added, f"{(ours - without) / (theirs - without):.2f}x"]
-        )
-    header = ["adapter", "the request alone", "Ratekeeper adds", "the library adds", "ratio"]
+        runs = await _in_turns(_median_us, calls, count, rounds)
+        alone = statistics.median(without for without, _, _ in runs)
+        added = [(ours - without, theirs - without) for without, ours, theirs in runs]
+        rows.append([name, peer, f"{alone:.0f}", *_cells(added)])
+    header = ["adapter", "library", "alone", "Ratekeeper adds", "the library adds", "ratio"]
     print_table("Median time of one request at a time, in µs", header, rows)
 
-    *own, theirs = await _in_turns(_rate, [middleware, dependency, slowapi], 4 * count, rounds)
+    runs = await _in_turns(_rate, [middleware, dependency, slowapi], 10 * count, rounds // 3)
     rows = [
-        [name, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}x"]
-        for name, ours in zip(("ASGI middleware", "FastAPI dependency"), own, strict=True)
+        [name, *_cells([(each[at], each[-1]) for each in runs])]
+        for at, name in enumerate(("ASGI middleware", "FastAPI dependency"))
     ]
     header = ["adapter", "Ratekeeper", "slowapi", "ratio"]
     print_table(f"FastAPI's requests a second, with {IN_FLIGHT} in flight", header, rows)
@@ -81,4 +88,4 @@ async def _tables(address: str, redis_url: str, count: int, rounds: int) -> None
 
 def run(rig: Rig, calls: int, rounds: int) -> None:
     with rig.ours(RULES) as server, rig.redis_beside_the_server():
-        uvloop.run(_tables(f"127.0.0.1:{server.port}", rig.redis_url, calls // 200, 3 * rounds))
+        uvloop.run(_tables(f"127.0.0.1:{server.port}", rig.redis_url, calls // 1000, 20 * rounds))

@@ -62,7 +62,10 @@ class _Caller:
         return bool(received)
 
 
-def _offer(port: int, messages: list[bytes], rate: float, timeout_ms: int) -> list[str]:
+def _offer(
+    port: int, messages: list[bytes], peak: float, times: float, timeout_ms: int
+) -> list[str]:
+    """Offer some times the peak rate, and return the rates as shares of the peak."""
     model = Connection(port, PATH, timeout_ms)
     model.socket.close()
     model.acknowledge_settings()
@@ -77,9 +80,11 @@ def _offer(port: int, messages: list[bytes], rate: float, timeout_ms: int) -> li
     reading = {each.socket: each for each in active}
     decided: list[float] = []
     refused: list[float] = []
-    began, sent = time.perf_counter(), 0
+    began, sent, at_first = time.perf_counter(), 0, 0
     while (now := time.perf_counter()) < began + SECONDS:
-        due = int((now - began) * rate - sent) // len(active)
+        if now < began + 1:
+            at_first = len(decided)
+        due = int((now - began) * times * peak - sent) // len(active)
         for position, caller in enumerate(active * (due >= 16)):
             if caller.is_going or caller.sent + due > len(messages):
                 caller = active[position] = _Caller(port, encoded, ends)
@@ -95,21 +100,24 @@ def _offer(port: int, messages: list[bytes], rate: float, timeout_ms: int) -> li
                 ready.close()
     for each in reading:
         each.close()
-    in_time = sum(each * 1000 <= timeout_ms for each in decided)
+    in_time = [each * 1000 <= timeout_ms for each in decided]
+    rates = [each / SECONDS for each in (sent, len(decided), sum(in_time))]
+    rates.append(sum(in_time[at_first:]) / (SECONDS - 1))
     medians = [
         f"{statistics.median(each) * 1000:.1f}" if each else "" for each in (decided, refused)
     ]
-    return [*(f"{each / SECONDS:,.0f}" for each in (sent, len(decided), in_time)), *medians]
+    return [*(f"{each / peak:.0%}" for each in rates), *medians]
 
 
 def run(rig: Rig, calls: int) -> None:
+    rows = []
     with rig.ours(RULES) as server:
-        traffic = Traffic(callers(calls, calls), 1, LIMIT)
-        peak = max(traffic.measure(rig, server, MANY).rate for _ in range(2))
+        traffic = Traffic(callers(calls // 2, calls // 2), 1, LIMIT)
         messages = Traffic(callers(CALLS, CALLS), 1, LIMIT).messages
-        rows = [
-            [f"{times}x", f"{ms:,} ms", *_offer(server.port, messages, times * peak, ms)]
-            for times, ms in LOADS
-        ]
-    header = ["load", "deadline", "offered/s", "decided/s", "in time", "verdict, ms", "refusal, ms"]
-    print_table(f"Overload, against a peak of {peak:,.0f} a second", header, rows)
+        for times, ms in LOADS:
+            # Each row has its own peak, since the machine's speed drifts.
+            peak = statistics.median(traffic.measure(rig, server, MANY).rate for _ in range(3))
+            shares = _offer(server.port, messages, peak, times, ms)
+            rows.append([f"{ms:,} ms", f"{peak:,.0f}", *shares])
+    header = ["deadline", "peak/s", "offered", "decided", "in time", "the same after 1 s"]
+    print_table("Overload", [*header, "verdict, ms", "refusal, ms"], rows)
