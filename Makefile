@@ -1,4 +1,4 @@
-# Needs only Python 3.11+ and make. If uv is not on PATH, it is installed into .tools/.
+# Needs only Python 3.15 and make. If uv is not on PATH, it is installed into .tools/.
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 RUN := $(UV) run --locked
 HELM ?= $(or $(wildcard $(CURDIR)/.tools/conda/bin/helm),helm)
@@ -37,9 +37,9 @@ bench: | $(UV)
 chaos: | $(UV)
 	$(RUN) python -m chaos $(ARGS)
 
-# Generated code sets the oldest protobuf that the client runs on, hence the old generator.
+# The client cannot run on a protobuf that is older than its generator, hence the fixed version.
 generated: | $(UV)
-	$(UV) tool run --from grpcio-tools==1.71.0 --with mypy-protobuf==3.6.0 python -m grpc_tools.protoc \
+	$(UV) tool run --from grpcio-tools==1.86.1 --with mypy-protobuf==5.1.0 python -m grpc_tools.protoc \
 		-Iproto --python_out=client --mypy_out=client proto/ratekeeper/v1/*.proto
 	$(RUN) ratekeeper schema > docs/rules.schema.json
 	$(RUN) ratekeeper gateway envoy examples/envoy/rules.yaml > examples/envoy/envoy.yaml

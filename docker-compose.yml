@@ -16,7 +16,7 @@ services:
   ratekeeper-2: *ratekeeper
 
   backend:
-    image: python:3.13-slim
+    image: python:3.15-slim
     command: [python, -m, http.server, "9000", --bind, 0.0.0.0, --directory, /site]
     init: true
     volumes: ["./deploy/compose/site:/site:ro"]

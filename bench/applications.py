@@ -5,7 +5,7 @@ Each has one limit for each address and its headers on. A request is made in pro
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import django
 import flask_limiter
@@ -32,7 +32,7 @@ _HEADERS = {
     "cookie": "session=0123456789abcdef; theme=dark",
 }
 
-Call: TypeAlias = Callable[[str], Awaitable[None]]
+type Call = Callable[[str], Awaitable[None]]
 """A call makes a request from an address, and fails unless the limit let it through."""
 
 

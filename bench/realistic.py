@@ -70,11 +70,11 @@ class Visits:
     key_bytes: int = 32
 
     @classmethod
-    def zipf(cls, calls: int) -> "Visits":
+    def zipf(cls, calls: int) -> Visits:
         return cls(_random.choices(range(POPULATION), cum_weights=_ZIPF, k=calls))
 
     @classmethod
-    def all_new(cls, calls: int, key_bytes: int = 32) -> "Visits":
+    def all_new(cls, calls: int, key_bytes: int = 32) -> Visits:
         return cls(_random.sample(range(POPULATION, 1 << 24), calls), key_bytes)
 
     @cached_property

@@ -183,4 +183,4 @@ def print_table(title: str, header: list[str], rows: list[list[str]]) -> None:
     table.insert(1, ["-" * width for width in widths])
     print(f"\n### {title}\n")
     for row in table:
-        print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
+        print("|", " | ".join(map(str.ljust, row, widths, strict=True)), "|", flush=True)

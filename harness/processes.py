@@ -14,11 +14,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from random import SystemRandom
-from typing import TypeVar
 
 import psutil
-
-T = TypeVar("T")
 
 ROOT = Path(__file__).parent.parent
 _used_ports: set[int] = set()
@@ -50,7 +47,7 @@ def is_listening(port: int) -> bool:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def wait_until(condition: Callable[[], T], seconds: float = 20) -> T:
+def wait_until[T](condition: Callable[[], T], seconds: float = 20) -> T:
     began = time.monotonic()
     while not (result := condition()):
         if (waited := time.monotonic() - began) > seconds:

@@ -46,7 +46,7 @@ def docker_answers():
     try:
         with closing(docker.from_env(timeout=3)) as client:
             return client.ping()
-    except (docker.errors.DockerException, OSError):
+    except docker.errors.DockerException, OSError:
         return False
 
 

@@ -12,7 +12,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import asdict
 from functools import partial
 from time import monotonic
-from typing import Any, TextIO, TypeAlias
+from typing import Any, TextIO
 
 import uvicorn
 
@@ -23,7 +23,7 @@ from ratekeeper.asgi import Scope, scope_attributes
 _EXPORT_SECONDS = 0.15  # This is long enough for the visitors to want more slots than there are.
 
 # A guard raises RateLimited, or gives whether a failure policy has let the request in.
-_Guard: TypeAlias = Callable[[Scope], AbstractAsyncContextManager[bool]]
+type _Guard = Callable[[Scope], AbstractAsyncContextManager[bool]]
 
 
 @asynccontextmanager

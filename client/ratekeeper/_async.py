@@ -4,7 +4,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cached_property, partial, wraps
 from math import inf
 from time import monotonic
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
 from ratekeeper._batcher import Batcher, abandon, from_thread
@@ -13,9 +13,6 @@ from ratekeeper._costs import Amount, Cost, no_cost
 from ratekeeper._hold import Hold, owes_nothing
 from ratekeeper._reads import Filtered
 from ratekeeper._types import Attributes, Decision, Limits, Policy, Reason, Usage
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class AsyncClient(BaseClient):
@@ -237,7 +234,7 @@ class AsyncClient(BaseClient):
         """
         return await _result_of(partial(self._pause, attributes, seconds, limit))
 
-    def limit(
+    def limit[**P, R](
         self,
         attributes: Attributes | Callable[..., Given],
         cost: Cost = 1,
@@ -279,14 +276,14 @@ class AsyncClient(BaseClient):
         await self.close()
 
 
-def _started(start: Callable[[Callable[[R], object]], object]) -> asyncio.Future[R]:
+def _started[R](start: Callable[[Callable[[R], object]], object]) -> asyncio.Future[R]:
     """Start a call, and return the future of what it passes to its callback."""
     future: asyncio.Future[R] = asyncio.get_running_loop().create_future()
     start(partial(from_thread, future))
     return future
 
 
-async def _result_of(start: Callable[[Callable[[R | Exception], object]], object]) -> R:
+async def _result_of[R](start: Callable[[Callable[[R | Exception], object]], object]) -> R:
     if isinstance(result := await _started(start), Exception):
         raise result
     return result

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import ceil, inf
 from time import monotonic
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from ratekeeper import _codec
 from ratekeeper._cache import Cache, Entry
@@ -32,8 +32,6 @@ from ratekeeper._types import (
 )
 from ratekeeper.shared.bounds import MAX_PAUSE_DAYS
 from ratekeeper.v1 import limiter_pb2 as pb
-
-T = TypeVar("T")
 
 MAX_REQUEST_BYTES: Final = (1 << 20) - 4096  # the service's limit, less room for a receipt
 MAX_PAUSE: Final = MAX_PAUSE_DAYS * 86_400
@@ -72,9 +70,9 @@ class Check:
     sent_at: float
     # For `Filtered` attributes, these say what was sent, and prepare the check for other names.
     reads: Reads | None
-    again: "Callable[[Reads], Decision | Check] | None"
+    again: Callable[[Reads], Decision | Check] | None
 
-    def next_step(self, answer: pb.Decision | Exception) -> "Decision | Check":
+    def next_step(self, answer: pb.Decision | Exception) -> Decision | Check:
         """Return the decision or, if the rules read attributes that were left out, a new check."""
         if not (self.again and self.reads) or isinstance(answer, Exception):
             return self.conclude(answer)
@@ -309,7 +307,7 @@ def pause_before_retry(refusal: Decision, give_up_at: float) -> float:
     raise RateLimited(refusal)
 
 
-def attributes_for(
+def attributes_for[T](
     source: Attributes | Callable[..., T], /, *args: Any, **kwargs: Any
 ) -> Attributes | T:
     return source(*args, **kwargs) if callable(source) else source

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Final, TypeAlias, TypeVar
+from typing import Final
 from weakref import WeakValueDictionary
 
 from ratekeeper._base import MAX_REQUEST_BYTES, Check, Session
@@ -21,9 +21,8 @@ WINDOW_PER_SECOND: Final = 2560
 MAX_WINDOW: Final = 4096
 _BYTES_PER_CHECK: Final = 1024  # A large check counts as several.
 
-T = TypeVar("T")
-Answer: TypeAlias = pb.Decision | Exception
-_Waiter: TypeAlias = tuple[Check, asyncio.Future[Answer]]
+type Answer = pb.Decision | Exception
+type _Waiter = tuple[Check, asyncio.Future[Answer]]
 
 
 class Batcher:
@@ -125,7 +124,7 @@ def abandon(check: Check, answer: Answer) -> None:
         follow_ups.start(settlement(check.conclude(answer), nothing_of(check.cost)), lambda _: None)
 
 
-def from_thread(future: asyncio.Future[T], result: T) -> None:
+def from_thread[T](future: asyncio.Future[T], result: T) -> None:
     def deliver() -> None:
         if not future.cancelled():
             future.set_result(result)

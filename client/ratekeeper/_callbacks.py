@@ -2,11 +2,11 @@
 
 from collections.abc import Awaitable
 from inspect import iscoroutinefunction
-from typing import Any, TypeAlias
+from typing import Any
 
 from ratekeeper._types import Attributes
 
-Given: TypeAlias = Attributes | Awaitable[Attributes]
+type Given = Attributes | Awaitable[Attributes]
 """An `attributes` function returns this, where it may be `async def`."""
 
 

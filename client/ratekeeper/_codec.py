@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, Final, TypeAlias, TypeVar
+from typing import Any, Final
 from uuid import UUID
 
 from google.protobuf.message import DecodeError, Message
@@ -22,8 +22,7 @@ from ratekeeper._types import (
 from ratekeeper.shared.wire import field
 from ratekeeper.v1 import limiter_pb2 as pb
 
-M = TypeVar("M", bound=Message)
-Pairs: TypeAlias = tuple[tuple[str, str | bytes], ...]
+type Pairs = tuple[tuple[str, str | bytes], ...]
 
 _REASONS: Final = {pb.Decision.Reason.Value(each.name): each for each in Reason}
 _ALLOWING: Final = {pb.Decision.WITHIN_LIMITS, pb.Decision.NO_LIMIT}
@@ -155,7 +154,7 @@ def encode_many(checks: Sequence[bytes]) -> bytes:
     return b"".join([field(1, check) for check in checks])
 
 
-def parse(kind: type[M], reply: bytes) -> M:
+def parse[M: Message](kind: type[M], reply: bytes) -> M:
     try:
         return kind.FromString(reply)
     except DecodeError:

@@ -5,12 +5,12 @@ from decimal import Decimal
 from math import inf
 from numbers import Real
 from operator import index
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
-Amount: TypeAlias = int | float | Decimal
-Cost: TypeAlias = Amount | Mapping[str, Amount]
+type Amount = int | float | Decimal
+type Cost = Amount | Mapping[str, Amount]
 """A cost is one amount, or amounts by name for the limits that have `counts`."""
-Price: TypeAlias = int | tuple[tuple[str, float], ...]
+type Price = int | tuple[tuple[str, float], ...]
 """A price is a checked cost that can be a key: a whole number, or sorted names and amounts."""
 
 PLAIN: Final = ""  # The service reads the amount of this name as the plain cost.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import Final, TypeVar
+from typing import Final
 
 import grpc
 
@@ -23,7 +23,6 @@ from ratekeeper.v1 import limiter_pb2 as pb
 
 log = logging.getLogger("ratekeeper")
 
-T = TypeVar("T")
 
 SILENCES_TO_OPEN: Final = 3  # One slow moment is no outage.
 QUIET_FOR: Final = 10.0  # A failure this soon after another is the same outage, and is not logged.
@@ -50,7 +49,7 @@ class Endpoint:
         self._silent_at = self._failed_at = self._renewed_at = -inf
         self._lock = threading.Lock()
 
-    def read(self, get: Callable[[], bytes], parse: Callable[[bytes], T], began: float) -> T:
+    def read[T](self, get: Callable[[], bytes], parse: Callable[[bytes], T], began: float) -> T:
         """Return the result of a call that `began` then, or raise the reason why it has none."""
         try:
             result = self._parsed(get, parse)
@@ -60,7 +59,7 @@ class Endpoint:
         self._silences, self._has_ever_answered = 0, True
         return result
 
-    def _parsed(self, get: Callable[[], bytes], parse: Callable[[bytes], T]) -> T:
+    def _parsed[T](self, get: Callable[[], bytes], parse: Callable[[bytes], T]) -> T:
         try:
             return parse(get())
         except grpc.RpcError as error:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from time import monotonic
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple
 
 from ratekeeper._codec import cost_fields, parse
 from ratekeeper._costs import Price
@@ -20,7 +20,7 @@ from ratekeeper.v1 import limiter_pb2 as pb
 
 log = logging.getLogger("ratekeeper")
 
-Done: TypeAlias = Callable[[bool | Exception], object]
+type Done = Callable[[bool | Exception], object]
 
 RETRY_PAUSE: Final = 0.5
 SETTLE_PATIENCE: Final = 600.0
@@ -88,12 +88,12 @@ class FollowUps:
 
         self._transport.start(follow_up.method, follow_up.request, _is_found, finish)
 
-    def renew(self, lease: str, length: float) -> "Standby":
+    def renew(self, lease: str, length: float) -> Standby:
         """Renew a lease until the standby ends."""
         request = pb.LeaseRequest(lease=lease).SerializeToString()
         return self.stand_by(FollowUp("Renew", request), length / 3)
 
-    def stand_by(self, meanwhile: FollowUp | None = None, every: float = _IDLE_TURN) -> "Standby":
+    def stand_by(self, meanwhile: FollowUp | None = None, every: float = _IDLE_TURN) -> Standby:
         turn = _Turn(meanwhile, monotonic() + every, every)
         self._schedule(turn)
         return Standby(self, turn)

@@ -2,12 +2,10 @@
 
 import sys
 from collections.abc import Callable
-from typing import TypeVar, cast
-
-T = TypeVar("T")
+from typing import cast
 
 
-def in_real_thread(wait: Callable[[], T]) -> T:
+def in_real_thread[T](wait: Callable[[], T]) -> T:
     """Run `wait` in this thread or, if gevent has made threads into greenlets, in a real one."""
     monkey = sys.modules.get("gevent.monkey")
     if not (monkey and monkey.is_module_patched("threading")):

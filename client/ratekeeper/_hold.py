@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
 from ratekeeper._base import Check
 from ratekeeper._costs import Price, nothing_of, price_of
@@ -14,7 +13,7 @@ from ratekeeper._types import Decision, RateLimited
 
 log = logging.getLogger("ratekeeper")
 
-Start: TypeAlias = Callable[[Done], object]
+type Start = Callable[[Done], object]
 
 
 def owes_nothing(decision: Decision) -> bool:

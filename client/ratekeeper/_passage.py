@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterator
 from functools import partial
-from typing import Any, Final, NamedTuple, TypeVar
+from typing import Any, Final, NamedTuple
 
 from ratekeeper._base import BaseClient
 from ratekeeper._codec import encode_earlier
@@ -11,8 +11,6 @@ from ratekeeper._request_attributes import INNER_PATH, Cap, Wanted, wanted_by
 from ratekeeper._responses import costs_in
 from ratekeeper._types import Attributes, Decision
 from ratekeeper.shared.bounds import MAX_EARLIER
-
-R = TypeVar("R")
 
 PASSAGE: Final = "ratekeeper.passage"  # The scope or environ has the passage under this key.
 
@@ -52,7 +50,7 @@ class Passage:
             each for each in self.passed if each.is_on_rules and service_of(each.client) == service
         ]
 
-    def rule_check(
+    def rule_check[R](
         self,
         client: BaseClient,
         read: Callable[[R, Wanted], dict[str, Any]],
@@ -98,7 +96,7 @@ def service_of(client: BaseClient) -> Hashable:
     return (client.domain, *sorted(client._target.addresses)) if client._knows_rules else client
 
 
-def _attributes(
+def _attributes[R](
     read: Callable[[R, Wanted], dict[str, Any]],
     request: R,
     cap: Cap,

@@ -6,12 +6,12 @@ never meets a request that lacks what it needs.
 """
 
 from collections.abc import Callable
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple
 
 from ratekeeper._types import Attributes
 from ratekeeper.v1 import limiter_pb2 as pb
 
-Names: TypeAlias = frozenset[str] | None
+type Names = frozenset[str] | None
 """The rules read the attributes of these names. If it is None, they may read any."""
 
 
@@ -30,7 +30,7 @@ class Reads:
         self.versions, self.names = versions, names
         self.encoded = pb.CheckRequest(covers=versions).SerializeToString()
 
-    def union(self, other: "Reads") -> "Reads":
+    def union(self, other: Reads) -> Reads:
         """Cover both, since a check's next try may reach an instance with either."""
         names = None if self.names is None or other.names is None else self.names | other.names
         return Reads(self.versions + other.versions, names)

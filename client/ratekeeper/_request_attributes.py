@@ -3,12 +3,12 @@
 import re
 from collections.abc import Collection, Iterable
 from functools import lru_cache
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 from urllib.parse import unquote_to_bytes
 
 from ratekeeper._reads import Names
 
-Cap: TypeAlias = frozenset[str] | None
+type Cap = frozenset[str] | None
 """A cap has the names of the only headers that may be sent. If it is None, any may."""
 
 INNER_PATH: Final = "inner path"

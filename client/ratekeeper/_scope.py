@@ -1,15 +1,15 @@
 """Reads ASGI's scope, and adds to its messages."""
 
 from collections.abc import Iterable, MutableMapping, Sequence
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 from urllib.parse import quote
 
 from ratekeeper._request_attributes import INNER_PATH, Wanted
 from ratekeeper._tightest import LIMIT_HEADERS, tightest_headers, with_tighter
 from ratekeeper._types import Decision
 
-Scope: TypeAlias = MutableMapping[str, Any]
-RawHeaders: TypeAlias = list[tuple[bytes, bytes]]
+type Scope = MutableMapping[str, Any]
+type RawHeaders = list[tuple[bytes, bytes]]
 
 _LIMIT_HEADERS: Final = frozenset(name.encode() for name in LIMIT_HEADERS)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial, wraps
 from math import inf
-from typing import ParamSpec, Self, TypeVar
+from typing import Self
 
 from ratekeeper._base import BaseClient, Check, attributes_for, check_decorated, pause_before_retry
 from ratekeeper._callbacks import refuse_async
@@ -15,9 +15,6 @@ from ratekeeper._hold import Hold, owes_nothing
 from ratekeeper._lag import MAX_ALLOWANCE
 from ratekeeper._reads import Filtered
 from ratekeeper._types import Attributes, Decision, Limits, Policy, Reason, Usage
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 class Client(BaseClient):
@@ -224,7 +221,7 @@ class Client(BaseClient):
         """
         return bool(_result_of(partial(self._pause, attributes, seconds, limit)))
 
-    def limit(
+    def limit[**P, R](
         self,
         attributes: Attributes | Callable[..., Attributes],
         cost: Cost = 1,
@@ -267,7 +264,7 @@ class Client(BaseClient):
         self.close()
 
 
-def _result_of(start: Callable[[Callable[[R | Exception], object]], object]) -> R:
+def _result_of[R](start: Callable[[Callable[[R | Exception], object]], object]) -> R:
     """Start a call, and wait for what it passes to its callback."""
     results: queue.SimpleQueue[R | Exception] = queue.SimpleQueue()
     start(results.put)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from time import monotonic
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from ratekeeper._channels import Target
 from ratekeeper._collector import LONGEST_PAUSE, collector_paused
@@ -14,8 +14,6 @@ from ratekeeper._courier import Courier
 from ratekeeper._endpoint import Endpoint
 from ratekeeper._failures import Unavailable, Unsent
 from ratekeeper._lag import Lag
-
-T = TypeVar("T")
 
 _NO_ADDRESS: Final = "no address answers"
 
@@ -43,11 +41,11 @@ class Transport:
         first = next(self._turns) % len(best)
         return best[first:] + best[:first] + [each for each in usable if each not in best]
 
-    def call(self, method: str, request: bytes, parse: Callable[[bytes], T]) -> T:
+    def call[T](self, method: str, request: bytes, parse: Callable[[bytes], T]) -> T:
         """Make a call and wait for it. Raises Unavailable or ConfigurationError."""
         return self._call(method, request, parse, self._lag.allowance())
 
-    def _call(self, method: str, request: bytes, parse: Callable[[bytes], T], lag: float) -> T:
+    def _call[T](self, method: str, request: bytes, parse: Callable[[bytes], T], lag: float) -> T:
         for endpoint in self._in_turn():
             send = partial(endpoint.channels.send, method, request, self._timeout, lag, True)
             try:
@@ -56,7 +54,7 @@ class Transport:
                 continue
         raise Unavailable(_NO_ADDRESS)
 
-    def start(
+    def start[T](
         self,
         method: str,
         request: bytes,
@@ -94,7 +92,7 @@ class Transport:
 
         attempt()
 
-    def _carry(
+    def _carry[T](
         self,
         method: str,
         request: bytes,

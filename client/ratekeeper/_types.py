@@ -3,16 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from enum import StrEnum
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 from uuid import UUID
 
 from ratekeeper._costs import Cost, amounts_of
 from ratekeeper.shared.headers import limit_headers, with_others, with_own
 
-Value: TypeAlias = str | bytes | int | UUID
-Attributes: TypeAlias = Mapping[str, Value | Sequence[Value] | None]
+type Value = str | bytes | int | UUID
+type Attributes = Mapping[str, Value | Sequence[Value] | None]
 """A list is a repeated attribute, and None a missing one."""
-Policy: TypeAlias = Literal["open", "closed", "strict"]
+type Policy = Literal["open", "closed", "strict"]
 """Without a verdict a client allows or refuses. A strict one also refuses any degraded answer."""
 
 
@@ -87,7 +87,7 @@ class Limit:
     """
 
 
-Limits: TypeAlias = Limit | Sequence[Limit]
+type Limits = Limit | Sequence[Limit]
 """Several limits are one check: all of them are charged, or none."""
 
 

@@ -1,7 +1,7 @@
 """What the framework adapters share."""
 
 from collections.abc import Callable, Collection
-from typing import Final, Generic, TypeAlias, TypeVar
+from typing import Final
 
 from ratekeeper._callbacks import refuse_async
 from ratekeeper._request_attributes import cap_of
@@ -9,10 +9,8 @@ from ratekeeper._shedder import Priority, Shedder
 from ratekeeper._types import Decision, Reason, Response
 from ratekeeper.shared.pages import page
 
-C = TypeVar("C")
-R = TypeVar("R")
-Headers: TypeAlias = list[tuple[str, str]]
-Page: TypeAlias = tuple[int, Headers, bytes]
+type Headers = list[tuple[str, str]]
+type Page = tuple[int, Headers, bytes]
 """A page is a response's status, headers and body."""
 
 _READS: Final = "GET", "HEAD", "OPTIONS"
@@ -23,7 +21,7 @@ def refusal_page(decision: Decision) -> Page:
     return status, [*headers, ("Content-Length", str(len(body)))], body
 
 
-class Options(Generic[C, R]):
+class Options[C, R]:
     """A middleware's options, for a client C and a framework whose request is an R."""
 
     def __init__(

@@ -4,7 +4,7 @@ from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Collection, Iterable, MutableMapping
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 from ratekeeper import _cors
 from ratekeeper._async import AsyncClient
@@ -26,9 +26,9 @@ from ratekeeper._web import Options, refusal_page
 
 __all__ = ["RateLimitMiddleware", "ReportMiddleware", "Scope", "scope_attributes"]
 
-_Receive: TypeAlias = Callable[[], Awaitable[MutableMapping[str, Any]]]
-_Send: TypeAlias = Callable[[MutableMapping[str, Any]], Awaitable[None]]
-_App: TypeAlias = Callable[[Scope, _Receive, _Send], Awaitable[None]]
+type _Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
+type _Send = Callable[[MutableMapping[str, Any]], Awaitable[None]]
+type _App = Callable[[Scope, _Receive, _Send], Awaitable[None]]
 
 _COST_HEADER: Final = COST_HEADER.encode()
 _ABANDONED: Final = 499  # As in nginx, the client left before there was a response.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from ratekeeper._async import AsyncClient
 from ratekeeper._base import BaseClient
@@ -14,8 +14,6 @@ from ratekeeper._types import Policy, Usage
 from ratekeeper.v1 import limiter_pb2 as pb
 
 __all__ = ["Call", "FakeAsyncClient", "FakeClient", "Pause", "Report"]
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -196,10 +194,10 @@ class _FakeTransport(Transport):
     def is_away(self) -> bool:
         return False
 
-    def call(self, method: str, request: bytes, parse: Callable[[bytes], T]) -> T:
+    def call[T](self, method: str, request: bytes, parse: Callable[[bytes], T]) -> T:
         return parse(self._fake._reply(method, request).SerializeToString())
 
-    def start(
+    def start[T](
         self,
         method: str,
         request: bytes,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from functools import lru_cache
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratekeeper_server.memo import PLANS, Memo
 from ratekeeper_server.model import NO_COSTS, SECOND_US, Algorithm, Costs, Limit, OnFailure
@@ -32,10 +32,10 @@ NO_ROOM: Final = 16  # The limit is closed and has no key for this caller, so no
 UNJUDGED: Final = 32  # Neither Redis nor the standby has judged this charge.
 
 # These are plain tuples because every request makes them. Unpack them by name.
-Charge: TypeAlias = tuple[Limit, bytes, int, int]
+type Charge = tuple[Limit, bytes, int, int]
 """A charge is (limit, subject, cost, action). The subject says whose count it is."""
 
-Outcome: TypeAlias = tuple[int, int, int, int, int]
+type Outcome = tuple[int, int, int, int, int]
 """An outcome is (flags, remaining, wait_us, reset_us, delay_us), for one charge.
 
 `wait_us` is the time until the limit has more room: enough for a retry if the charge was denied,
@@ -128,7 +128,7 @@ def _kind(actions: set[int]) -> Kind:
     return Kind.DEBT if actions == {FORCE} or REDEEM in actions else Kind.ADJUSTMENT
 
 
-Charges: TypeAlias = tuple[Plan, Sequence[bytes], Sequence[int]]
+type Charges = tuple[Plan, Sequence[bytes], Sequence[int]]
 """A request's charges by column: (plan, subjects, costs)."""
 
 _plans: Final = Memo[tuple[tuple[Limit, ...], tuple[int, ...]], Plan](PLANS)

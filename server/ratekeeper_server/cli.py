@@ -1,4 +1,4 @@
-"""The `ratekeeper` command. Each command imports what it needs, so that the others start fast."""
+"""The `ratekeeper` command. The subcommands import lazily, so that each starts fast."""
 
 import click
 

@@ -5,11 +5,7 @@ mostly the most frequent, and a flood of new values then costs no insertions and
 After much more has been turned away, they start afresh, since the frequent callers change.
 """
 
-from typing import Any, Final, TypeVar
-
-K = TypeVar("K")
-V = TypeVar("V")
-
+from typing import Any, Final
 
 _USUAL_SIZE: Final = 500
 
@@ -46,7 +42,7 @@ NAMES: Final = Budget(1 << 20, turnover=1)
 PLANS: Final = Budget(16 << 20)
 
 
-class Memo(dict[K, V]):
+class Memo[K, V](dict[K, V]):
     """A dictionary that is filled by `keep`, and may be emptied at any time."""
 
     __slots__ = ("_budget",)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from enum import Enum, IntEnum
 from math import ceil
-from typing import Final, NamedTuple, TypeAlias
+from typing import Final, NamedTuple
 
 SECOND_US: Final = 1_000_000
 DAY_US: Final = 86_400 * SECOND_US
@@ -27,7 +27,7 @@ MAX_ENTRIES: Final = 4096  # One request may have this many attributes or descri
 INLINE: Final = "(inline) "  # This starts the label of each inline limit, and of no rule.
 
 
-Costs: TypeAlias = Mapping[str, Decimal]
+type Costs = Mapping[str, Decimal]
 """A request's costs are by name. One with the empty name is for the limits that count no name."""
 NO_COSTS: Final[Costs] = {}
 
@@ -83,7 +83,7 @@ class OnFailure(IntEnum):
     deny = 3
 
 
-LimitName: TypeAlias = tuple[str, str]
+type LimitName = tuple[str, str]
 """A limit's name for operators is its domain and its label."""
 
 
@@ -134,7 +134,7 @@ class Limit:
     blocked_until: float = 0  # If an override blocks the caller, it ends at this Unix time.
     # An override's rate counts in a layer, over the limits that it replaces (see lua/layers.lua).
     layer: bytes = b""  # It ends the key's name.
-    beneath: "tuple[Limit, ...]" = ()
+    beneath: tuple[Limit, ...] = ()
     follows: bool = False  # It lies beneath another.
     is_hashed: bool = False  # Its subjects are a key's digest, and then an override's id.
     on_standby: bool = False  # The standby has counted this. Any release may free such a slot.

@@ -107,7 +107,7 @@ class TracingSettings:
 class Settings:
     """Everything that `serve` has been told."""
 
-    rules: "Sources"
+    rules: Sources
     redis: str
     redis_timeout: float
     redis_memory: int | None  # This and the next are in megabytes.

@@ -1,5 +1,8 @@
 """What the first release stored still works, and its instances can run beside ours."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -130,3 +133,22 @@ def test_inline_limits_keep_their_keys(old, service):
             before.check(caller, 3, limit=limit)
     with Client(service.grpc, domain="app", timeout=10) as after:
         assert [after.check(each, limit=limit).remaining for each in callers] == [1, 1, 1]
+
+
+OLD_CLIENT = """
+import sys, ratekeeper
+assert not hasattr(ratekeeper.Client, "usage")  # It is the old code.
+limiter = ratekeeper.Client(sys.argv[1], domain="test", timeout=10, on_failure="closed")
+kim, slots = {"limit": "token_bucket", "user": "kim"}, {"limit": "slots", "user": "kim"}
+limiter.settle(limiter.check(kim, 30, estimate=True), 10)
+with limiter.hold(slots, 40):
+    print(limiter.check(slots).reason.name, end=" ")
+print(limiter.check(slots).reason.name, limiter.check(kim).remaining)
+"""
+
+
+def test_the_old_client_works_with_our_service(format_1, service):
+    command = [sys.executable, "-c", OLD_CLIENT, service.grpc]
+    printed = subprocess.check_output(command, env=os.environ | format_1, text=True)
+
+    assert printed == "CONCURRENCY WITHIN_LIMITS 29\n"

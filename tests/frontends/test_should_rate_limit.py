@@ -382,7 +382,7 @@ def test_json_counts_text_that_is_not_unicode(service, value):
     [
         ("{", "line 1"),
         ("[]", "expected an object"),
-        ("[" * 100_000, "recursion"),
+        ("[" * 1_000_000, "Stack overflow"),
         ('{"domain": 5}', '"domain" must be a string'),
         ('{"domian": "test"}', "domian"),
         ('{"\\ud800": 1}', "not a RateLimitRequest"),

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from math import inf
-from typing import Any, Final, Generic, Protocol, TypeAlias, TypedDict, TypeVar
+from typing import Any, Final, Protocol, TypedDict
 from urllib.parse import urlsplit
 
 from ratekeeper._base import MAX_PAUSE
@@ -34,9 +34,7 @@ class _Response(Protocol):
     def headers(self) -> Mapping[str, str]: ...
 
 
-Q = TypeVar("Q", bound=_Request)
-R = TypeVar("R", bound=_Response)
-Source: TypeAlias = Attributes | Callable[[Any], Attributes | Awaitable[Attributes | None] | None]
+type Source = Attributes | Callable[[Any], Attributes | Awaitable[Attributes | None] | None]
 
 
 class Options(TypedDict, total=False):
@@ -52,7 +50,7 @@ class Options(TypedDict, total=False):
     max_pause: float
 
 
-class Exchange(ABC, Generic[Q, R]):
+class Exchange[Q: _Request, R: _Response](ABC):
     """One request, and how its HTTP library sends it."""
 
     request: Q
@@ -109,7 +107,7 @@ class Pacer:
             refuse_async(self.attributes, "for blocking calls, `attributes`")
         self._stages = stages_of(self.limit, self.jitter)
 
-    async def call(self, exchange: Exchange[Q, R]) -> R:
+    async def call[Q: _Request, R: _Response](self, exchange: Exchange[Q, R]) -> R:
         """Return the vendor's last response. Raises RateLimited if no turn comes in time."""
         source = self.attributes
         attributes = await resolved(source(exchange.request)) if callable(source) else source
@@ -144,7 +142,7 @@ class Pacer:
         return None
 
 
-def _can_repeat(exchange: Exchange[Q, R], response: R) -> bool:
+def _can_repeat[Q: _Request, R: _Response](exchange: Exchange[Q, R], response: R) -> bool:
     # A vendor that answers 4xx has done nothing, but one that answers 5xx may have.
     is_safe = response.status_code < 500 or exchange.request.method in _IDEMPOTENT
     return is_safe and exchange.rewind()

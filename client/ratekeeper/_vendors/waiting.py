@@ -9,16 +9,14 @@ from collections.abc import Coroutine
 from concurrent.futures import Future, wait
 from contextlib import AsyncExitStack
 from math import inf
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from ratekeeper._async import AsyncClient
 from ratekeeper._sync import Client
 from ratekeeper._types import Attributes, Decision, Limits
 
-T = TypeVar("T")
 
-
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
+def finish[T](coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a coroutine that awaits only what blocks."""
     try:
         coroutine.send(None)

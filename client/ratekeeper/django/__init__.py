@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import cache, partial, wraps
 from math import ceil
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.conf import settings
@@ -26,8 +26,6 @@ __all__ = [
     "is_ratelimited",
     "ratelimit",
 ]
-
-View = TypeVar("View", bound=Callable[..., Any])
 
 
 class Ratelimited(PermissionDenied):
@@ -87,7 +85,7 @@ class _Decorator:
     ALL = ALL
     UNSAFE = UNSAFE
 
-    def __call__(
+    def __call__[View: Callable[..., Any]](
         self,
         group: str | None = None,
         key: Key = None,

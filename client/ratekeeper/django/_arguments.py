@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from ipaddress import IPv6Address, ip_address, ip_network
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
@@ -14,9 +14,9 @@ from django.utils.module_loading import import_string
 from ratekeeper import Limit
 from ratekeeper._callbacks import refuse_async
 
-Key: TypeAlias = str | Callable[[str, HttpRequest], Any] | None
-Rate: TypeAlias = str | tuple[int, int] | Callable[[str, HttpRequest], Any] | None
-Methods: TypeAlias = str | Sequence[str | None]
+type Key = str | Callable[[str, HttpRequest], Any] | None
+type Rate = str | tuple[int, int] | Callable[[str, HttpRequest], Any] | None
+type Methods = str | Sequence[str | None]
 
 ALL: Final = (None,)
 """As `method`, this counts requests of every method."""

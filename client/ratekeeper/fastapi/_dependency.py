@@ -3,7 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from typing import Final, TypeAlias
+from typing import Final
 
 from fastapi import Response
 from fastapi.requests import HTTPConnection
@@ -25,7 +25,7 @@ from ratekeeper.fastapi._routes import bucket_name, route_of
 
 log = logging.getLogger("ratekeeper")
 
-_OnRules: TypeAlias = tuple[Cap, Attributes | None]
+type _OnRules = tuple[Cap, Attributes | None]
 
 _PROGRESS: Final = "ratekeeper.dependencies"
 _SHOWN_FIELDS: Final = (

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ratekeeper._codec import encode_paid, pairs_of
 from ratekeeper._costs import price_of
@@ -10,7 +10,7 @@ from ratekeeper._passage import service_of
 from ratekeeper._types import Attributes, ConfigurationError, Decision, Limit
 from ratekeeper.fastapi._plans import Terms, name_of
 
-Part: TypeAlias = tuple[Attributes, Limit]
+type Part = tuple[Attributes, Limit]
 """A part is an inline limit, with the attributes that name its bucket."""
 
 

@@ -28,7 +28,7 @@ class Terms:
     cap: Cap
     on_failure: Policy | None
     # These are its plans, by the identity of each route's dependant.
-    plans: "dict[int, Plan]" = field(default_factory=dict, repr=False)
+    plans: dict[int, Plan] = field(default_factory=dict, repr=False)
 
 
 class Plan(NamedTuple):

@@ -10,31 +10,31 @@ Envoy declares its text fields as `string`, yet forwards header values that are 
 A parser would reject those, so they are `bytes` here.
 """
 
-import builtins
-import collections.abc
-import google.protobuf.descriptor
-import google.protobuf.duration_pb2
-import google.protobuf.internal.containers
-import google.protobuf.internal.enum_type_wrapper
-import google.protobuf.message
-import google.protobuf.struct_pb2
-import google.protobuf.wrappers_pb2
+from collections import abc as _abc
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
+from google.protobuf import message as _message
+from google.protobuf import struct_pb2 as _struct_pb2
+from google.protobuf import wrappers_pb2 as _wrappers_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+import builtins as _builtins
 import sys
-import typing
+import typing as _typing
 
-if sys.version_info >= (3, 10):
-    import typing as typing_extensions
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    import typing_extensions
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+DESCRIPTOR: _descriptor.FileDescriptor
 
 class _Unit:
-    ValueType = typing.NewType("ValueType", builtins.int)
-    V: typing_extensions.TypeAlias = ValueType
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
 
-class _UnitEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Unit.ValueType], builtins.type):
-    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+class _UnitEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Unit.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
     UNKNOWN: _Unit.ValueType  # 0
     SECOND: _Unit.ValueType  # 1
     MINUTE: _Unit.ValueType  # 2
@@ -54,129 +54,147 @@ DAY: Unit.ValueType  # 4
 MONTH: Unit.ValueType  # 5
 YEAR: Unit.ValueType  # 6
 WEEK: Unit.ValueType  # 7
-global___Unit = Unit
+Global___Unit: _TypeAlias = Unit  # noqa: Y015
 
-@typing.final
-class RateLimitRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RateLimitRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    DOMAIN_FIELD_NUMBER: builtins.int
-    DESCRIPTORS_FIELD_NUMBER: builtins.int
-    HITS_ADDEND_FIELD_NUMBER: builtins.int
-    domain: builtins.bytes
-    hits_addend: builtins.int
+    DOMAIN_FIELD_NUMBER: _builtins.int
+    DESCRIPTORS_FIELD_NUMBER: _builtins.int
+    HITS_ADDEND_FIELD_NUMBER: _builtins.int
+    domain: _builtins.bytes
+    hits_addend: _builtins.int
     """The cost of descriptors that state none. 0 means 1."""
-    @property
-    def descriptors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RateLimitDescriptor]: ...
+    @_builtins.property
+    def descriptors(self) -> _containers.RepeatedCompositeFieldContainer[Global___RateLimitDescriptor]: ...
     def __init__(
         self,
         *,
-        domain: builtins.bytes = ...,
-        descriptors: collections.abc.Iterable[global___RateLimitDescriptor] | None = ...,
-        hits_addend: builtins.int = ...,
+        domain: _builtins.bytes = ...,
+        descriptors: _abc.Iterable[Global___RateLimitDescriptor] | None = ...,
+        hits_addend: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["descriptors", b"descriptors", "domain", b"domain", "hits_addend", b"hits_addend"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptors", b"descriptors", "domain", b"domain", "hits_addend", b"hits_addend"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RateLimitRequest = RateLimitRequest
+Global___RateLimitRequest: _TypeAlias = RateLimitRequest  # noqa: Y015
 
-@typing.final
-class RateLimitDescriptor(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RateLimitDescriptor(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class Entry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class Entry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.bytes
-        value: builtins.bytes
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.bytes
+        value: _builtins.bytes
         def __init__(
             self,
             *,
-            key: builtins.bytes = ...,
-            value: builtins.bytes = ...,
+            key: _builtins.bytes = ...,
+            value: _builtins.bytes = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class RateLimitOverride(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class RateLimitOverride(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        REQUESTS_PER_UNIT_FIELD_NUMBER: builtins.int
-        UNIT_FIELD_NUMBER: builtins.int
-        UNIT_MULTIPLIER_FIELD_NUMBER: builtins.int
-        requests_per_unit: builtins.int
-        unit: global___Unit.ValueType
-        @property
-        def unit_multiplier(self) -> google.protobuf.wrappers_pb2.UInt32Value: ...
+        REQUESTS_PER_UNIT_FIELD_NUMBER: _builtins.int
+        UNIT_FIELD_NUMBER: _builtins.int
+        UNIT_MULTIPLIER_FIELD_NUMBER: _builtins.int
+        requests_per_unit: _builtins.int
+        unit: Global___Unit.ValueType
+        @_builtins.property
+        def unit_multiplier(self) -> _wrappers_pb2.UInt32Value: ...
         def __init__(
             self,
             *,
-            requests_per_unit: builtins.int = ...,
-            unit: global___Unit.ValueType = ...,
-            unit_multiplier: google.protobuf.wrappers_pb2.UInt32Value | None = ...,
+            requests_per_unit: _builtins.int = ...,
+            unit: Global___Unit.ValueType = ...,
+            unit_multiplier: _wrappers_pb2.UInt32Value | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["unit_multiplier", b"unit_multiplier"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["requests_per_unit", b"requests_per_unit", "unit", b"unit", "unit_multiplier", b"unit_multiplier"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["unit_multiplier", b"unit_multiplier"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["requests_per_unit", b"requests_per_unit", "unit", b"unit", "unit_multiplier", b"unit_multiplier"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    ENTRIES_FIELD_NUMBER: builtins.int
-    LIMIT_FIELD_NUMBER: builtins.int
-    HITS_ADDEND_FIELD_NUMBER: builtins.int
-    IS_NEGATIVE_HITS_FIELD_NUMBER: builtins.int
-    is_negative_hits: builtins.bool
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    HITS_ADDEND_FIELD_NUMBER: _builtins.int
+    IS_NEGATIVE_HITS_FIELD_NUMBER: _builtins.int
+    is_negative_hits: _builtins.bool
     """Gives the cost back."""
-    @property
-    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RateLimitDescriptor.Entry]: ...
-    @property
-    def limit(self) -> global___RateLimitDescriptor.RateLimitOverride:
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___RateLimitDescriptor.Entry]: ...
+    @_builtins.property
+    def limit(self) -> Global___RateLimitDescriptor.RateLimitOverride:
         """Used instead of the rules."""
 
-    @property
-    def hits_addend(self) -> google.protobuf.wrappers_pb2.UInt64Value:
+    @_builtins.property
+    def hits_addend(self) -> _wrappers_pb2.UInt64Value:
         """0 looks without spending."""
 
     def __init__(
         self,
         *,
-        entries: collections.abc.Iterable[global___RateLimitDescriptor.Entry] | None = ...,
-        limit: global___RateLimitDescriptor.RateLimitOverride | None = ...,
-        hits_addend: google.protobuf.wrappers_pb2.UInt64Value | None = ...,
-        is_negative_hits: builtins.bool = ...,
+        entries: _abc.Iterable[Global___RateLimitDescriptor.Entry] | None = ...,
+        limit: Global___RateLimitDescriptor.RateLimitOverride | None = ...,
+        hits_addend: _wrappers_pb2.UInt64Value | None = ...,
+        is_negative_hits: _builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["hits_addend", b"hits_addend", "limit", b"limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["entries", b"entries", "hits_addend", b"hits_addend", "is_negative_hits", b"is_negative_hits", "limit", b"limit"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hits_addend", b"hits_addend", "limit", b"limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "hits_addend", b"hits_addend", "is_negative_hits", b"is_negative_hits", "limit", b"limit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RateLimitDescriptor = RateLimitDescriptor
+Global___RateLimitDescriptor: _TypeAlias = RateLimitDescriptor  # noqa: Y015
 
-@typing.final
-class HeaderValue(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class HeaderValue(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    KEY_FIELD_NUMBER: builtins.int
-    VALUE_FIELD_NUMBER: builtins.int
-    key: builtins.str
-    value: builtins.str
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    value: _builtins.str
     def __init__(
         self,
         *,
-        key: builtins.str = ...,
-        value: builtins.str = ...,
+        key: _builtins.str = ...,
+        value: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___HeaderValue = HeaderValue
+Global___HeaderValue: _TypeAlias = HeaderValue  # noqa: Y015
 
-@typing.final
-class RateLimitResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RateLimitResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     class _Code:
-        ValueType = typing.NewType("ValueType", builtins.int)
-        V: typing_extensions.TypeAlias = ValueType
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _CodeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[RateLimitResponse._Code.ValueType], builtins.type):
-        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    class _CodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[RateLimitResponse._Code.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
         UNKNOWN: RateLimitResponse._Code.ValueType  # 0
         OK: RateLimitResponse._Code.ValueType  # 1
         OVER_LIMIT: RateLimitResponse._Code.ValueType  # 2
@@ -186,80 +204,89 @@ class RateLimitResponse(google.protobuf.message.Message):
     OK: RateLimitResponse.Code.ValueType  # 1
     OVER_LIMIT: RateLimitResponse.Code.ValueType  # 2
 
-    @typing.final
-    class RateLimit(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class RateLimit(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        REQUESTS_PER_UNIT_FIELD_NUMBER: builtins.int
-        UNIT_FIELD_NUMBER: builtins.int
-        NAME_FIELD_NUMBER: builtins.int
-        UNIT_MULTIPLIER_FIELD_NUMBER: builtins.int
-        requests_per_unit: builtins.int
-        unit: global___Unit.ValueType
-        name: builtins.str
-        @property
-        def unit_multiplier(self) -> google.protobuf.wrappers_pb2.UInt32Value: ...
+        REQUESTS_PER_UNIT_FIELD_NUMBER: _builtins.int
+        UNIT_FIELD_NUMBER: _builtins.int
+        NAME_FIELD_NUMBER: _builtins.int
+        UNIT_MULTIPLIER_FIELD_NUMBER: _builtins.int
+        requests_per_unit: _builtins.int
+        unit: Global___Unit.ValueType
+        name: _builtins.str
+        @_builtins.property
+        def unit_multiplier(self) -> _wrappers_pb2.UInt32Value: ...
         def __init__(
             self,
             *,
-            requests_per_unit: builtins.int = ...,
-            unit: global___Unit.ValueType = ...,
-            name: builtins.str = ...,
-            unit_multiplier: google.protobuf.wrappers_pb2.UInt32Value | None = ...,
+            requests_per_unit: _builtins.int = ...,
+            unit: Global___Unit.ValueType = ...,
+            name: _builtins.str = ...,
+            unit_multiplier: _wrappers_pb2.UInt32Value | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["unit_multiplier", b"unit_multiplier"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["name", b"name", "requests_per_unit", b"requests_per_unit", "unit", b"unit", "unit_multiplier", b"unit_multiplier"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["unit_multiplier", b"unit_multiplier"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "requests_per_unit", b"requests_per_unit", "unit", b"unit", "unit_multiplier", b"unit_multiplier"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class DescriptorStatus(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class DescriptorStatus(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        CODE_FIELD_NUMBER: builtins.int
-        CURRENT_LIMIT_FIELD_NUMBER: builtins.int
-        LIMIT_REMAINING_FIELD_NUMBER: builtins.int
-        DURATION_UNTIL_RESET_FIELD_NUMBER: builtins.int
-        code: global___RateLimitResponse.Code.ValueType
-        limit_remaining: builtins.int
-        @property
-        def current_limit(self) -> global___RateLimitResponse.RateLimit: ...
-        @property
-        def duration_until_reset(self) -> google.protobuf.duration_pb2.Duration: ...
+        CODE_FIELD_NUMBER: _builtins.int
+        CURRENT_LIMIT_FIELD_NUMBER: _builtins.int
+        LIMIT_REMAINING_FIELD_NUMBER: _builtins.int
+        DURATION_UNTIL_RESET_FIELD_NUMBER: _builtins.int
+        code: Global___RateLimitResponse.Code.ValueType
+        limit_remaining: _builtins.int
+        @_builtins.property
+        def current_limit(self) -> Global___RateLimitResponse.RateLimit: ...
+        @_builtins.property
+        def duration_until_reset(self) -> _duration_pb2.Duration: ...
         def __init__(
             self,
             *,
-            code: global___RateLimitResponse.Code.ValueType = ...,
-            current_limit: global___RateLimitResponse.RateLimit | None = ...,
-            limit_remaining: builtins.int = ...,
-            duration_until_reset: google.protobuf.duration_pb2.Duration | None = ...,
+            code: Global___RateLimitResponse.Code.ValueType = ...,
+            current_limit: Global___RateLimitResponse.RateLimit | None = ...,
+            limit_remaining: _builtins.int = ...,
+            duration_until_reset: _duration_pb2.Duration | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["current_limit", b"current_limit", "duration_until_reset", b"duration_until_reset"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["code", b"code", "current_limit", b"current_limit", "duration_until_reset", b"duration_until_reset", "limit_remaining", b"limit_remaining"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["current_limit", b"current_limit", "duration_until_reset", b"duration_until_reset"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "current_limit", b"current_limit", "duration_until_reset", b"duration_until_reset", "limit_remaining", b"limit_remaining"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    OVERALL_CODE_FIELD_NUMBER: builtins.int
-    STATUSES_FIELD_NUMBER: builtins.int
-    RESPONSE_HEADERS_TO_ADD_FIELD_NUMBER: builtins.int
-    RAW_BODY_FIELD_NUMBER: builtins.int
-    DYNAMIC_METADATA_FIELD_NUMBER: builtins.int
-    overall_code: global___RateLimitResponse.Code.ValueType
-    raw_body: builtins.bytes
-    @property
-    def statuses(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RateLimitResponse.DescriptorStatus]:
+    OVERALL_CODE_FIELD_NUMBER: _builtins.int
+    STATUSES_FIELD_NUMBER: _builtins.int
+    RESPONSE_HEADERS_TO_ADD_FIELD_NUMBER: _builtins.int
+    RAW_BODY_FIELD_NUMBER: _builtins.int
+    DYNAMIC_METADATA_FIELD_NUMBER: _builtins.int
+    overall_code: Global___RateLimitResponse.Code.ValueType
+    raw_body: _builtins.bytes
+    @_builtins.property
+    def statuses(self) -> _containers.RepeatedCompositeFieldContainer[Global___RateLimitResponse.DescriptorStatus]:
         """One for each descriptor, in the request's order."""
 
-    @property
-    def response_headers_to_add(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HeaderValue]: ...
-    @property
-    def dynamic_metadata(self) -> google.protobuf.struct_pb2.Struct: ...
+    @_builtins.property
+    def response_headers_to_add(self) -> _containers.RepeatedCompositeFieldContainer[Global___HeaderValue]: ...
+    @_builtins.property
+    def dynamic_metadata(self) -> _struct_pb2.Struct: ...
     def __init__(
         self,
         *,
-        overall_code: global___RateLimitResponse.Code.ValueType = ...,
-        statuses: collections.abc.Iterable[global___RateLimitResponse.DescriptorStatus] | None = ...,
-        response_headers_to_add: collections.abc.Iterable[global___HeaderValue] | None = ...,
-        raw_body: builtins.bytes = ...,
-        dynamic_metadata: google.protobuf.struct_pb2.Struct | None = ...,
+        overall_code: Global___RateLimitResponse.Code.ValueType = ...,
+        statuses: _abc.Iterable[Global___RateLimitResponse.DescriptorStatus] | None = ...,
+        response_headers_to_add: _abc.Iterable[Global___HeaderValue] | None = ...,
+        raw_body: _builtins.bytes = ...,
+        dynamic_metadata: _struct_pb2.Struct | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["dynamic_metadata", b"dynamic_metadata"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["dynamic_metadata", b"dynamic_metadata", "overall_code", b"overall_code", "raw_body", b"raw_body", "response_headers_to_add", b"response_headers_to_add", "statuses", b"statuses"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dynamic_metadata", b"dynamic_metadata"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dynamic_metadata", b"dynamic_metadata", "overall_code", b"overall_code", "raw_body", b"raw_body", "response_headers_to_add", b"response_headers_to_add", "statuses", b"statuses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RateLimitResponse = RateLimitResponse
+Global___RateLimitResponse: _TypeAlias = RateLimitResponse  # noqa: Y015

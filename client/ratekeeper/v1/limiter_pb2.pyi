@@ -3,94 +3,98 @@
 isort:skip_file
 Ratekeeper's own API. docs/api.md explains how a client should use it."""
 
-import builtins
-import collections.abc
-import google.protobuf.descriptor
-import google.protobuf.internal.containers
-import google.protobuf.internal.enum_type_wrapper
-import google.protobuf.message
+from collections import abc as _abc
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+import builtins as _builtins
 import sys
-import typing
+import typing as _typing
 
-if sys.version_info >= (3, 10):
-    import typing as typing_extensions
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    import typing_extensions
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+DESCRIPTOR: _descriptor.FileDescriptor
 
-@typing.final
-class CheckRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class CheckRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class CostsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class CostsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.float
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.float = ...,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    DOMAIN_FIELD_NUMBER: builtins.int
-    ATTRIBUTES_FIELD_NUMBER: builtins.int
-    COST_FIELD_NUMBER: builtins.int
-    LIMIT_FIELD_NUMBER: builtins.int
-    HOLD_FIELD_NUMBER: builtins.int
-    ESTIMATE_FIELD_NUMBER: builtins.int
-    MAX_DELAY_MS_FIELD_NUMBER: builtins.int
-    COSTS_FIELD_NUMBER: builtins.int
-    TOGETHER_FIELD_NUMBER: builtins.int
-    EARLIER_FIELD_NUMBER: builtins.int
-    COVERS_FIELD_NUMBER: builtins.int
-    STRICT_FIELD_NUMBER: builtins.int
-    TRACEPARENT_FIELD_NUMBER: builtins.int
-    domain: builtins.str
-    cost: builtins.int
+    DOMAIN_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    ESTIMATE_FIELD_NUMBER: _builtins.int
+    MAX_DELAY_MS_FIELD_NUMBER: _builtins.int
+    COSTS_FIELD_NUMBER: _builtins.int
+    TOGETHER_FIELD_NUMBER: _builtins.int
+    EARLIER_FIELD_NUMBER: _builtins.int
+    COVERS_FIELD_NUMBER: _builtins.int
+    STRICT_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
+    domain: _builtins.str
+    cost: _builtins.int
     """1 if absent. 0 looks without spending."""
-    hold: builtins.bool
+    hold: _builtins.bool
     """Take slots of concurrency limits. Without this they are only looked at."""
-    estimate: builtins.bool
+    estimate: _builtins.bool
     """The cost is an estimate: return a receipt for Settle."""
-    max_delay_ms: builtins.int
+    max_delay_ms: _builtins.int
     """Refuse rather than ask for a longer delay than this."""
-    strict: builtins.bool
+    strict: _builtins.bool
     """Give the error UNAVAILABLE rather than allow the request with a degraded answer."""
-    traceparent: builtins.str
+    traceparent: _builtins.str
     """The caller's span, as in W3C Trace Context. It takes the place of the call's header of this
     name, so that each check of a CheckMany can have its own.
     """
-    @property
-    def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]:
+    @_builtins.property
+    def attributes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attribute]:
         """A name may repeat. For rules with `descriptors`, these are one descriptor's entries, in order."""
 
-    @property
-    def limit(self) -> global___InlineLimit:
+    @_builtins.property
+    def limit(self) -> Global___InlineLimit:
         """Used instead of the rules, with one count for each set of attributes. The domain need not exist."""
 
-    @property
-    def costs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+    @_builtins.property
+    def costs(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Costs by name, for the limits that have `counts`. The others take `cost`, or else a cost with
         a fraction from the empty name. Each is read as a decimal number of up to 15 digits.
         """
 
-    @property
-    def together(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]:
+    @_builtins.property
+    def together(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
         """Up to 31 more inline limits. All of the check's limits are charged, or none."""
 
-    @property
-    def earlier(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckRequest]:
+    @_builtins.property
+    def earlier(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckRequest]:
         """Up to 8 checks that this same request has passed. What they took is not taken again."""
 
-    @property
-    def covers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+    @_builtins.property
+    def covers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Set only by a caller that leaves out attributes: the versions of Reads that it has sent all of.
         It starts with 0. If the domain's is not among them, the reason is INCOMPLETE.
         """
@@ -98,159 +102,182 @@ class CheckRequest(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        domain: builtins.str = ...,
-        attributes: collections.abc.Iterable[global___Attribute] | None = ...,
-        cost: builtins.int | None = ...,
-        limit: global___InlineLimit | None = ...,
-        hold: builtins.bool = ...,
-        estimate: builtins.bool = ...,
-        max_delay_ms: builtins.int | None = ...,
-        costs: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
-        together: collections.abc.Iterable[global___Part] | None = ...,
-        earlier: collections.abc.Iterable[global___CheckRequest] | None = ...,
-        covers: collections.abc.Iterable[builtins.int] | None = ...,
-        strict: builtins.bool = ...,
-        traceparent: builtins.str = ...,
+        domain: _builtins.str = ...,
+        attributes: _abc.Iterable[Global___Attribute] | None = ...,
+        cost: _builtins.int | None = ...,
+        limit: Global___InlineLimit | None = ...,
+        hold: _builtins.bool = ...,
+        estimate: _builtins.bool = ...,
+        max_delay_ms: _builtins.int | None = ...,
+        costs: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        together: _abc.Iterable[Global___Part] | None = ...,
+        earlier: _abc.Iterable[Global___CheckRequest] | None = ...,
+        covers: _abc.Iterable[_builtins.int] | None = ...,
+        strict: _builtins.bool = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "cost", b"cost", "limit", b"limit", "max_delay_ms", b"max_delay_ms"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "costs", b"costs", "covers", b"covers", "domain", b"domain", "earlier", b"earlier", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms", "strict", b"strict", "together", b"together", "traceparent", b"traceparent"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_max_delay_ms", b"_max_delay_ms"]) -> typing.Literal["max_delay_ms"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "cost", b"cost", "limit", b"limit", "max_delay_ms", b"max_delay_ms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "_max_delay_ms", b"_max_delay_ms", "attributes", b"attributes", "cost", b"cost", "costs", b"costs", "covers", b"covers", "domain", b"domain", "earlier", b"earlier", "estimate", b"estimate", "hold", b"hold", "limit", b"limit", "max_delay_ms", b"max_delay_ms", "strict", b"strict", "together", b"together", "traceparent", b"traceparent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cost: _TypeAlias = _typing.Literal["cost"]  # noqa: Y015
+    _WhichOneofArgType__cost: _TypeAlias = _typing.Literal["_cost", b"_cost"]  # noqa: Y015
+    _WhichOneofReturnType__max_delay_ms: _TypeAlias = _typing.Literal["max_delay_ms"]  # noqa: Y015
+    _WhichOneofArgType__max_delay_ms: _TypeAlias = _typing.Literal["_max_delay_ms", b"_max_delay_ms"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cost) -> _WhichOneofReturnType__cost | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_delay_ms) -> _WhichOneofReturnType__max_delay_ms | None: ...
 
-global___CheckRequest = CheckRequest
+Global___CheckRequest: _TypeAlias = CheckRequest  # noqa: Y015
 
-@typing.final
-class Part(google.protobuf.message.Message):
+@_typing.final
+class Part(_message.Message):
     """An inline limit, and the attributes whose count it is."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    ATTRIBUTES_FIELD_NUMBER: builtins.int
-    LIMIT_FIELD_NUMBER: builtins.int
-    @property
-    def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]: ...
-    @property
-    def limit(self) -> global___InlineLimit: ...
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def attributes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attribute]: ...
+    @_builtins.property
+    def limit(self) -> Global___InlineLimit: ...
     def __init__(
         self,
         *,
-        attributes: collections.abc.Iterable[global___Attribute] | None = ...,
-        limit: global___InlineLimit | None = ...,
+        attributes: _abc.Iterable[Global___Attribute] | None = ...,
+        limit: Global___InlineLimit | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limit", b"limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "limit", b"limit"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "limit", b"limit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Part = Part
+Global___Part: _TypeAlias = Part  # noqa: Y015
 
-@typing.final
-class Reads(google.protobuf.message.Message):
+@_typing.final
+class Reads(_message.Message):
     """The attributes that a domain's rules read."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    VERSION_FIELD_NUMBER: builtins.int
-    NAMES_FIELD_NUMBER: builtins.int
-    version: builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    NAMES_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
     """It is never 0, and every instance gives the same names the same version."""
-    @property
-    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
-        version: builtins.int = ...,
-        names: collections.abc.Iterable[builtins.str] | None = ...,
+        version: _builtins.int = ...,
+        names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["names", b"names", "version", b"version"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Reads = Reads
+Global___Reads: _TypeAlias = Reads  # noqa: Y015
 
-@typing.final
-class Attribute(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Attribute(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: builtins.int
-    VALUE_FIELD_NUMBER: builtins.int
-    RAW_VALUE_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    value: builtins.str
-    raw_value: builtins.bytes
+    NAME_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    RAW_VALUE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    value: _builtins.str
+    raw_value: _builtins.bytes
     """In place of `value`, for text that may not be UTF-8."""
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        value: builtins.str = ...,
-        raw_value: builtins.bytes = ...,
+        name: _builtins.str = ...,
+        value: _builtins.str = ...,
+        raw_value: _builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "raw_value", b"raw_value", "value", b"value"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "raw_value", b"raw_value", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Attribute = Attribute
+Global___Attribute: _TypeAlias = Attribute  # noqa: Y015
 
-@typing.final
-class InlineLimit(google.protobuf.message.Message):
+@_typing.final
+class InlineLimit(_message.Message):
     """The settings of the same names in a rule file, spelt as they are there."""
 
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: builtins.int
-    RATE_FIELD_NUMBER: builtins.int
-    ALGORITHM_FIELD_NUMBER: builtins.int
-    BURST_FIELD_NUMBER: builtins.int
-    CONCURRENCY_FIELD_NUMBER: builtins.int
-    LEASE_FIELD_NUMBER: builtins.int
-    COUNT_DENIED_FIELD_NUMBER: builtins.int
-    BLOCK_FOR_FIELD_NUMBER: builtins.int
-    SHADOW_FIELD_NUMBER: builtins.int
-    TIMEZONE_FIELD_NUMBER: builtins.int
-    ON_FAILURE_FIELD_NUMBER: builtins.int
-    name: builtins.str
+    NAME_FIELD_NUMBER: _builtins.int
+    RATE_FIELD_NUMBER: _builtins.int
+    ALGORITHM_FIELD_NUMBER: _builtins.int
+    BURST_FIELD_NUMBER: _builtins.int
+    CONCURRENCY_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
+    COUNT_DENIED_FIELD_NUMBER: _builtins.int
+    BLOCK_FOR_FIELD_NUMBER: _builtins.int
+    SHADOW_FIELD_NUMBER: _builtins.int
+    TIMEZONE_FIELD_NUMBER: _builtins.int
+    ON_FAILURE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
     """Limits with the same domain, name and algorithm share their counts. The default is the rate."""
-    rate: builtins.str
-    algorithm: builtins.str
-    burst: builtins.int
-    concurrency: builtins.int
-    lease: builtins.str
-    count_denied: builtins.bool
-    block_for: builtins.str
-    shadow: builtins.bool
-    timezone: builtins.str
-    on_failure: builtins.str
+    rate: _builtins.str
+    algorithm: _builtins.str
+    burst: _builtins.int
+    concurrency: _builtins.int
+    lease: _builtins.str
+    count_denied: _builtins.bool
+    block_for: _builtins.str
+    shadow: _builtins.bool
+    timezone: _builtins.str
+    on_failure: _builtins.str
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        rate: builtins.str = ...,
-        algorithm: builtins.str = ...,
-        burst: builtins.int | None = ...,
-        concurrency: builtins.int | None = ...,
-        lease: builtins.str = ...,
-        count_denied: builtins.bool = ...,
-        block_for: builtins.str = ...,
-        shadow: builtins.bool = ...,
-        timezone: builtins.str = ...,
-        on_failure: builtins.str = ...,
+        name: _builtins.str = ...,
+        rate: _builtins.str = ...,
+        algorithm: _builtins.str = ...,
+        burst: _builtins.int | None = ...,
+        concurrency: _builtins.int | None = ...,
+        lease: _builtins.str = ...,
+        count_denied: _builtins.bool = ...,
+        block_for: _builtins.str = ...,
+        shadow: _builtins.bool = ...,
+        timezone: _builtins.str = ...,
+        on_failure: _builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_burst", b"_burst", "_concurrency", b"_concurrency", "burst", b"burst", "concurrency", b"concurrency"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_burst", b"_burst", "_concurrency", b"_concurrency", "algorithm", b"algorithm", "block_for", b"block_for", "burst", b"burst", "concurrency", b"concurrency", "count_denied", b"count_denied", "lease", b"lease", "name", b"name", "on_failure", b"on_failure", "rate", b"rate", "shadow", b"shadow", "timezone", b"timezone"]) -> None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_burst", b"_burst"]) -> typing.Literal["burst"] | None: ...
-    @typing.overload
-    def WhichOneof(self, oneof_group: typing.Literal["_concurrency", b"_concurrency"]) -> typing.Literal["concurrency"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_burst", b"_burst", "_concurrency", b"_concurrency", "burst", b"burst", "concurrency", b"concurrency"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_burst", b"_burst", "_concurrency", b"_concurrency", "algorithm", b"algorithm", "block_for", b"block_for", "burst", b"burst", "concurrency", b"concurrency", "count_denied", b"count_denied", "lease", b"lease", "name", b"name", "on_failure", b"on_failure", "rate", b"rate", "shadow", b"shadow", "timezone", b"timezone"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__burst: _TypeAlias = _typing.Literal["burst"]  # noqa: Y015
+    _WhichOneofArgType__burst: _TypeAlias = _typing.Literal["_burst", b"_burst"]  # noqa: Y015
+    _WhichOneofReturnType__concurrency: _TypeAlias = _typing.Literal["concurrency"]  # noqa: Y015
+    _WhichOneofArgType__concurrency: _TypeAlias = _typing.Literal["_concurrency", b"_concurrency"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__burst) -> _WhichOneofReturnType__burst | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__concurrency) -> _WhichOneofReturnType__concurrency | None: ...
 
-global___InlineLimit = InlineLimit
+Global___InlineLimit: _TypeAlias = InlineLimit  # noqa: Y015
 
-@typing.final
-class Decision(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Decision(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     class _Reason:
-        ValueType = typing.NewType("ValueType", builtins.int)
-        V: typing_extensions.TypeAlias = ValueType
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Decision._Reason.ValueType], builtins.type):
-        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    class _ReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Decision._Reason.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
         WITHIN_LIMITS: Decision._Reason.ValueType  # 0
         """Allowed, within every limit."""
         NO_LIMIT: Decision._Reason.ValueType  # 1
@@ -294,513 +321,591 @@ class Decision(google.protobuf.message.Message):
     INCOMPLETE: Decision.Reason.ValueType  # 10
     """No verdict, and nothing is counted: check again, with the attributes in `reads`."""
 
-    ALLOWED_FIELD_NUMBER: builtins.int
-    REASON_FIELD_NUMBER: builtins.int
-    LIMIT_FIELD_NUMBER: builtins.int
-    RETRY_AFTER_MS_FIELD_NUMBER: builtins.int
-    DELAY_MS_FIELD_NUMBER: builtins.int
-    LEASE_FIELD_NUMBER: builtins.int
-    LEASE_MS_FIELD_NUMBER: builtins.int
-    RECEIPT_FIELD_NUMBER: builtins.int
-    SHADOW_FIELD_NUMBER: builtins.int
-    RESPONSE_FIELD_NUMBER: builtins.int
-    COUNTS_REFUSALS_FIELD_NUMBER: builtins.int
-    ERROR_FIELD_NUMBER: builtins.int
-    TICKET_FIELD_NUMBER: builtins.int
-    OTHERS_FIELD_NUMBER: builtins.int
-    HIDES_LIMITS_FIELD_NUMBER: builtins.int
-    READS_FIELD_NUMBER: builtins.int
-    DEGRADED_FIELD_NUMBER: builtins.int
-    allowed: builtins.bool
-    reason: global___Decision.Reason.ValueType
-    retry_after_ms: builtins.int
+    ALLOWED_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    RETRY_AFTER_MS_FIELD_NUMBER: _builtins.int
+    DELAY_MS_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
+    LEASE_MS_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    SHADOW_FIELD_NUMBER: _builtins.int
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    COUNTS_REFUSALS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    OTHERS_FIELD_NUMBER: _builtins.int
+    HIDES_LIMITS_FIELD_NUMBER: _builtins.int
+    READS_FIELD_NUMBER: _builtins.int
+    DEGRADED_FIELD_NUMBER: _builtins.int
+    allowed: _builtins.bool
+    reason: Global___Decision.Reason.ValueType
+    retry_after_ms: _builtins.int
     """On a refusal for RATE or BANNED, when a retry would pass. For CONCURRENCY, when enough leases
     would run out; a slot may well be released sooner.
     """
-    delay_ms: builtins.int
+    delay_ms: _builtins.int
     """If allowed, how long to wait before doing the work."""
-    lease: builtins.str
+    lease: _builtins.str
     """If slots were taken: for Renew and Release, and how long it lasts unrenewed."""
-    lease_ms: builtins.int
-    receipt: builtins.bytes
+    lease_ms: _builtins.int
+    receipt: _builtins.bytes
     """For Settle, within 24 hours. It holds the request's attributes, so keep it as secret as they are."""
-    counts_refusals: builtins.bool
+    counts_refusals: _builtins.bool
     """On a refusal: a limit counts or punishes refused attempts, so send each one. Otherwise a
     client may repeat the refusal from a cache.
     """
-    ticket: builtins.str
+    ticket: _builtins.str
     """If the response can change what the request is charged: for Report."""
-    hides_limits: builtins.bool
+    hides_limits: _builtins.bool
     """With `headers: none` in the rules: the end user gets no RateLimit headers."""
-    degraded: builtins.bool
+    degraded: _builtins.bool
     """The shared Redis has not judged it: the standby has, or the limits' `on_failure`. Do not cache it."""
-    @property
-    def limit(self) -> global___LimitState:
+    @_builtins.property
+    def limit(self) -> Global___LimitState:
         """The enforced limit that refused for longest or, if none did, has the least left."""
 
-    @property
-    def shadow(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LimitState]:
+    @_builtins.property
+    def shadow(self) -> _containers.RepeatedCompositeFieldContainer[Global___LimitState]:
         """The shadow limits that matched."""
 
-    @property
-    def response(self) -> global___Response:
+    @_builtins.property
+    def response(self) -> Global___Response:
         """On a refusal, what the end user should get."""
 
-    @property
-    def error(self) -> global___Error:
+    @_builtins.property
+    def error(self) -> Global___Error:
         """Only in CheckMany: the check had no verdict, and the other fields are empty."""
 
-    @property
-    def others(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LimitState]:
+    @_builtins.property
+    def others(self) -> _containers.RepeatedCompositeFieldContainer[Global___LimitState]:
         """With `headers: all` in the rules, the other enforced limits that matched."""
 
-    @property
-    def reads(self) -> global___Reads:
+    @_builtins.property
+    def reads(self) -> Global___Reads:
         """Only with the reason INCOMPLETE."""
 
     def __init__(
         self,
         *,
-        allowed: builtins.bool = ...,
-        reason: global___Decision.Reason.ValueType = ...,
-        limit: global___LimitState | None = ...,
-        retry_after_ms: builtins.int = ...,
-        delay_ms: builtins.int = ...,
-        lease: builtins.str = ...,
-        lease_ms: builtins.int = ...,
-        receipt: builtins.bytes = ...,
-        shadow: collections.abc.Iterable[global___LimitState] | None = ...,
-        response: global___Response | None = ...,
-        counts_refusals: builtins.bool = ...,
-        error: global___Error | None = ...,
-        ticket: builtins.str = ...,
-        others: collections.abc.Iterable[global___LimitState] | None = ...,
-        hides_limits: builtins.bool = ...,
-        reads: global___Reads | None = ...,
-        degraded: builtins.bool = ...,
+        allowed: _builtins.bool = ...,
+        reason: Global___Decision.Reason.ValueType = ...,
+        limit: Global___LimitState | None = ...,
+        retry_after_ms: _builtins.int = ...,
+        delay_ms: _builtins.int = ...,
+        lease: _builtins.str = ...,
+        lease_ms: _builtins.int = ...,
+        receipt: _builtins.bytes = ...,
+        shadow: _abc.Iterable[Global___LimitState] | None = ...,
+        response: Global___Response | None = ...,
+        counts_refusals: _builtins.bool = ...,
+        error: Global___Error | None = ...,
+        ticket: _builtins.str = ...,
+        others: _abc.Iterable[Global___LimitState] | None = ...,
+        hides_limits: _builtins.bool = ...,
+        reads: Global___Reads | None = ...,
+        degraded: _builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "limit", b"limit", "reads", b"reads", "response", b"response"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allowed", b"allowed", "counts_refusals", b"counts_refusals", "degraded", b"degraded", "delay_ms", b"delay_ms", "error", b"error", "hides_limits", b"hides_limits", "lease", b"lease", "lease_ms", b"lease_ms", "limit", b"limit", "others", b"others", "reads", b"reads", "reason", b"reason", "receipt", b"receipt", "response", b"response", "retry_after_ms", b"retry_after_ms", "shadow", b"shadow", "ticket", b"ticket"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "limit", b"limit", "reads", b"reads", "response", b"response"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "counts_refusals", b"counts_refusals", "degraded", b"degraded", "delay_ms", b"delay_ms", "error", b"error", "hides_limits", b"hides_limits", "lease", b"lease", "lease_ms", b"lease_ms", "limit", b"limit", "others", b"others", "reads", b"reads", "reason", b"reason", "receipt", b"receipt", "response", b"response", "retry_after_ms", b"retry_after_ms", "shadow", b"shadow", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Decision = Decision
+Global___Decision: _TypeAlias = Decision  # noqa: Y015
 
-@typing.final
-class LimitState(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class LimitState(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: builtins.int
-    OVER_FIELD_NUMBER: builtins.int
-    REMAINING_FIELD_NUMBER: builtins.int
-    RESET_AFTER_MS_FIELD_NUMBER: builtins.int
-    COUNT_FIELD_NUMBER: builtins.int
-    PERIOD_MS_FIELD_NUMBER: builtins.int
-    REFILL_AFTER_MS_FIELD_NUMBER: builtins.int
-    EXACT_REMAINING_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    over: builtins.bool
+    NAME_FIELD_NUMBER: _builtins.int
+    OVER_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    RESET_AFTER_MS_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    PERIOD_MS_FIELD_NUMBER: _builtins.int
+    REFILL_AFTER_MS_FIELD_NUMBER: _builtins.int
+    EXACT_REMAINING_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    over: _builtins.bool
     """Whether it had no room. For a shadow limit: whether it would have refused."""
-    remaining: builtins.int
-    reset_after_ms: builtins.int
+    remaining: _builtins.int
+    reset_after_ms: _builtins.int
     """Until it is whole again."""
-    count: builtins.int
+    count: _builtins.int
     """The rate is `count` for each `period_ms`. For a concurrency limit, the slots and 0."""
-    period_ms: builtins.int
-    refill_after_ms: builtins.int
+    period_ms: _builtins.int
+    refill_after_ms: _builtins.int
     """Until more of the limit is available, such as a bucket's next token. 0 if nothing is used."""
-    exact_remaining: builtins.float
+    exact_remaining: _builtins.float
     """Only for a limit with `decimals`, whose `remaining` and `count` are rounded down."""
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        over: builtins.bool = ...,
-        remaining: builtins.int = ...,
-        reset_after_ms: builtins.int = ...,
-        count: builtins.int = ...,
-        period_ms: builtins.int = ...,
-        refill_after_ms: builtins.int = ...,
-        exact_remaining: builtins.float | None = ...,
+        name: _builtins.str = ...,
+        over: _builtins.bool = ...,
+        remaining: _builtins.int = ...,
+        reset_after_ms: _builtins.int = ...,
+        count: _builtins.int = ...,
+        period_ms: _builtins.int = ...,
+        refill_after_ms: _builtins.int = ...,
+        exact_remaining: _builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exact_remaining", b"_exact_remaining", "exact_remaining", b"exact_remaining"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exact_remaining", b"_exact_remaining", "count", b"count", "exact_remaining", b"exact_remaining", "name", b"name", "over", b"over", "period_ms", b"period_ms", "refill_after_ms", b"refill_after_ms", "remaining", b"remaining", "reset_after_ms", b"reset_after_ms"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_exact_remaining", b"_exact_remaining"]) -> typing.Literal["exact_remaining"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exact_remaining", b"_exact_remaining", "exact_remaining", b"exact_remaining"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exact_remaining", b"_exact_remaining", "count", b"count", "exact_remaining", b"exact_remaining", "name", b"name", "over", b"over", "period_ms", b"period_ms", "refill_after_ms", b"refill_after_ms", "remaining", b"remaining", "reset_after_ms", b"reset_after_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__exact_remaining: _TypeAlias = _typing.Literal["exact_remaining"]  # noqa: Y015
+    _WhichOneofArgType__exact_remaining: _TypeAlias = _typing.Literal["_exact_remaining", b"_exact_remaining"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__exact_remaining) -> _WhichOneofReturnType__exact_remaining | None: ...
 
-global___LimitState = LimitState
+Global___LimitState: _TypeAlias = LimitState  # noqa: Y015
 
-@typing.final
-class Response(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Response(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class Header(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class Header(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        NAME_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        name: builtins.str
-        value: builtins.str
+        NAME_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
+        value: _builtins.str
         def __init__(
             self,
             *,
-            name: builtins.str = ...,
-            value: builtins.str = ...,
+            name: _builtins.str = ...,
+            value: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["name", b"name", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    STATUS_FIELD_NUMBER: builtins.int
-    HEADERS_FIELD_NUMBER: builtins.int
-    BODY_FIELD_NUMBER: builtins.int
-    DROP_FIELD_NUMBER: builtins.int
-    status: builtins.int
-    body: builtins.str
-    drop: builtins.bool
+    STATUS_FIELD_NUMBER: _builtins.int
+    HEADERS_FIELD_NUMBER: _builtins.int
+    BODY_FIELD_NUMBER: _builtins.int
+    DROP_FIELD_NUMBER: _builtins.int
+    status: _builtins.int
+    body: _builtins.str
+    drop: _builtins.bool
     """Close the connection without an answer, where that can be done."""
-    @property
-    def headers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Response.Header]: ...
+    @_builtins.property
+    def headers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Response.Header]: ...
     def __init__(
         self,
         *,
-        status: builtins.int = ...,
-        headers: collections.abc.Iterable[global___Response.Header] | None = ...,
-        body: builtins.str = ...,
-        drop: builtins.bool = ...,
+        status: _builtins.int = ...,
+        headers: _abc.Iterable[Global___Response.Header] | None = ...,
+        body: _builtins.str = ...,
+        drop: _builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "drop", b"drop", "headers", b"headers", "status", b"status"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "drop", b"drop", "headers", b"headers", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Response = Response
+Global___Response: _TypeAlias = Response  # noqa: Y015
 
-@typing.final
-class Error(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Error(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    CODE_FIELD_NUMBER: builtins.int
-    MESSAGE_FIELD_NUMBER: builtins.int
-    code: builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    code: _builtins.int
     """A gRPC status code."""
-    message: builtins.str
+    message: _builtins.str
     def __init__(
         self,
         *,
-        code: builtins.int = ...,
-        message: builtins.str = ...,
+        code: _builtins.int = ...,
+        message: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Error = Error
+Global___Error: _TypeAlias = Error  # noqa: Y015
 
-@typing.final
-class CheckManyRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class CheckManyRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    CHECKS_FIELD_NUMBER: builtins.int
-    @property
-    def checks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CheckRequest]:
+    CHECKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def checks(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckRequest]:
         """At most 1,000."""
 
     def __init__(
         self,
         *,
-        checks: collections.abc.Iterable[global___CheckRequest] | None = ...,
+        checks: _abc.Iterable[Global___CheckRequest] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["checks", b"checks"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checks", b"checks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___CheckManyRequest = CheckManyRequest
+Global___CheckManyRequest: _TypeAlias = CheckManyRequest  # noqa: Y015
 
-@typing.final
-class CheckManyResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class CheckManyResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    DECISIONS_FIELD_NUMBER: builtins.int
-    @property
-    def decisions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Decision]: ...
+    DECISIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def decisions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Decision]: ...
     def __init__(
         self,
         *,
-        decisions: collections.abc.Iterable[global___Decision] | None = ...,
+        decisions: _abc.Iterable[Global___Decision] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["decisions", b"decisions"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decisions", b"decisions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___CheckManyResponse = CheckManyResponse
+Global___CheckManyResponse: _TypeAlias = CheckManyResponse  # noqa: Y015
 
-@typing.final
-class LeaseRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class LeaseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    LEASE_FIELD_NUMBER: builtins.int
-    lease: builtins.str
+    LEASE_FIELD_NUMBER: _builtins.int
+    lease: _builtins.str
     def __init__(
         self,
         *,
-        lease: builtins.str = ...,
+        lease: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["lease", b"lease"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___LeaseRequest = LeaseRequest
+Global___LeaseRequest: _TypeAlias = LeaseRequest  # noqa: Y015
 
-@typing.final
-class LeaseResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class LeaseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    HELD_FIELD_NUMBER: builtins.int
-    held: builtins.bool
+    HELD_FIELD_NUMBER: _builtins.int
+    held: _builtins.bool
     """False if the lease had run out or been released."""
     def __init__(
         self,
         *,
-        held: builtins.bool = ...,
+        held: _builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["held", b"held"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["held", b"held"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___LeaseResponse = LeaseResponse
+Global___LeaseResponse: _TypeAlias = LeaseResponse  # noqa: Y015
 
-@typing.final
-class SettleRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class SettleRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class CostsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class CostsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.float
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.float = ...,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    RECEIPT_FIELD_NUMBER: builtins.int
-    COST_FIELD_NUMBER: builtins.int
-    COSTS_FIELD_NUMBER: builtins.int
-    receipt: builtins.bytes
-    cost: builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
+    COSTS_FIELD_NUMBER: _builtins.int
+    receipt: _builtins.bytes
+    cost: _builtins.int
     """0 if this and `costs` are both absent. Otherwise an estimate that is not replaced stands."""
-    @property
-    def costs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
+    @_builtins.property
+    def costs(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     def __init__(
         self,
         *,
-        receipt: builtins.bytes = ...,
-        cost: builtins.int | None = ...,
-        costs: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        receipt: _builtins.bytes = ...,
+        cost: _builtins.int | None = ...,
+        costs: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cost", b"_cost", "cost", b"cost", "costs", b"costs", "receipt", b"receipt"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_cost", b"_cost"]) -> typing.Literal["cost"] | None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "cost", b"cost"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cost", b"_cost", "cost", b"cost", "costs", b"costs", "receipt", b"receipt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cost: _TypeAlias = _typing.Literal["cost"]  # noqa: Y015
+    _WhichOneofArgType__cost: _TypeAlias = _typing.Literal["_cost", b"_cost"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cost) -> _WhichOneofReturnType__cost | None: ...
 
-global___SettleRequest = SettleRequest
+Global___SettleRequest: _TypeAlias = SettleRequest  # noqa: Y015
 
-@typing.final
-class SettleResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class SettleResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    SETTLED_FIELD_NUMBER: builtins.int
-    settled: builtins.bool
+    SETTLED_FIELD_NUMBER: _builtins.int
+    settled: _builtins.bool
     """False if the receipt had run out or been settled."""
     def __init__(
         self,
         *,
-        settled: builtins.bool = ...,
+        settled: _builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["settled", b"settled"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["settled", b"settled"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___SettleResponse = SettleResponse
+Global___SettleResponse: _TypeAlias = SettleResponse  # noqa: Y015
 
-@typing.final
-class ReportRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ReportRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class CostsEntry(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class CostsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        KEY_FIELD_NUMBER: builtins.int
-        VALUE_FIELD_NUMBER: builtins.int
-        key: builtins.str
-        value: builtins.float
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
         def __init__(
             self,
             *,
-            key: builtins.str = ...,
-            value: builtins.float = ...,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    TICKET_FIELD_NUMBER: builtins.int
-    STATUS_FIELD_NUMBER: builtins.int
-    COSTS_FIELD_NUMBER: builtins.int
-    ticket: builtins.str
-    status: builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    COSTS_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.str
+    status: _builtins.int
     """The response's HTTP status, for `count_on`, `refund_on` and `reset_on`."""
-    @property
-    def costs(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+    @_builtins.property
+    def costs(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Costs that the check did not name, and that were no estimate."""
 
     def __init__(
         self,
         *,
-        ticket: builtins.str = ...,
-        status: builtins.int = ...,
-        costs: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        ticket: _builtins.str = ...,
+        status: _builtins.int = ...,
+        costs: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["costs", b"costs", "status", b"status", "ticket", b"ticket"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["costs", b"costs", "status", b"status", "ticket", b"ticket"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ReportRequest = ReportRequest
+Global___ReportRequest: _TypeAlias = ReportRequest  # noqa: Y015
 
-@typing.final
-class ReportResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class ReportResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    REPORTED_FIELD_NUMBER: builtins.int
-    reported: builtins.bool
+    REPORTED_FIELD_NUMBER: _builtins.int
+    reported: _builtins.bool
     """False if an earlier report of this ticket has changed a count."""
     def __init__(
         self,
         *,
-        reported: builtins.bool = ...,
+        reported: _builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reported", b"reported"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reported", b"reported"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___ReportResponse = ReportResponse
+Global___ReportResponse: _TypeAlias = ReportResponse  # noqa: Y015
 
-@typing.final
-class PauseRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class PauseRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    DOMAIN_FIELD_NUMBER: builtins.int
-    ATTRIBUTES_FIELD_NUMBER: builtins.int
-    LIMIT_FIELD_NUMBER: builtins.int
-    TOGETHER_FIELD_NUMBER: builtins.int
-    DURATION_MS_FIELD_NUMBER: builtins.int
-    domain: builtins.str
-    duration_ms: builtins.int
+    DOMAIN_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    TOGETHER_FIELD_NUMBER: _builtins.int
+    DURATION_MS_FIELD_NUMBER: _builtins.int
+    domain: _builtins.str
+    duration_ms: _builtins.int
     """From now. At most 30 days."""
-    @property
-    def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]:
+    @_builtins.property
+    def attributes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attribute]:
         """These are as in a check. Each inline or `pausable` limit that the check would meet is paused."""
 
-    @property
-    def limit(self) -> global___InlineLimit: ...
-    @property
-    def together(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
+    @_builtins.property
+    def limit(self) -> Global___InlineLimit: ...
+    @_builtins.property
+    def together(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     def __init__(
         self,
         *,
-        domain: builtins.str = ...,
-        attributes: collections.abc.Iterable[global___Attribute] | None = ...,
-        limit: global___InlineLimit | None = ...,
-        together: collections.abc.Iterable[global___Part] | None = ...,
-        duration_ms: builtins.int = ...,
+        domain: _builtins.str = ...,
+        attributes: _abc.Iterable[Global___Attribute] | None = ...,
+        limit: Global___InlineLimit | None = ...,
+        together: _abc.Iterable[Global___Part] | None = ...,
+        duration_ms: _builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limit", b"limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "domain", b"domain", "duration_ms", b"duration_ms", "limit", b"limit", "together", b"together"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "domain", b"domain", "duration_ms", b"duration_ms", "limit", b"limit", "together", b"together"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___PauseRequest = PauseRequest
+Global___PauseRequest: _TypeAlias = PauseRequest  # noqa: Y015
 
-@typing.final
-class PauseResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class PauseResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     def __init__(
         self,
     ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___PauseResponse = PauseResponse
+Global___PauseResponse: _TypeAlias = PauseResponse  # noqa: Y015
 
-@typing.final
-class UsageRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class UsageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    DOMAIN_FIELD_NUMBER: builtins.int
-    ATTRIBUTES_FIELD_NUMBER: builtins.int
-    LIMIT_FIELD_NUMBER: builtins.int
-    TOGETHER_FIELD_NUMBER: builtins.int
-    domain: builtins.str
-    @property
-    def attributes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Attribute]:
+    DOMAIN_FIELD_NUMBER: _builtins.int
+    ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    TOGETHER_FIELD_NUMBER: _builtins.int
+    domain: _builtins.str
+    @_builtins.property
+    def attributes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attribute]:
         """These name the caller. A limit is left out if they lack its `per`, or rule out its `when`."""
 
-    @property
-    def limit(self) -> global___InlineLimit:
+    @_builtins.property
+    def limit(self) -> Global___InlineLimit:
         """As in a check."""
 
-    @property
-    def together(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Part]: ...
+    @_builtins.property
+    def together(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]: ...
     def __init__(
         self,
         *,
-        domain: builtins.str = ...,
-        attributes: collections.abc.Iterable[global___Attribute] | None = ...,
-        limit: global___InlineLimit | None = ...,
-        together: collections.abc.Iterable[global___Part] | None = ...,
+        domain: _builtins.str = ...,
+        attributes: _abc.Iterable[Global___Attribute] | None = ...,
+        limit: Global___InlineLimit | None = ...,
+        together: _abc.Iterable[Global___Part] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limit", b"limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attributes", b"attributes", "domain", b"domain", "limit", b"limit", "together", b"together"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "domain", b"domain", "limit", b"limit", "together", b"together"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___UsageRequest = UsageRequest
+Global___UsageRequest: _TypeAlias = UsageRequest  # noqa: Y015
 
-@typing.final
-class UsageResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class UsageResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    LIMITS_FIELD_NUMBER: builtins.int
-    @property
-    def limits(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LimitUsage]: ...
+    LIMITS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def limits(self) -> _containers.RepeatedCompositeFieldContainer[Global___LimitUsage]: ...
     def __init__(
         self,
         *,
-        limits: collections.abc.Iterable[global___LimitUsage] | None = ...,
+        limits: _abc.Iterable[Global___LimitUsage] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["limits", b"limits"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___UsageResponse = UsageResponse
+Global___UsageResponse: _TypeAlias = UsageResponse  # noqa: Y015
 
-@typing.final
-class LimitUsage(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class LimitUsage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: builtins.int
-    USED_FIELD_NUMBER: builtins.int
-    REMAINING_FIELD_NUMBER: builtins.int
-    LIMIT_FIELD_NUMBER: builtins.int
-    RESET_AFTER_MS_FIELD_NUMBER: builtins.int
-    PERIOD_MS_FIELD_NUMBER: builtins.int
-    DECIMALS_FIELD_NUMBER: builtins.int
-    BANNED_FOR_MS_FIELD_NUMBER: builtins.int
-    SHADOW_FIELD_NUMBER: builtins.int
-    OVERRIDE_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    used: builtins.float
+    NAME_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    REMAINING_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    RESET_AFTER_MS_FIELD_NUMBER: _builtins.int
+    PERIOD_MS_FIELD_NUMBER: _builtins.int
+    DECIMALS_FIELD_NUMBER: _builtins.int
+    BANNED_FOR_MS_FIELD_NUMBER: _builtins.int
+    SHADOW_FIELD_NUMBER: _builtins.int
+    OVERRIDE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    used: _builtins.float
     """It is above `limit` if late charges, or a lower plan, have made it so."""
-    remaining: builtins.float
-    limit: builtins.float
-    reset_after_ms: builtins.int
+    remaining: _builtins.float
+    limit: _builtins.float
+    reset_after_ms: _builtins.int
     """Until nothing is used, or until a fixed window ends."""
-    period_ms: builtins.int
+    period_ms: _builtins.int
     """0 for a concurrency limit."""
-    decimals: builtins.int
-    banned_for_ms: builtins.int
-    shadow: builtins.bool
-    override: builtins.str
+    decimals: _builtins.int
+    banned_for_ms: _builtins.int
+    shadow: _builtins.bool
+    override: _builtins.str
     """The kind of an operator's override, if there is one: rate, exempt or block."""
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        used: builtins.float = ...,
-        remaining: builtins.float = ...,
-        limit: builtins.float = ...,
-        reset_after_ms: builtins.int = ...,
-        period_ms: builtins.int = ...,
-        decimals: builtins.int = ...,
-        banned_for_ms: builtins.int = ...,
-        shadow: builtins.bool = ...,
-        override: builtins.str = ...,
+        name: _builtins.str = ...,
+        used: _builtins.float = ...,
+        remaining: _builtins.float = ...,
+        limit: _builtins.float = ...,
+        reset_after_ms: _builtins.int = ...,
+        period_ms: _builtins.int = ...,
+        decimals: _builtins.int = ...,
+        banned_for_ms: _builtins.int = ...,
+        shadow: _builtins.bool = ...,
+        override: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["banned_for_ms", b"banned_for_ms", "decimals", b"decimals", "limit", b"limit", "name", b"name", "override", b"override", "period_ms", b"period_ms", "remaining", b"remaining", "reset_after_ms", b"reset_after_ms", "shadow", b"shadow", "used", b"used"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["banned_for_ms", b"banned_for_ms", "decimals", b"decimals", "limit", b"limit", "name", b"name", "override", b"override", "period_ms", b"period_ms", "remaining", b"remaining", "reset_after_ms", b"reset_after_ms", "shadow", b"shadow", "used", b"used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___LimitUsage = LimitUsage
+Global___LimitUsage: _TypeAlias = LimitUsage  # noqa: Y015

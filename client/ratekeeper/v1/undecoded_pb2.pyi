@@ -5,33 +5,43 @@ Envoy's request with its descriptors left as bytes. Gateways send the same few d
 and again, so the server decodes only those that it has not seen before.
 """
 
-import builtins
-import collections.abc
-import google.protobuf.descriptor
-import google.protobuf.internal.containers
-import google.protobuf.message
-import typing
+from collections import abc as _abc
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+import builtins as _builtins
+import sys
+import typing as _typing
 
-DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
+else:
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-@typing.final
-class RateLimitRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+DESCRIPTOR: _descriptor.FileDescriptor
 
-    DOMAIN_FIELD_NUMBER: builtins.int
-    DESCRIPTORS_FIELD_NUMBER: builtins.int
-    HITS_ADDEND_FIELD_NUMBER: builtins.int
-    domain: builtins.bytes
-    hits_addend: builtins.int
-    @property
-    def descriptors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+@_typing.final
+class RateLimitRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DOMAIN_FIELD_NUMBER: _builtins.int
+    DESCRIPTORS_FIELD_NUMBER: _builtins.int
+    HITS_ADDEND_FIELD_NUMBER: _builtins.int
+    domain: _builtins.bytes
+    hits_addend: _builtins.int
+    @_builtins.property
+    def descriptors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
         self,
         *,
-        domain: builtins.bytes = ...,
-        descriptors: collections.abc.Iterable[builtins.bytes] | None = ...,
-        hits_addend: builtins.int = ...,
+        domain: _builtins.bytes = ...,
+        descriptors: _abc.Iterable[_builtins.bytes] | None = ...,
+        hits_addend: _builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["descriptors", b"descriptors", "domain", b"domain", "hits_addend", b"hits_addend"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptors", b"descriptors", "domain", b"domain", "hits_addend", b"hits_addend"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RateLimitRequest = RateLimitRequest
+Global___RateLimitRequest: _TypeAlias = RateLimitRequest  # noqa: Y015

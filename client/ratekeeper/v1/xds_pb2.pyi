@@ -8,185 +8,206 @@ Field names and numbers are theirs. The package is ours, so that this file can b
 beside xds-protos.
 """
 
-import builtins
-import collections.abc
-import google.protobuf.any_pb2
-import google.protobuf.descriptor
-import google.protobuf.internal.containers
-import google.protobuf.internal.enum_type_wrapper
-import google.protobuf.message
-import google.protobuf.struct_pb2
+from collections import abc as _abc
+from google.protobuf import any_pb2 as _any_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from google.protobuf import struct_pb2 as _struct_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+import builtins as _builtins
 import sys
-import typing
+import typing as _typing
 
-if sys.version_info >= (3, 10):
-    import typing as typing_extensions
+if sys.version_info >= (3, 11):
+    from typing import TypeAlias as _TypeAlias, Never as _Never
 else:
-    import typing_extensions
+    from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
-DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+DESCRIPTOR: _descriptor.FileDescriptor
 
-@typing.final
-class DiscoveryRequest(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class DiscoveryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    @typing.final
-    class Node(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class Node(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        ID_FIELD_NUMBER: builtins.int
-        METADATA_FIELD_NUMBER: builtins.int
-        id: builtins.str
-        @property
-        def metadata(self) -> google.protobuf.struct_pb2.Struct: ...
+        ID_FIELD_NUMBER: _builtins.int
+        METADATA_FIELD_NUMBER: _builtins.int
+        id: _builtins.str
+        @_builtins.property
+        def metadata(self) -> _struct_pb2.Struct: ...
         def __init__(
             self,
             *,
-            id: builtins.str = ...,
-            metadata: google.protobuf.struct_pb2.Struct | None = ...,
+            id: _builtins.str = ...,
+            metadata: _struct_pb2.Struct | None = ...,
         ) -> None: ...
-        def HasField(self, field_name: typing.Literal["metadata", b"metadata"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["id", b"id", "metadata", b"metadata"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "metadata", b"metadata"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @typing.final
-    class Status(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class Status(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        CODE_FIELD_NUMBER: builtins.int
-        MESSAGE_FIELD_NUMBER: builtins.int
-        code: builtins.int
-        message: builtins.str
+        CODE_FIELD_NUMBER: _builtins.int
+        MESSAGE_FIELD_NUMBER: _builtins.int
+        code: _builtins.int
+        message: _builtins.str
         def __init__(
             self,
             *,
-            code: builtins.int = ...,
-            message: builtins.str = ...,
+            code: _builtins.int = ...,
+            message: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    VERSION_INFO_FIELD_NUMBER: builtins.int
-    NODE_FIELD_NUMBER: builtins.int
-    TYPE_URL_FIELD_NUMBER: builtins.int
-    RESPONSE_NONCE_FIELD_NUMBER: builtins.int
-    ERROR_DETAIL_FIELD_NUMBER: builtins.int
-    version_info: builtins.str
-    type_url: builtins.str
-    response_nonce: builtins.str
-    @property
-    def node(self) -> global___DiscoveryRequest.Node: ...
-    @property
-    def error_detail(self) -> global___DiscoveryRequest.Status: ...
+    VERSION_INFO_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
+    TYPE_URL_FIELD_NUMBER: _builtins.int
+    RESPONSE_NONCE_FIELD_NUMBER: _builtins.int
+    ERROR_DETAIL_FIELD_NUMBER: _builtins.int
+    version_info: _builtins.str
+    type_url: _builtins.str
+    response_nonce: _builtins.str
+    @_builtins.property
+    def node(self) -> Global___DiscoveryRequest.Node: ...
+    @_builtins.property
+    def error_detail(self) -> Global___DiscoveryRequest.Status: ...
     def __init__(
         self,
         *,
-        version_info: builtins.str = ...,
-        node: global___DiscoveryRequest.Node | None = ...,
-        type_url: builtins.str = ...,
-        response_nonce: builtins.str = ...,
-        error_detail: global___DiscoveryRequest.Status | None = ...,
+        version_info: _builtins.str = ...,
+        node: Global___DiscoveryRequest.Node | None = ...,
+        type_url: _builtins.str = ...,
+        response_nonce: _builtins.str = ...,
+        error_detail: Global___DiscoveryRequest.Status | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error_detail", b"error_detail", "node", b"node"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error_detail", b"error_detail", "node", b"node", "response_nonce", b"response_nonce", "type_url", b"type_url", "version_info", b"version_info"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error_detail", b"error_detail", "node", b"node"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error_detail", b"error_detail", "node", b"node", "response_nonce", b"response_nonce", "type_url", b"type_url", "version_info", b"version_info"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___DiscoveryRequest = DiscoveryRequest
+Global___DiscoveryRequest: _TypeAlias = DiscoveryRequest  # noqa: Y015
 
-@typing.final
-class DiscoveryResponse(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class DiscoveryResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    VERSION_INFO_FIELD_NUMBER: builtins.int
-    RESOURCES_FIELD_NUMBER: builtins.int
-    TYPE_URL_FIELD_NUMBER: builtins.int
-    NONCE_FIELD_NUMBER: builtins.int
-    version_info: builtins.str
-    type_url: builtins.str
-    nonce: builtins.str
-    @property
-    def resources(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[google.protobuf.any_pb2.Any]: ...
+    VERSION_INFO_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    TYPE_URL_FIELD_NUMBER: _builtins.int
+    NONCE_FIELD_NUMBER: _builtins.int
+    version_info: _builtins.str
+    type_url: _builtins.str
+    nonce: _builtins.str
+    @_builtins.property
+    def resources(self) -> _containers.RepeatedCompositeFieldContainer[_any_pb2.Any]: ...
     def __init__(
         self,
         *,
-        version_info: builtins.str = ...,
-        resources: collections.abc.Iterable[google.protobuf.any_pb2.Any] | None = ...,
-        type_url: builtins.str = ...,
-        nonce: builtins.str = ...,
+        version_info: _builtins.str = ...,
+        resources: _abc.Iterable[_any_pb2.Any] | None = ...,
+        type_url: _builtins.str = ...,
+        nonce: _builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["nonce", b"nonce", "resources", b"resources", "type_url", b"type_url", "version_info", b"version_info"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["nonce", b"nonce", "resources", b"resources", "type_url", b"type_url", "version_info", b"version_info"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___DiscoveryResponse = DiscoveryResponse
+Global___DiscoveryResponse: _TypeAlias = DiscoveryResponse  # noqa: Y015
 
-@typing.final
-class RateLimitConfig(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class RateLimitConfig(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    NAME_FIELD_NUMBER: builtins.int
-    DOMAIN_FIELD_NUMBER: builtins.int
-    DESCRIPTORS_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    domain: builtins.str
-    @property
-    def descriptors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Descriptor]: ...
+    NAME_FIELD_NUMBER: _builtins.int
+    DOMAIN_FIELD_NUMBER: _builtins.int
+    DESCRIPTORS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    domain: _builtins.str
+    @_builtins.property
+    def descriptors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Descriptor]: ...
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        domain: builtins.str = ...,
-        descriptors: collections.abc.Iterable[global___Descriptor] | None = ...,
+        name: _builtins.str = ...,
+        domain: _builtins.str = ...,
+        descriptors: _abc.Iterable[Global___Descriptor] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["descriptors", b"descriptors", "domain", b"domain", "name", b"name"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptors", b"descriptors", "domain", b"domain", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___RateLimitConfig = RateLimitConfig
+Global___RateLimitConfig: _TypeAlias = RateLimitConfig  # noqa: Y015
 
-@typing.final
-class Descriptor(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Descriptor(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
-    KEY_FIELD_NUMBER: builtins.int
-    VALUE_FIELD_NUMBER: builtins.int
-    RATE_LIMIT_FIELD_NUMBER: builtins.int
-    DESCRIPTORS_FIELD_NUMBER: builtins.int
-    SHADOW_MODE_FIELD_NUMBER: builtins.int
-    DETAILED_METRIC_FIELD_NUMBER: builtins.int
-    QUOTA_MODE_FIELD_NUMBER: builtins.int
-    METADATA_FIELD_NUMBER: builtins.int
-    key: builtins.str
-    value: builtins.str
-    shadow_mode: builtins.bool
-    detailed_metric: builtins.bool
-    quota_mode: builtins.bool
-    @property
-    def rate_limit(self) -> global___Policy: ...
-    @property
-    def descriptors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Descriptor]: ...
-    @property
-    def metadata(self) -> google.protobuf.struct_pb2.Struct: ...
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    RATE_LIMIT_FIELD_NUMBER: _builtins.int
+    DESCRIPTORS_FIELD_NUMBER: _builtins.int
+    SHADOW_MODE_FIELD_NUMBER: _builtins.int
+    DETAILED_METRIC_FIELD_NUMBER: _builtins.int
+    QUOTA_MODE_FIELD_NUMBER: _builtins.int
+    METADATA_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    value: _builtins.str
+    shadow_mode: _builtins.bool
+    detailed_metric: _builtins.bool
+    quota_mode: _builtins.bool
+    @_builtins.property
+    def rate_limit(self) -> Global___Policy: ...
+    @_builtins.property
+    def descriptors(self) -> _containers.RepeatedCompositeFieldContainer[Global___Descriptor]: ...
+    @_builtins.property
+    def metadata(self) -> _struct_pb2.Struct: ...
     def __init__(
         self,
         *,
-        key: builtins.str = ...,
-        value: builtins.str = ...,
-        rate_limit: global___Policy | None = ...,
-        descriptors: collections.abc.Iterable[global___Descriptor] | None = ...,
-        shadow_mode: builtins.bool = ...,
-        detailed_metric: builtins.bool = ...,
-        quota_mode: builtins.bool = ...,
-        metadata: google.protobuf.struct_pb2.Struct | None = ...,
+        key: _builtins.str = ...,
+        value: _builtins.str = ...,
+        rate_limit: Global___Policy | None = ...,
+        descriptors: _abc.Iterable[Global___Descriptor] | None = ...,
+        shadow_mode: _builtins.bool = ...,
+        detailed_metric: _builtins.bool = ...,
+        quota_mode: _builtins.bool = ...,
+        metadata: _struct_pb2.Struct | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["metadata", b"metadata", "rate_limit", b"rate_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["descriptors", b"descriptors", "detailed_metric", b"detailed_metric", "key", b"key", "metadata", b"metadata", "quota_mode", b"quota_mode", "rate_limit", b"rate_limit", "shadow_mode", b"shadow_mode", "value", b"value"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["metadata", b"metadata", "rate_limit", b"rate_limit"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptors", b"descriptors", "detailed_metric", b"detailed_metric", "key", b"key", "metadata", b"metadata", "quota_mode", b"quota_mode", "rate_limit", b"rate_limit", "shadow_mode", b"shadow_mode", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Descriptor = Descriptor
+Global___Descriptor: _TypeAlias = Descriptor  # noqa: Y015
 
-@typing.final
-class Policy(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+@_typing.final
+class Policy(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
 
     class _Unit:
-        ValueType = typing.NewType("ValueType", builtins.int)
-        V: typing_extensions.TypeAlias = ValueType
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
 
-    class _UnitEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Policy._Unit.ValueType], builtins.type):
-        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    class _UnitEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Policy._Unit.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
         UNKNOWN: Policy._Unit.ValueType  # 0
         SECOND: Policy._Unit.ValueType  # 1
         MINUTE: Policy._Unit.ValueType  # 2
@@ -206,39 +227,47 @@ class Policy(google.protobuf.message.Message):
     YEAR: Policy.Unit.ValueType  # 6
     WEEK: Policy.Unit.ValueType  # 7
 
-    @typing.final
-    class Replaced(google.protobuf.message.Message):
-        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+    @_typing.final
+    class Replaced(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
 
-        NAME_FIELD_NUMBER: builtins.int
-        name: builtins.str
+        NAME_FIELD_NUMBER: _builtins.int
+        name: _builtins.str
         def __init__(
             self,
             *,
-            name: builtins.str = ...,
+            name: _builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    UNIT_FIELD_NUMBER: builtins.int
-    REQUESTS_PER_UNIT_FIELD_NUMBER: builtins.int
-    UNLIMITED_FIELD_NUMBER: builtins.int
-    NAME_FIELD_NUMBER: builtins.int
-    REPLACES_FIELD_NUMBER: builtins.int
-    unit: global___Policy.Unit.ValueType
-    requests_per_unit: builtins.int
-    unlimited: builtins.bool
-    name: builtins.str
-    @property
-    def replaces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Policy.Replaced]: ...
+    UNIT_FIELD_NUMBER: _builtins.int
+    REQUESTS_PER_UNIT_FIELD_NUMBER: _builtins.int
+    UNLIMITED_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
+    unit: Global___Policy.Unit.ValueType
+    requests_per_unit: _builtins.int
+    unlimited: _builtins.bool
+    name: _builtins.str
+    @_builtins.property
+    def replaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Policy.Replaced]: ...
     def __init__(
         self,
         *,
-        unit: global___Policy.Unit.ValueType = ...,
-        requests_per_unit: builtins.int = ...,
-        unlimited: builtins.bool = ...,
-        name: builtins.str = ...,
-        replaces: collections.abc.Iterable[global___Policy.Replaced] | None = ...,
+        unit: Global___Policy.Unit.ValueType = ...,
+        requests_per_unit: _builtins.int = ...,
+        unlimited: _builtins.bool = ...,
+        name: _builtins.str = ...,
+        replaces: _abc.Iterable[Global___Policy.Replaced] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "replaces", b"replaces", "requests_per_unit", b"requests_per_unit", "unit", b"unit", "unlimited", b"unlimited"]) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "replaces", b"replaces", "requests_per_unit", b"requests_per_unit", "unit", b"unit", "unlimited", b"unlimited"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-global___Policy = Policy
+Global___Policy: _TypeAlias = Policy  # noqa: Y015

@@ -6,6 +6,7 @@ import re
 import shlex
 from functools import partial
 from typing import Any, BinaryIO, Final
+lazy from concurrent.futures import ThreadPoolExecutor
 
 import click
 
@@ -28,6 +29,8 @@ from ratekeeper_server.commands.remote import (
     attributes_of,
 )
 from ratekeeper_server.text import printable, quoted
+lazy from ratekeeper_server.commands.account_files import read_accounts, refuse_repeats
+lazy from ratekeeper_server.control.billing_days import BillingDays
 
 _CALLS_AT_ONCE: Final = 2
 
@@ -128,10 +131,6 @@ def import_accounts(
     \b
       {"domain": "saas", "attributes": {"header:x-api-key": "k1", "org": "acme", "plan": "pro"}}
     """
-    from concurrent.futures import ThreadPoolExecutor
-
-    from ratekeeper_server.commands.account_files import read_accounts, refuse_repeats
-
     if len(domain) > 1:
         raise click.UsageError("give one FILE, with at most a DOMAIN before it")
     keys, named = remote.call("rules")["accounts"], domain[0] if domain else None
@@ -167,8 +166,6 @@ def import_accounts(
 
 def _differing_days(answers: list[dict[str, Any]]) -> list[str]:
     """Return the warnings about billing days, which only all of a file's calls together show."""
-    from ratekeeper_server.control.billing_days import BillingDays
-
     days = BillingDays()
     for answer in answers:
         days.merge(answer["billing_days"])

@@ -6,16 +6,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import TYPE_CHECKING, Any, BinaryIO, Final
+from typing import Any, BinaryIO, Final
+lazy from _csv import Reader
 
 from ratekeeper_server.commands.output import print_warning
 from ratekeeper_server.commands.record_files import Line, json_lines, read_text
 from ratekeeper_server.commands.remote import Mistake
 from ratekeeper_server.rules.values.loose_names import is_key_name
 from ratekeeper_server.text import listing, printable, quoted
-
-if TYPE_CHECKING:
-    from _csv import Reader
 
 _DELIMITERS: Final = ",;\t|"
 _MOST_TITLE_ROWS: Final = 20
@@ -90,7 +88,7 @@ def _fields(number: int, names: list[str], cells: list[str]) -> dict[str, str]:
     return fields
 
 
-def _table(text: str, keys: set[str]) -> tuple["Reader", list[str]]:
+def _table(text: str, keys: set[str]) -> tuple[Reader, list[str]]:
     """Return the rows below the header, and the header, which is the row that names the key.
 
     That row also shows the delimiter, so neither a title above it nor a locale needs a guess.

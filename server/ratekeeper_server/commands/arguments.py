@@ -3,23 +3,21 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import click
 
 from ratekeeper_server.commands.output import print_warning
 from ratekeeper_server.rules.problems import RulesError
 from ratekeeper_server.text import printable, quoted
-
-if TYPE_CHECKING:
-    from ratekeeper_server.rules.loader import Domain, Rules
-
-F = TypeVar("F", bound=Callable[..., Any])
+lazy from ratekeeper_server.commands.manifests import load_with_manifests
+lazy from ratekeeper_server.rules.files.sources import Sources
+lazy from ratekeeper_server.rules.loader import Domain, Rules
 
 ADMIN = "127.0.0.1:6070"
 
 
-def option(name: str, *parameter: str, **details: Any) -> Callable[[F], F]:
+def option[F: Callable[..., Any]](name: str, *parameter: str, **details: Any) -> Callable[[F], F]:
     """Declare an option that is also an environment variable."""
     variable = "RATEKEEPER_" + name.removeprefix("--").replace("-", "_").upper()
     return click.option(
@@ -27,14 +25,14 @@ def option(name: str, *parameter: str, **details: Any) -> Callable[[F], F]:
     )
 
 
-def rules_argument(required: bool) -> Callable[[F], F]:
+def rules_argument[F: Callable[..., Any]](required: bool) -> Callable[[F], F]:
     paths = click.Path(path_type=Path)
     return click.argument(
         "rules", nargs=-1, required=required, envvar="RATEKEEPER_RULES", type=paths
     )
 
 
-def max_delay_option(help: str) -> Callable[[F], F]:
+def max_delay_option[F: Callable[..., Any]](help: str) -> Callable[[F], F]:
     """Declare --max-delay, with one default so that a replay gives the service's verdicts."""
     seconds = click.FloatRange(0, 3600)
     return option("--max-delay", type=seconds, metavar="SECONDS", default=5.0, help=help)
@@ -55,10 +53,7 @@ def parse_pairs(words: Iterable[str]) -> list[tuple[bytes, bytes]]:
     return pairs
 
 
-def load_rules(paths: Sequence[Path]) -> "Rules":
-    from ratekeeper_server.commands.manifests import load_with_manifests
-    from ratekeeper_server.rules.files.sources import Sources
-
+def load_rules(paths: Sequence[Path]) -> Rules:
     try:
         rules = load_with_manifests(Sources(paths))
     except RulesError as error:
@@ -68,7 +63,7 @@ def load_rules(paths: Sequence[Path]) -> "Rules":
     return rules
 
 
-def find_domain(rules: "Rules", name: str) -> "Domain":
+def find_domain(rules: Rules, name: str) -> Domain:
     if domain := rules.domains.get(os.fsencode(name)):
         return domain
     raise click.ClickException(printable(rules.why_no_domain(name)))

@@ -1,11 +1,18 @@
 """`ratekeeper doctor`."""
 
+lazy import asyncio
+lazy import logging
+
 import click
 
 from ratekeeper_server.commands.arguments import option
 from ratekeeper_server.commands.output import print_json, print_line, print_table
 from ratekeeper_server.commands.remote import EXIT_CODES, Mistake, Remote, asks_server
 from ratekeeper_server.settings import parse_prefix
+lazy from ratekeeper_server.control.doctor import examine_alone
+lazy from ratekeeper_server.store.connection import Store, StoreUnfit
+lazy from ratekeeper_server.store.keys import Keys
+lazy from ratekeeper_server.store.script import Script
 
 
 @click.command(epilog=f"Exits with 0, 1 if it finds a problem, {EXIT_CODES}.")
@@ -20,8 +27,6 @@ def doctor(
 ) -> None:
     """Try a decision on every shard, and examine Redis and the instances."""
     if redis and redis != "embedded":
-        import asyncio
-
         findings = asyncio.run(_examine_from_here(redis, prefix, redis_memory))
     else:
         findings = remote.call("doctor")["findings"]
@@ -41,13 +46,6 @@ def doctor(
 
 
 async def _examine_from_here(url: str, prefix: str, megabytes: int | None) -> list[dict[str, str]]:
-    import logging
-
-    from ratekeeper_server.control.doctor import examine_alone
-    from ratekeeper_server.store.connection import Store, StoreUnfit
-    from ratekeeper_server.store.keys import Keys
-    from ratekeeper_server.store.script import Script
-
     logging.disable()  # The engine's log would repeat the findings, as if this were an instance.
     cap = None if megabytes is None else megabytes << 20
     try:

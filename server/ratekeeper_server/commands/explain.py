@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Final
+from typing import BinaryIO, Final
 
 import click
 
@@ -18,9 +18,9 @@ from ratekeeper_server.commands.arguments import (
 from ratekeeper_server.commands.offline_accounts import accounts_options, load_accounts
 from ratekeeper_server.commands.output import print_json, print_line, print_table
 from ratekeeper_server.text import listing
-
-if TYPE_CHECKING:
-    from ratekeeper_server.rules.wording.explanation import Explanation
+lazy from ratekeeper_server.rules.wording.description import settings_text
+lazy from ratekeeper_server.rules.wording.explanation import Explanation
+lazy from ratekeeper_server.rules.wording.explanation import explain as explain_request
 
 _NEAREST: Final = 15
 _NO_MATCH: Final = 3
@@ -58,14 +58,14 @@ def explain(
 
     Exits with 0 if it could explain, 1 for bad rules or an unknown domain, and 2 for bad usage.
     """
-    from ratekeeper_server.rules.wording.explanation import explain
-
     paths, name, rest = _split(words)
     groups = groupby(rest, key=lambda word: word == "+")
     descriptors = [parse_pairs(group) for is_plus, group in groups if not is_plus]
     rules = load_rules(paths)
     domain = find_domain(rules, name)
-    found = explain(domain, descriptors or [[]], load_accounts(accounts, rules, name, secret))
+    found = explain_request(
+        domain, descriptors or [[]], load_accounts(accounts, rules, name, secret)
+    )
     if as_json:
         print_json({"domain": name, **asdict(found)})
     else:
@@ -85,9 +85,7 @@ def _split(words: tuple[str, ...]) -> tuple[list[Path], str, tuple[str, ...]]:
     return [Path(word) for word in words[: end - 1]], words[end - 1], words[end:]
 
 
-def _print(found: "Explanation", most: int) -> None:
-    from ratekeeper_server.rules.wording.description import settings_text
-
+def _print(found: Explanation, most: int) -> None:
     if read := [f"{name}={each}" for name, values in found.attributes.items() for each in values]:
         print_line(f"Read as: {' '.join(read)}")
     for verdict in found.access:

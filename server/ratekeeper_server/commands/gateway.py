@@ -7,12 +7,11 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from ratekeeper_server.commands.arguments import (
-    F,
     find_domain,
     load_rules,
     parse_pairs,
@@ -24,16 +23,16 @@ from ratekeeper_server.gateway_config.sources import Entry, parse_entry
 from ratekeeper_server.gateway_config.yaml_text import comment, joined
 from ratekeeper_server.settings import Address, parse_address, parse_token
 from ratekeeper_server.text import listing, printable, quoted, text_of
-
-if TYPE_CHECKING:
-    from ratekeeper_server.gateway_config.needs import Needs
+lazy from ratekeeper_server.gateway_config import envoy as writer
+lazy from ratekeeper_server.gateway_config.istio import Workload, envoy_filter
+lazy from ratekeeper_server.gateway_config.needs import Needs, needs_of
 
 _option = partial(click.option, show_default=True)
 _text = partial(click.option, default="")
 _address = partial(_option, type=parse_address, metavar="HOST:PORT")
 
 
-def _shared_options(service: str) -> Callable[[F], F]:
+def _shared_options[F: Callable[..., Any]](service: str) -> Callable[[F], F]:
     """Add the options of both commands. Only the service's usual address differs."""
     options = [
         rules_argument(required=True),
@@ -92,8 +91,6 @@ def envoy(
     **calling: Any,
 ) -> None:
     """Print a file for `envoy -c`, with what the RULES need."""
-    from ratekeeper_server.gateway_config import envoy as writer
-
     service = _service(calling)
     needs = _needs(rules, domain, entries, is_sidecar=False)
     text = writer.parts(needs, service) if parts else writer.bootstrap(needs, service, listen, app)
@@ -122,8 +119,6 @@ def istio(
     **calling: Any,
 ) -> None:
     """Print an EnvoyFilter for `kubectl apply`, with what the RULES need."""
-    from ratekeeper_server.gateway_config.istio import Workload, envoy_filter
-
     if sidecar and not (namespace and selector):
         raise click.UsageError("--sidecar needs the --namespace and a --selector of its pods")
     pairs = parse_pairs(selector or ["istio=ingressgateway"])
@@ -151,9 +146,7 @@ def _service(options: dict[str, Any]) -> Service:
 
 def _needs(
     paths: tuple[Path, ...], name: str, entries: tuple[Entry, ...], is_sidecar: bool
-) -> "Needs":
-    from ratekeeper_server.gateway_config.needs import needs_of
-
+) -> Needs:
     rules = load_rules(paths)
     names = [each.decode() for each in rules.domains]
     if not name and len(names) != 1:
@@ -166,7 +159,7 @@ def _needs(
         raise click.ClickException(str(error)) from None
 
 
-def _print(needs: "Needs", configuration: str) -> None:
+def _print(needs: Needs, configuration: str) -> None:
     """Print the notes twice, since the file outlasts the terminal and few read a file's top."""
     for note in needs.notes:
         print_warning(note)

@@ -1,21 +1,25 @@
 """`--accounts FILE`, for the commands that need no server."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, BinaryIO
+from typing import Any, BinaryIO
 
 import click
 
-from ratekeeper_server.commands.arguments import F, option
+from ratekeeper_server.commands.arguments import option
 from ratekeeper_server.commands.output import print_warning
 from ratekeeper_server.commands.remote import Mistake
 from ratekeeper_server.text import printable
+lazy from ratekeeper_server.commands.account_files import read_accounts, refuse_repeats
+lazy from ratekeeper_server.control.account_reader import AccountReaders, key_names
+lazy from ratekeeper_server.control.records import cause_of
+lazy from ratekeeper_server.limiter.account_record import Account, AccountIds
+lazy from ratekeeper_server.limiter.account_table import AccountIndex
+lazy from ratekeeper_server.rules.loader import Rules
+lazy from ratekeeper_server.rules.matching.matcher import NO_ACCOUNTS, Accounts
+lazy from ratekeeper_server.store.keys import Keys
 
-if TYPE_CHECKING:
-    from ratekeeper_server.rules.loader import Rules
-    from ratekeeper_server.rules.matching.matcher import Accounts
 
-
-def accounts_options(command: F) -> F:
+def accounts_options[F: Callable[..., Any]](command: F) -> F:
     options: list[Callable[[F], F]] = [
         option("--secret", default="", help="The server's, if --accounts is an export."),
         option(
@@ -30,24 +34,15 @@ def accounts_options(command: F) -> F:
     return command
 
 
-def load_accounts(file: BinaryIO | None, rules: "Rules", domain: str, secret: str) -> "Accounts":
+def load_accounts(file: BinaryIO | None, rules: Rules, domain: str, secret: str) -> Accounts:
     """Return a domain's accounts from a file, which is checked as an import would check it."""
-    from ratekeeper_server.rules.matching.matcher import NO_ACCOUNTS
-
     try:
         return _load(file, rules, domain, secret) if file else NO_ACCOUNTS
     except (Mistake, ValueError) as error:
         raise click.ClickException(printable(f"--accounts: {error}")) from None
 
 
-def _load(file: BinaryIO, rules: "Rules", domain: str, secret: str) -> "Accounts":
-    from ratekeeper_server.commands.account_files import read_accounts, refuse_repeats
-    from ratekeeper_server.control.account_reader import AccountReaders, key_names
-    from ratekeeper_server.control.records import cause_of
-    from ratekeeper_server.limiter.account_record import Account, AccountIds
-    from ratekeeper_server.limiter.account_table import AccountIndex
-    from ratekeeper_server.store.keys import Keys
-
+def _load(file: BinaryIO, rules: Rules, domain: str, secret: str) -> Accounts:
     key = Keys(secret=secret).secret
     readers, index, ids = AccountReaders(rules, key), AccountIndex(AccountIds(key)), []
     readers.of(domain)  # It words the error for a domain without accounts.

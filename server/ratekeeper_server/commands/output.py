@@ -9,6 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 import click
+lazy from tabulate import tabulate
 
 from ratekeeper_server.text import printable
 
@@ -27,8 +28,6 @@ def time_text(unix_time: float | None) -> str | None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Columns of numbers are set to the right. None is an empty cell."""
-    from tabulate import tabulate
-
     listed = list(rows)
     sides = [
         "right" if any(type(cell) in (int, float, Decimal) for cell in column) else "left"

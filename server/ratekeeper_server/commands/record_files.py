@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, BinaryIO, Final, TypeAlias
+from typing import Any, BinaryIO, Final
+lazy from concurrent.futures import ThreadPoolExecutor
 
 from ratekeeper_server.commands.remote import Mistake, NoAnswer, Remote, TooMuch
 
 _CHUNK: Final = 500
 
-Line: TypeAlias = tuple[int, dict[str, Any]]
+type Line = tuple[int, dict[str, Any]]
 """A line is its number in the file, and the record that it has."""
 
 # Numbers stay as they are written, since a caller's value may be a bare one.
@@ -56,8 +57,6 @@ def send(
 
     If their order does not matter, several calls `at_once` keep both the server and Redis busy.
     """
-    from concurrent.futures import ThreadPoolExecutor
-
     chunks = [lines[at : at + _CHUNK] for at in range(0, len(lines), _CHUNK)]
     call = partial(remote.call, operation, dry_run=dry_run, **fields)
     try:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Final
+lazy from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 import click
 
@@ -42,8 +43,6 @@ class Remote:
     token: str
 
     def call(self, operation: str, **fields: Any) -> Any:
-        from http.client import HTTPConnection, HTTPException, HTTPSConnection
-
         kind = HTTPSConnection if self.address.startswith("https://") else HTTPConnection
         body = json.dumps({key: value for key, value in fields.items() if value is not None})
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.token}"}

@@ -4,7 +4,7 @@ import os
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Final
+from typing import BinaryIO, Final
 
 import click
 
@@ -21,10 +21,16 @@ from ratekeeper_server.commands.offline_accounts import accounts_options, load_a
 from ratekeeper_server.commands.output import print_json, print_line, print_table, print_warning
 from ratekeeper_server.commands.progress import Progress
 from ratekeeper_server.text import listing, printable
-
-if TYPE_CHECKING:
-    from ratekeeper_server.replay.report import Report
-    from ratekeeper_server.replay.tables import Table
+lazy from ratekeeper_server.replay import ReplayError, page, run
+lazy from ratekeeper_server.replay.report import Report
+lazy from ratekeeper_server.replay.tables import (
+    Table,
+    callers_table,
+    denied_table,
+    limits_table,
+    refusals_text,
+)
+lazy from ratekeeper_server.store.keys import Keys
 
 _MOST_LIMITS: Final = 30
 _TOO_MANY_REFUSED: Final = 3
@@ -111,9 +117,6 @@ def replay(
 
     Exits with 0 after a replay, 1 if the rules or the log cannot be used, and 2 for bad usage.
     """
-    from ratekeeper_server.replay import ReplayError, page, run
-    from ratekeeper_server.store.keys import Keys
-
     if html and not os.access(html.parent, os.W_OK):
         raise click.UsageError(printable(f"--html: cannot write in the folder {html.parent}"))
     inputs = [*rules, *map(Path, logs), *([Path(accounts.name)] if accounts else [])]
@@ -156,14 +159,7 @@ def replay(
         raise SystemExit(_TOO_MANY_REFUSED)
 
 
-def _print(report: "Report") -> None:
-    from ratekeeper_server.replay.tables import (
-        callers_table,
-        denied_table,
-        limits_table,
-        refusals_text,
-    )
-
+def _print(report: Report) -> None:
     headline, *facts = report.summary()
     print_line(headline)
     for fact in facts:
@@ -185,7 +181,7 @@ def _print(report: "Report") -> None:
             _print_table(callers_table(limit))
 
 
-def _print_table(table: "Table") -> None:
+def _print_table(table: Table) -> None:
     if table.rows:
         print_table(table.header, table.rows)
     for note in table.notes:

@@ -9,6 +9,10 @@ import click
 from ratekeeper_server.commands.arguments import option, rules_argument
 from ratekeeper_server.commands.output import print_warning
 from ratekeeper_server.rules.problems import RulesError
+lazy from ratekeeper_server.app.envoy_env import translate
+lazy from ratekeeper_server.commands.manifests import load_with_manifests
+lazy from ratekeeper_server.rules.files.schema import json_schema
+lazy from ratekeeper_server.rules.files.sources import Sources
 
 
 @click.command()
@@ -16,10 +20,6 @@ from ratekeeper_server.rules.problems import RulesError
 @option("--envoy-env", is_flag=True, help="Read them as envoyproxy/ratelimit's variables say.")
 def validate(rules: tuple[Path, ...], envoy_env: bool) -> None:
     """Check the RULES: files, folders or ConfigMap manifests. Exits with 1 if they are bad."""
-    from ratekeeper_server.app.envoy_env import translate
-    from ratekeeper_server.commands.manifests import load_with_manifests
-    from ratekeeper_server.rules.files.sources import Sources
-
     if not (rules or envoy_env):
         raise click.UsageError("name the RULES: one or more files or folders")
     try:
@@ -44,6 +44,4 @@ def validate(rules: tuple[Path, ...], envoy_env: bool) -> None:
 @click.command()
 def schema() -> None:
     """Print the JSON Schema of rule files, for editors."""
-    from ratekeeper_server.rules.files.schema import json_schema
-
     click.echo(json_schema(), nl=False)

@@ -17,6 +17,16 @@ from ratekeeper_server.settings import (
     parse_prefix,
     parse_token,
 )
+lazy from ratekeeper_server.app import logs
+lazy from ratekeeper_server.app.envoy_env import translate
+lazy from ratekeeper_server.app.ports import CannotListen
+lazy from ratekeeper_server.app.serve import serve as run_service
+lazy from ratekeeper_server.app.service import CannotTrace
+lazy from ratekeeper_server.app.tracing_env import tracing_settings
+lazy from ratekeeper_server.app.workers import WorkerFailed
+lazy from ratekeeper_server.rpc.security import BadCertificate
+lazy from ratekeeper_server.rules.files.sources import Sources
+lazy from ratekeeper_server.store.connection import StoreUnfit
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -105,17 +115,6 @@ _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.pass_context
 def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
     """Answer rate-limit checks by the RULES, which are files or folders."""
-    from ratekeeper_server.app import logs
-    from ratekeeper_server.app.envoy_env import translate
-    from ratekeeper_server.app.ports import CannotListen
-    from ratekeeper_server.app.serve import serve
-    from ratekeeper_server.app.service import CannotTrace
-    from ratekeeper_server.app.tracing_env import tracing_settings
-    from ratekeeper_server.app.workers import WorkerFailed
-    from ratekeeper_server.rpc.security import BadCertificate
-    from ratekeeper_server.rules.files.sources import Sources
-    from ratekeeper_server.store.connection import StoreUnfit
-
     settings["rules"] = Sources(settings["rules"])
     try:
         theirs, warnings = translate(os.environ) if envoy_env else ({}, [])
@@ -143,7 +142,7 @@ def serve(context: click.Context, /, envoy_env: bool, **settings: Any) -> None:
     default = click.core.ParameterSource.DEFAULT
     settings["needs_admin"] = context.get_parameter_source("admin") is not default
     try:
-        serve(Settings(**settings))
+        run_service(Settings(**settings))
     except (
         RulesError,
         BadCertificate,

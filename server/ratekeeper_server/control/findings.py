@@ -1,9 +1,9 @@
 """What a judgement of health is made of, and what Redis's errors mean for an operator."""
 
 import re
-from typing import Final, Literal, NamedTuple, TypeAlias
+from typing import Final, Literal, NamedTuple
 
-Level: TypeAlias = Literal["ok", "warning", "problem"]
+type Level = Literal["ok", "warning", "problem"]
 
 
 class Finding(NamedTuple):

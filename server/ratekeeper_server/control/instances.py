@@ -4,12 +4,12 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, Literal
 
 from ratekeeper_server.control.findings import Cause, cause_of
 from ratekeeper_server.model import LimitName
 
-Report: TypeAlias = dict[str, Any]
+type Report = dict[str, Any]
 
 SILENT_AFTER: Final = 3.0
 LATELY_SECONDS: Final = 10

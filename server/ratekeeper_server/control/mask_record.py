@@ -28,7 +28,7 @@ class StoredBucket(NamedTuple):
     counter_stamp: str
 
     @classmethod
-    def of(cls, target: Target, table: OverrideTable) -> "StoredBucket":
+    def of(cls, target: Target, table: OverrideTable) -> StoredBucket:
         limit, caller, override, counter, *_ = target
         override_stamp, counter_stamp = _stamps(limit, table)
         hashes = override.hex(), override_stamp, (counter or b"").hex(), counter_stamp
@@ -55,7 +55,7 @@ class MaskRecord(BaseModel):
     is_ambiguous: bool = False
     buckets: list[StoredBucket]
 
-    def after(self, older: "MaskRecord | None") -> "MaskRecord":
+    def after(self, older: MaskRecord | None) -> MaskRecord:
         """Return this record, with what an earlier one knew of other limits."""
         if not older:
             return self

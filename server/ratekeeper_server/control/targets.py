@@ -20,7 +20,7 @@ class Target(NamedTuple):
     is_own: bool = True  # Otherwise everyone shares the bucket, and the caller only meets it.
 
     @classmethod
-    def of(cls, bucket: Bucket, caller: str, table: OverrideTable) -> "Target":
+    def of(cls, bucket: Bucket, caller: str, table: OverrideTable) -> Target:
         limit, subject = bucket
         hashed = table.hashed(table.since_reset(limit), subject)
         return cls(limit, caller, hashed[DIGEST_SIZE:], hashed[:DIGEST_SIZE], subject)

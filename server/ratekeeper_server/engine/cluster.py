@@ -56,7 +56,7 @@ def _without_pauses(charges: Charges) -> Charges:
 class _Shard(ShardQueue):
     node: Node
 
-    def __init__(self, cluster: "Cluster", node: Node) -> None:
+    def __init__(self, cluster: Cluster, node: Node) -> None:
         name = "Redis" if cluster.has_one_address else f"the shard at {node[0]}:{node[1]}"
         super().__init__(cluster.around, cluster, name, node)
         self.has_connected = cluster.is_ready  # Once ready, the service stops for no mistake.

@@ -6,7 +6,7 @@ refused too readily, but none is ever admitted too readily, and none is banned (
 
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Final, Protocol, TypeAlias
+from typing import Final, Protocol
 
 from ratekeeper_server.charges import (
     ABANDON,
@@ -29,7 +29,7 @@ from ratekeeper_server.engine.job import Backend, Job, Standing, release_claims
 from ratekeeper_server.model import Algorithm, Limit, OnFailure
 from ratekeeper_server.store.script import Script
 
-Home: TypeAlias = tuple[int, bytes]
+type Home = tuple[int, bytes]
 """Charges with the same home can be in one script call. A home is a hash tag and, while that tag
 migrates, a key."""
 

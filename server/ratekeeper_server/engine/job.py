@@ -18,10 +18,10 @@ PATIENCE: Final = 0.8  # After this share of a caller's timeout, we answer witho
 class Listener(Protocol):
     """Hears each of its jobs' results, exactly once."""
 
-    def decided(self, job: "Job", outcomes: list[Outcome]) -> None:
+    def decided(self, job: Job, outcomes: list[Outcome]) -> None:
         """Take the outcomes. From here on, the job's claims are the listener's to release."""
 
-    def failed(self, job: "Job", reason: str) -> None:
+    def failed(self, job: Job, reason: str) -> None:
         """Learn that there is no verdict. The charges may or may not have been made."""
 
 
@@ -47,17 +47,17 @@ class Fallback(Protocol):
 
     def judge(
         self,
-        job: "Job",
+        job: Job,
         positions: Sequence[int],
         is_outage: bool,
         done: Callable[[Sequence[Outcome] | None], None],
     ) -> None:
         """Judge some of a job's takes, add any claims to it, and give their outcomes or None."""
 
-    def adjust(self, job: "Job", positions: Sequence[int], is_unsent: bool = False) -> None:
+    def adjust(self, job: Job, positions: Sequence[int], is_unsent: bool = False) -> None:
         """Make some refunds or late charges there too. They may change what Redis is still owed."""
 
-    def on_leases(self, job: "Job") -> None:
+    def on_leases(self, job: Job) -> None:
         """Release or renew claims that a standby has granted."""
 
 
@@ -67,7 +67,7 @@ class Backend(Protocol):
     fallback: Fallback | None
 
     @property
-    def submit(self) -> Callable[["Job"], None]: ...
+    def submit(self) -> Callable[[Job], None]: ...
 
 
 @final
@@ -117,13 +117,13 @@ class Job:
         """Return when a charge was made, by its shard's clock."""
         return self.taken_us[position] if self.taken_us else self.decided_us
 
-    def copy(self) -> "Job":
+    def copy(self) -> Job:
         """Return the same request with the same deadline, but with no listener or claims."""
         job = Job(self.charges, None, self.context, inf, self.lease_us, self.max_delay_us)
         job.submitted, job.deadline = self.submitted, self.deadline
         return job
 
-    def detached(self) -> "Job":
+    def detached(self) -> Job:
         """Return the same work without a deadline, and without all that refers to the caller."""
         job = Job(self.charges)
         job.taken_us, job.route = self.taken_us, self.route

@@ -42,7 +42,7 @@ class Stats:
         """Return the cause of the latest failure, unless that is too old to explain anything."""
         return self._failure if monotonic() < self._failed_at + _RECENT_SECONDS else ""
 
-    def take(self) -> "Stats":
+    def take(self) -> Stats:
         """Hand the figures over, and start again."""
         taken = Stats()
         taken.events, self.events = self.events, taken.events

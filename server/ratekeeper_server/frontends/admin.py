@@ -6,7 +6,7 @@ import mimetypes
 from collections.abc import Awaitable, Callable
 from functools import partial
 from importlib.resources import files
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel
@@ -43,7 +43,6 @@ _HEADERS: Final = (
     ("Cache-Control", "no-store"),
 )
 
-M = TypeVar("M", bound=BaseModel)
 _Operation = Callable[[object, str], Awaitable[dict[str, Any]]]
 
 
@@ -56,11 +55,15 @@ class _Search(BaseModel):
     domain: str | None = None
 
 
-def _reading(kind: type[M], read: Callable[[M], Awaitable[dict[str, Any]]]) -> _Operation:
+def _reading[M: BaseModel](
+    kind: type[M], read: Callable[[M], Awaitable[dict[str, Any]]]
+) -> _Operation:
     return lambda fields, by: read(kind.model_validate(fields))
 
 
-def _changing(kind: type[M], change: Callable[[M, str], Awaitable[dict[str, Any]]]) -> _Operation:
+def _changing[M: BaseModel](
+    kind: type[M], change: Callable[[M, str], Awaitable[dict[str, Any]]]
+) -> _Operation:
     return lambda fields, by: change(kind.model_validate(fields), by)
 
 

@@ -1,7 +1,7 @@
 """Our own gRPC API, ratekeeper.v1.Limiter."""
 
 from collections.abc import Callable
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
 from google.protobuf.message import DecodeError, Message
 
@@ -28,15 +28,15 @@ from ratekeeper_server.text import printable
 SERVICE: Final = "ratekeeper.v1.Limiter"
 MAX_CHECKS: Final = 1000
 
-M = TypeVar("M", bound=Message)
-
 
 def _status_of(mistake: Exception) -> tuple[Status, str]:
     is_unknown = isinstance(mistake, UnknownDomain)
     return Status.NOT_FOUND if is_unknown else Status.INVALID_ARGUMENT, printable(str(mistake))
 
 
-def _method(kind: type[M], handle: Callable[[Call, M], object], **options: Any) -> Method:
+def _method[M: Message](
+    kind: type[M], handle: Callable[[Call, M], object], **options: Any
+) -> Method:
     def on_message(call: Call, message: bytes) -> None:
         try:
             handle(call, kind.FromString(message))
@@ -183,7 +183,7 @@ class ApiService:
         try:
             receipt = receipts.read(settlement.receipt)
             check = pb.CheckRequest.FromString(receipt.restated)
-        except (ValueError, DecodeError):
+        except ValueError, DecodeError:
             raise Mistake("this is not a receipt") from None
         request = read_check(check, _Replier(call, api_reply.encode_settled), call.timeout)
         is_stated = settlement.HasField("cost") or not settlement.costs

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from math import inf
-from typing import Any, Final, NotRequired
+from typing import Any, Final, NotRequired, TypedDict
 
 from google.protobuf import json_format
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
-from typing_extensions import TypedDict
 
 from ratekeeper.v1.envoy_pb2 import RateLimitRequest, RateLimitResponse
 from ratekeeper_server.frontends.envoy import EnvoyService

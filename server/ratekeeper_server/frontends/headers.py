@@ -1,14 +1,14 @@
 """The headers that an end user gets for a verdict."""
 
 from functools import lru_cache
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratekeeper.shared.headers import limit_headers, with_others, with_own
 from ratekeeper_server.charges import UNJUDGED, Outcome
 from ratekeeper_server.limiter import Reason, Verdict
 from ratekeeper_server.model import SECOND_US, Limit
 
-Headers: TypeAlias = tuple[tuple[str, str], ...]
+type Headers = tuple[tuple[str, str], ...]
 
 _MAX_OTHERS: Final = 15  # A gateway has little room for headers.
 DEGRADED: Final = ("Ratekeeper-Degraded", "1"), ("Retry-After", "1")

@@ -124,7 +124,7 @@ def _check(limiter: Limiter, notice: Notice) -> None:
         elif name == b"headers":
             try:
                 attributes, hops = read_headers(_headers_in(value), _NAMES)
-            except (IndexError, ValueError):  # The value is not req.hdrs_bin.
+            except IndexError, ValueError:  # The value is not req.hdrs_bin.
                 replier.reply(_MISCONFIGURED)
                 return
             pairs += attributes

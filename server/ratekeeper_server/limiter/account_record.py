@@ -1,10 +1,9 @@
 """An account as it is stored and exported."""
 
 from hashlib import blake2b
-from typing import Annotated, Final
+from typing import Annotated, Final, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
-from typing_extensions import TypedDict
 
 from ratekeeper_server.model import join
 from ratekeeper_server.rules.values.attributes import Pair

@@ -13,7 +13,7 @@ from ratekeeper_server.store.records import ACCOUNTS, RecordStore
 class AccountIndex:
     """Finds the attributes of callers, in memory."""
 
-    def __init__(self, ids: AccountIds, older: "AccountIndex | None" = None) -> None:
+    def __init__(self, ids: AccountIds, older: AccountIndex | None = None) -> None:
         """Until `forget_older`, this saves memory by sharing with the index that it replaces."""
         self._older = older.packed if older else {}
         self.id_of = ids.digest

@@ -1,12 +1,11 @@
 """Joins the charges of one request that meets several limiters in an application."""
 
 from collections.abc import Iterable
-from typing import TypeAlias
 
 from ratekeeper_server.charges import REFUND, Charge, Charges, by_column, one_by_one
 from ratekeeper_server.model import Algorithm, Limit
 
-_Counter: TypeAlias = tuple[bytes, Algorithm, bytes]
+type _Counter = tuple[bytes, Algorithm, bytes]
 
 
 def _counter(limit: Limit, subject: bytes) -> _Counter:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from contextlib import suppress
-from typing import Any, Final, Generic, NoReturn, Protocol, TypeVar
+from typing import Any, Final, NoReturn, Protocol
 
 from ratekeeper_server.engine import Engine
 from ratekeeper_server.store.connection import StoreUnfit
@@ -25,14 +25,11 @@ class Copy(Protocol):
         """Take in a record as Redis has it now, which is None if it has been removed."""
 
 
-C = TypeVar("C", bound=Copy)
-
-
-class Follower(ABC, Generic[C]):
+class Follower[C: Copy](ABC):
     """Reads all of a collection once, and from then on only what its feed says has changed."""
 
     def __init__(
-        self, stored: RecordStore, engine: Engine, after: "Follower[Any] | None" = None
+        self, stored: RecordStore, engine: Engine, after: Follower[Any] | None = None
     ) -> None:
         """If these come `after` other records, `are_known` and `refresh` cover those too."""
         self._after = after
@@ -50,10 +47,10 @@ class Follower(ABC, Generic[C]):
     def _empty(self) -> C:
         """Return a copy that has no records yet."""
 
-    def _publish(self) -> None:
+    def _publish(self) -> None:  # noqa: B027 (optional)
         """Work out whatever follows from the copy, which has just changed."""
 
-    async def _purge(self) -> None:
+    async def _purge(self) -> None:  # noqa: B027 (optional)
         """Remove from Redis whatever has ended, if these records can end."""
 
     async def follow(self) -> NoReturn:

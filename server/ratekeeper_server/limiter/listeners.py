@@ -127,7 +127,7 @@ class Inspections:
     """Answers operators' looks at buckets. A job's context is its replier."""
 
     def decided(self, job: Job, outcomes: list[Outcome]) -> None:
-        outcomes = list(map(with_end_of_block, job.charges[0].limits, outcomes))
+        outcomes = list(map(with_end_of_block, job.charges[0].limits, outcomes, strict=True))
         verdict = Verdict(charges=job.charges, outcomes=outcomes)
         verdict.degraded = job.standing > _SHARED_ONLY
         job.context.reply(verdict)

@@ -68,7 +68,7 @@ class Override(Ruling):
     # These are the caller's older rulings that outlast this one.
     then: Annotated[list[Ruling], Field(max_length=100)] = []
 
-    def with_rulings(self, rulings: list[Ruling]) -> "Override | None":
+    def with_rulings(self, rulings: list[Ruling]) -> Override | None:
         """Return this caller's override with the rulings that outlast all before them, if any."""
         lasting: list[Ruling] = []
         for each in rulings:

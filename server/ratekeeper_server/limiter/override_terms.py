@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 from hashlib import blake2b
 from math import inf
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from ratekeeper_server.model import MAX_COST, Algorithm, Limit, OnFailure
 from ratekeeper_server.rules.files.limit_settings import LimitSettings
@@ -22,7 +22,7 @@ class Terms(NamedTuple):
     block: bool = False
 
 
-Stack: TypeAlias = tuple[tuple[Terms, float], ...]
+type Stack = tuple[tuple[Terms, float], ...]
 """A caller's stack has terms and their end. The first is in force, and the others outlast it."""
 
 

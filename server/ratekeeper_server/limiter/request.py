@@ -62,7 +62,7 @@ class Options:
     costs: Costs = field(default_factory=dict)  # These stand beside the request's plain cost.
     inline_limit: Limit | None = None  # This takes the place of the domain's rules.
     together: Sequence[tuple[Limit, Sequence[Hashable]]] = ()  # Each limit has its attributes.
-    earlier: "Sequence[Request]" = ()  # The same request has passed these checks.
+    earlier: Sequence[Request] = ()  # The same request has passed these checks.
     max_delay_us: float = inf  # A caller that can wait for its turn will wait this long.
     restated: bytes | None = None  # If it wants a receipt, that must carry these bytes.
     stub: bytes = b""  # The limiter sets this start of the receipt.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from copy import copy
-from typing import Final, TypeVar
+from typing import Final
 
 from ratekeeper_server.charges import (
     FORCE,
@@ -20,10 +20,8 @@ from ratekeeper_server.model import Limit
 _CALLER_BYTES: Final = 256 << 10
 _CHECK: Final = Kind.CHECK  # Reading an enum's member is slow.
 
-K = TypeVar("K")
 
-
-class Sample(dict[K, int]):
+class Sample[K](dict[K, int]):
     """Counts callers. A flood fills it up, but those who come most tend to get in first."""
 
     __slots__ = ("_room",)
@@ -71,7 +69,7 @@ class Tally:
         self.shadowed = Sample[tuple[Limit, bytes]]()  # A shadow limit would have refused these.
         self.denied = Sample[tuple[bytes, int]]()  # Each is a domain and an address.
 
-    def take(self) -> "Tally":
+    def take(self) -> Tally:
         """Hand the counts over, and start again."""
         taken = copy(self)
         self._clear()

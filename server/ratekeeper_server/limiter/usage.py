@@ -25,7 +25,7 @@ class Usage(NamedTuple):
 
 def usage_of(verdict: Verdict) -> list[Usage]:
     """Read the verdict of `Limiter.inspect`."""
-    return list(map(usage, verdict.charges[0].limits, verdict.outcomes))
+    return list(map(usage, verdict.charges[0].limits, verdict.outcomes, strict=True))
 
 
 def within_share(whole: Usage, limit: Limit, instances: int) -> Usage:

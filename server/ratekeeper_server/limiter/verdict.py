@@ -147,7 +147,7 @@ def _refused(
 ) -> Verdict:
     plan, _, costs = charges
     if plan.has_blocks:
-        outcomes = list(map(with_end_of_block, plan.limits, outcomes))
+        outcomes = list(map(with_end_of_block, plan.limits, outcomes, strict=True))
     best, position, retry_us = (-1, 0, 0), 0, 0
     for at in plan.enforced:
         flags, _, wait_us, _, _ = outcomes[at]

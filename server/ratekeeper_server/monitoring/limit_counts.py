@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from heapq import nlargest
 from itertools import islice
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratekeeper_server.limiter.tally import Row
 from ratekeeper_server.model import LimitName
@@ -13,7 +13,7 @@ from ratekeeper_server.model import LimitName
 MOST_BUSY: Final = 200
 MOST_WAITING: Final = 300
 
-ReportedRow: TypeAlias = tuple[str, str, int, int, int]
+type ReportedRow = tuple[str, str, int, int, int]
 """A report has a limit's domain and label, and what it allowed, refused and would have refused."""
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from heapq import nlargest
 from operator import itemgetter
-from typing import Any, Final, NoReturn, TypeAlias, TypeVar
+from typing import Any, Final, NoReturn
 
 from ratekeeper_server import notices
 from ratekeeper_server.control.fleet import Fleet
@@ -29,8 +29,7 @@ from ratekeeper_server.text import text_of
 
 _EVENTS: Final = "unmatched", *FAILURES
 
-K = TypeVar("K")
-_Callers: TypeAlias = Counter[tuple[str, str, Shown]]
+type _Callers = Counter[tuple[str, str, Shown]]
 """Callers are counted by domain, limit and attributes. An access list has no limit's name."""
 
 
@@ -39,7 +38,7 @@ def _name(limit: Limit) -> tuple[str, str]:
     return (limit.domain, limit.label) if limit.label and not limit.source else INLINE_NAME
 
 
-def _most(counts: dict[K, int]) -> list[tuple[K, int]]:
+def _most[K](counts: dict[K, int]) -> list[tuple[K, int]]:
     return nlargest(MOST_CALLERS, counts.items(), itemgetter(1))
 
 

@@ -4,15 +4,15 @@ import marshal
 import mmap
 import struct
 from collections import Counter
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 from zlib import crc32
 
-Key: TypeAlias = tuple[Any, ...]
+type Key = tuple[Any, ...]
 """("event", kind), ("limit", domain, label, column), or (histogram, a bucket's index or "sum").
 
 UNSENT is the one key whose value can fall.
 """
-Sums: TypeAlias = dict[Key, float]
+type Sums = dict[Key, float]
 UNSENT: Final = "gauge", "unsent"
 INLINE_NAME: Final = "", "(inline)"
 

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratekeeper_server.replay.times import Unreadable
 from ratekeeper_server.rules.values.addresses import address
 
-Fields: TypeAlias = dict[bytes, bytes]
+type Fields = dict[bytes, bytes]
 """The fields are what a line says, by the names that rules use."""
-Entry: TypeAlias = tuple[int, int | None, Fields]
+type Entry = tuple[int, int | None, Fields]
 """An entry is a request's time, how many microseconds it lasted if the log says, and its fields."""
 
 STATUS: Final = b"status"

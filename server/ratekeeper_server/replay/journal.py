@@ -6,9 +6,9 @@ may come in any order. The file has no name, and goes when the process does.
 
 import sqlite3
 from collections.abc import Iterable, Iterator
-from typing import Final, TypeAlias
+from typing import Final
 
-Row: TypeAlias = tuple[int, int, int, bytes, int, int, int]
+type Row = tuple[int, int, int, bytes, int, int, int]
 """A row is a charge's (time_us, request, rule, subject, duration_us, step, late_cost).
 
 Requests, rules and steps are numbered. The late cost is what the response charges or refunds.

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratekeeper.shared.cost_header import costs_in_header
 from ratekeeper_server.charges import Charges
@@ -27,7 +27,7 @@ from ratekeeper_server.rules.values.attributes import (
 from ratekeeper_server.rules.values.templates import PARAM
 from ratekeeper_server.text import listing, text_of
 
-_Template: TypeAlias = list[tuple[bytes, bytes | None, bytes]]
+type _Template = list[tuple[bytes, bytes | None, bytes]]
 """For each entry of a descriptor: its key, and the field that has its value, or else the value."""
 
 _HOLDERS: Final = {b"query": b"path", b"param": b"path", b"cookie": b"header:cookie"}
@@ -226,7 +226,7 @@ class TreeMatcher:
         return found
 
 
-Matcher: TypeAlias = ListMatcher | TreeMatcher
+type Matcher = ListMatcher | TreeMatcher
 
 
 def field_name(text: bytes) -> bytes:

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import groupby
 from operator import itemgetter
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratekeeper_server.model import SECOND_US, Algorithm, Limit
 from ratekeeper_server.replay.journal import Journal
@@ -17,7 +17,7 @@ _STEPS_S: Final = 1, 5, 10, 30, 60, 300, 600, 1800, 3600, 6 * 3600, 86_400, 7 * 
 _MOST_STEPS: Final = 500
 MOST_PLOTS: Final = 12
 
-Named: TypeAlias = dict[tuple[int, bytes], Caller]
+type Named = dict[tuple[int, bytes], Caller]
 """The callers that a report names are found by their rule and subject."""
 
 

@@ -31,7 +31,7 @@ def time_us(text: str) -> int:
         else:
             number = float(text)
             found = round(number * _unit_us(number))
-    except (KeyError, ValueError, OverflowError):
+    except KeyError, ValueError, OverflowError:
         raise Unreadable(
             "the time is not ISO 8601, a Unix time or like 10/Oct/2025:13:55:36 +0000"
         ) from None

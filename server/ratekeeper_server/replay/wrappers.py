@@ -65,5 +65,5 @@ def _message(value: Any) -> bytes:
         if isinstance(value, str):
             return value.encode(errors="surrogateescape")
         return bytes(map(int, value))  # journalctl lists the bytes of what is not plain text.
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise Unreadable("its message is not text; give journalctl --all") from None

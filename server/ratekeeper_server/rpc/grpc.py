@@ -12,7 +12,7 @@ from enum import IntEnum
 from math import inf
 from operator import itemgetter
 from time import monotonic
-from typing import Any, Final, Protocol, TypeAlias
+from typing import Any, Final, Protocol
 from urllib.parse import quote
 
 import ngh2
@@ -51,7 +51,7 @@ _CONFIG: Final = ngh2.Configuration(
     stream_reset_rate_limit=(10**6, 10**6), glitch_rate_limit=(10**6, 10**6)
 )
 
-Headers: TypeAlias = tuple[tuple[bytes, bytes], ...]
+type Headers = tuple[tuple[bytes, bytes], ...]
 
 
 class Status(IntEnum):
@@ -76,7 +76,7 @@ class Load(Protocol):
     def count_shed(self) -> None: ...
 
 
-def _refuse_too_large(call: "Call") -> None:
+def _refuse_too_large(call: Call) -> None:
     call.fail(Status.RESOURCE_EXHAUSTED, f"the message is larger than {MAX_MESSAGE} bytes")
 
 
@@ -84,10 +84,10 @@ def _refuse_too_large(call: "Call") -> None:
 class Method:
     """The handlers of one gRPC method."""
 
-    on_message: Callable[["Call", bytes], object]
+    on_message: Callable[[Call, bytes], object]
     streams_requests: bool = False  # if so, the call ends when the caller has no more to send
-    on_too_large: Callable[["Call"], object] = _refuse_too_large
-    on_cancel: Callable[["Call"], object] | None = None
+    on_too_large: Callable[[Call], object] = _refuse_too_large
+    on_cancel: Callable[[Call], object] | None = None
     is_public: bool = False  # it needs no token
 
 
@@ -98,7 +98,7 @@ class Call:
 
     def __init__(
         self,
-        connection: "_Connection",
+        connection: _Connection,
         stream: int,
         method: Method,
         timeout: float,
@@ -174,7 +174,7 @@ _NO_METHOD: Final = Method(lambda call, message: None)
 
 
 class _Connection(Connection):
-    def __init__(self, server: "GrpcServer") -> None:
+    def __init__(self, server: GrpcServer) -> None:
         super().__init__(server)
         self._server = server
         self.http2 = ngh2.Connection(ngh2.Role.SERVER, _CONFIG)

@@ -41,7 +41,7 @@ class Request:
 
     __slots__ = ("_connection", "body", "headers", "is_too_large", "keep_alive", "method", "rest")
 
-    _connection: "_Connection"
+    _connection: _Connection
     method: bytes
     rest: bytes  # This is the path after the part that chose the handler, without the query.
     headers: list[tuple[bytes, bytes]]
@@ -132,7 +132,7 @@ def _report_failure(request: Request) -> None:
 
 
 class _Connection(Connection):
-    def __init__(self, server: "HttpServer") -> None:
+    def __init__(self, server: HttpServer) -> None:
         super().__init__(server)
         self.is_draining = False
         self._server = server
@@ -293,7 +293,7 @@ def _not_found(request: Request) -> None:
 class _SyslogReader(asyncio.DatagramProtocol):
     """Calls a server's `OneWay` routes for messages such as `<190>DATE TAG: /ROUTE/REST TOKEN`."""
 
-    def __init__(self, server: "HttpServer") -> None:
+    def __init__(self, server: HttpServer) -> None:
         self._server = server
 
     def datagram_received(self, data: bytes, address: object) -> None:

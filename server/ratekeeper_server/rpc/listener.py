@@ -9,7 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, Final, Generic, TypeVar, cast
+from typing import Any, Final, cast
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ class Connection(asyncio.Protocol):
 
     transport: asyncio.Transport
 
-    def __init__(self, listener: "Listener[Any]") -> None:
+    def __init__(self, listener: Listener[Any]) -> None:
         self._listener = listener
         self._ageing: asyncio.TimerHandle | None = None
         self.has_called = False
@@ -121,10 +121,7 @@ class Connection(asyncio.Protocol):
         self.connection_lost(None)
 
 
-C = TypeVar("C", bound=Connection)
-
-
-class Listener(Generic[C]):
+class Listener[C: Connection]:
     """Accepts connections on one port, and bounds their number and memory."""
 
     def __init__(self, new_connection: Callable[[], C], max_age: float = 0) -> None:

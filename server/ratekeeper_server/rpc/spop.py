@@ -7,7 +7,7 @@ import logging
 import socket
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratekeeper_server.rpc.listener import BULKY, Connection, Listener
 
@@ -22,9 +22,9 @@ _FIN: Final = b"\0\0\0\1"
 _NULL, _BOOL, _IPV4, _IPV6, _STRING, _BINARY = 0, 1, 6, 7, 8, 9
 _SET_IN_TRANSACTION: Final = b"\x01\x03\x02"  # These say set-var, three arguments, and the scope.
 
-Arguments: TypeAlias = list[tuple[bytes, bytes]]
+type Arguments = list[tuple[bytes, bytes]]
 """A message's named values, each as text."""
-LogLine: TypeAlias = bytes
+type LogLine = bytes
 
 
 def varint(number: int) -> bytes:
@@ -101,7 +101,7 @@ class Notice:
 
     __slots__ = ("_connection", "_ids", "arguments", "name")
 
-    def __init__(self, connection: "_Connection", ids: bytes) -> None:
+    def __init__(self, connection: _Connection, ids: bytes) -> None:
         self._connection, self._ids = connection, ids
         self.name = b""
         self.arguments: Arguments = []
@@ -113,7 +113,7 @@ class Notice:
 
 
 class _Connection(Connection):
-    def __init__(self, server: "SpopServer") -> None:
+    def __init__(self, server: SpopServer) -> None:
         super().__init__(server)
         self._handle = server.handle
         self._unread = bytearray()
@@ -163,7 +163,7 @@ class _Connection(Connection):
             del unread[:end]
             try:
                 notice = self._read(frame)
-            except (IndexError, ValueError):
+            except IndexError, ValueError:
                 return self._disconnect(4, b"invalid frame received")
             if notice:
                 self._open += 1

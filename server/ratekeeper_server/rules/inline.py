@@ -33,7 +33,7 @@ class Use(NamedTuple):
         return join(self.limit.source, site, join(*self.names), self.form.encode())
 
     @classmethod
-    def read(cls, record: bytes) -> "Use":
+    def read(cls, record: bytes) -> Use:
         """Raises ValueError."""
         source, site, names, form = split(record)
         domain, *settings = [each.decode() for each in split(source)]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from ratekeeper_server.changes import fingerprint
 from ratekeeper_server.memo import NAMES, Memo
@@ -26,7 +26,7 @@ from ratekeeper_server.rules.problems import Problem, RulesError
 from ratekeeper_server.rules.values.addresses import Network
 from ratekeeper_server.text import nearest, quoted, suggest, text_of
 
-Domain: TypeAlias = DescriptorTree | LimitList
+type Domain = DescriptorTree | LimitList
 
 
 @dataclass

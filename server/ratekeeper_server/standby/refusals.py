@@ -9,7 +9,7 @@ from collections import OrderedDict
 from itertools import islice
 from math import ceil, inf
 from time import monotonic
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratekeeper_server.charges import (
     CLEAR,
@@ -34,8 +34,8 @@ _SHORTEST_US: Final = 2 * SECOND_US  # Shorter refusals would only crowd the oth
 _AT_ONCE: Final = 100
 _SHARED_FOR_SECONDS: Final = 60  # After this, a further refusal renews the other workers' copy.
 
-_Bucket: TypeAlias = tuple[Limit, bytes]
-_Times: TypeAlias = tuple[float, float, float]
+type _Bucket = tuple[Limit, bytes]
+type _Times = tuple[float, float, float]
 """These are the times at which a refusal was last seen, ends, and was last shared."""
 
 

@@ -68,14 +68,14 @@ class Store:
         try:
             async with asyncio.timeout(self.timeout * _TIMEOUTS_IN_ALL):
                 yield
-        except (TimeoutError, exceptions.TimeoutError):
+        except TimeoutError, exceptions.TimeoutError:
             raise StoreError(f"no answer within {self.timeout:g} s") from None
         except WrongSetUp as error:
             raise StoreUnfit(error) from None
         except (exceptions.AuthenticationError, exceptions.NoPermissionError) as error:
             source = f" from {self._url.auth_file}" if self._url.auth_file else ""
             raise StoreUnfit(f"Redis refused our credentials{source}: {error}") from None
-        except (exceptions.AskError, exceptions.TryAgainError):
+        except exceptions.AskError, exceptions.TryAgainError:
             raise StoreError("its keys are moving to another shard; try again") from None
         except (exceptions.RedisError, OSError) as error:
             raise StoreError(str(error)) from None

@@ -2,20 +2,20 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Final, TypeVar
+from typing import Final
 
 from redis import exceptions
 
 from ratekeeper_server.store.handshake import WrongSetUp
 from ratekeeper_server.store.url import Node
 
-T = TypeVar("T")
-
 HEAD_START: Final = 0.2  # After this the next server is asked too, but the first may still answer.
 _REFUSALS: Final = WrongSetUp, exceptions.AuthenticationError, exceptions.NoPermissionError
 
 
-async def first_answer(nodes: list[Node], ask: Callable[[Node], Awaitable[T | None]]) -> T | None:
+async def first_answer[T](
+    nodes: list[Node], ask: Callable[[Node], Awaitable[T | None]]
+) -> T | None:
     """Return the first answer that is not None, and move its node to the front of the list.
 
     If there is none and some node has refused us, that error is raised, since it says what to fix.
@@ -27,7 +27,7 @@ async def first_answer(nodes: list[Node], ask: Callable[[Node], Awaitable[T | No
             return await ask(node)
         except _REFUSALS as error:
             refusals.append(error)
-        except (exceptions.RedisError, OSError):
+        except exceptions.RedisError, OSError:
             pass
         return None
 

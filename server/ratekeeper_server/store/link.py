@@ -7,7 +7,7 @@ time. So it opens the connection, and this takes the socket over.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Container
-from typing import Final, NamedTuple, TypeAlias, cast
+from typing import Final, NamedTuple, cast
 
 import hiredis
 
@@ -28,7 +28,7 @@ class Redirection(NamedTuple):
     port: int = 0
 
 
-Reply: TypeAlias = bytes | Redirection
+type Reply = bytes | Redirection
 
 _ASKING: Final = _pack((b"ASKING",))
 _IGNORED: Final = -1
@@ -61,7 +61,9 @@ class Link(asyncio.Protocol):
         self._commands, self._asking = commands, asking
         self._replies = [b""] * len(commands)
         if not self._transport.is_closing():
-            self._transport.write(b"".join(map(self._encode, range(len(commands)), commands)))
+            self._transport.write(
+                b"".join(map(self._encode, range(len(commands)), commands, strict=True))
+            )
 
     def _encode(self, index: int, command: Command) -> bytes:
         if index in self._asking:
@@ -79,7 +81,7 @@ class Link(asyncio.Protocol):
                     self._read_error(index, str(reply))
                 elif index != _IGNORED:
                     self._replies[index] = reply
-        except (hiredis.ProtocolError, IndexError, ValueError):
+        except hiredis.ProtocolError, IndexError, ValueError:
             return self.end(StoreError("the reply made no sense"))
         except StoreError as error:
             return self.end(error)

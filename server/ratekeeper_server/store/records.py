@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any, Final, NamedTuple, TypeAlias
+from typing import Any, Final, NamedTuple
 
 from ratekeeper_server.store.connection import Store
 
@@ -12,7 +12,7 @@ PAGE: Final = 500
 FEED_PAGE: Final = 200  # A call has this many entries of the feed.
 
 ABSENT: Final = b"absent"
-Change: TypeAlias = tuple[bytes, bytes, bytes]
+type Change = tuple[bytes, bytes, bytes]
 """A change is an id, the record that it must now have, and the new record (empty for none).
 
 The record that it must have is empty for any, and ABSENT for none.

@@ -9,7 +9,7 @@ from functools import lru_cache
 from importlib.resources import files
 from itertools import count
 from math import inf
-from typing import Final, NamedTuple, Protocol, TypeAlias
+from typing import Final, NamedTuple, Protocol
 
 from ratekeeper_server.charges import (
     ABANDON,
@@ -69,7 +69,7 @@ _LEAKY_BUCKET: Final = Algorithm.leaky_bucket
 _PROBE: Final = Limit(counter=b"", algorithm=Algorithm.receipt, size=1)
 
 Command = tuple[bytes, ...]
-Closed: TypeAlias = frozenset[LimitName]
+type Closed = frozenset[LimitName]
 """The limits of these names make no new keys (see engine/room.py)."""
 _NONE_CLOSED: Final[Closed] = frozenset()
 
@@ -95,7 +95,7 @@ class PlainRequest:
     claims: list[bytes] | None = None
 
 
-_Namer: TypeAlias = tuple[hashlib.blake2b | None, list[bytes], bytes]
+type _Namer = tuple[hashlib.blake2b | None, list[bytes], bytes]
 """A namer has a limit's hash, the starts of its keys, and the key of the empty subject.
 
 There is no hash if the subject starts with its key's digest, as a claim does.

@@ -15,7 +15,7 @@ def tls_options(options: Mapping[str, Any], host: str, url_hosts: Sequence[str])
     """Return what to add to redis-py's options for a TLS connection to this host."""
     names = [each for each in url_hosts if not is_ip_address(each)] if is_ip_address(host) else []
     added = {"connection_class": _NamedConnection, "names": [*dict.fromkeys(names), host]}
-    # From Python 3.13 on, the default demands extensions that some providers' certificates lack.
+    # Python's default demands extensions that some providers' certificates lack.
     # Without this flag, the chain, the dates and the name are still verified.
     if ssl.VERIFY_X509_STRICT not in options.get("ssl_include_verify_flags", ()):
         excluded = options.get("ssl_exclude_verify_flags", ())

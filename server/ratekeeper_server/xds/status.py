@@ -23,5 +23,5 @@ class Status(NamedTuple):
         os.replace(draft, folder / _NAME)
 
     @classmethod
-    def read(cls, folder: Path) -> "Status":
+    def read(cls, folder: Path) -> Status:
         return cls(*json.loads((folder / _NAME).read_text()))

@@ -70,7 +70,7 @@ class JsonLines:
             found = _decode(line.decode(errors="surrogateescape"))
             if line.find(b"{", 1) > 0:
                 found = _flat(found, "")
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             raise Unreadable("not one whole JSON object") from None
         plan = self._plan(tuple(found))
         if plan.is_wrapper:

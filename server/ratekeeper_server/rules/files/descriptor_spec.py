@@ -103,7 +103,7 @@ class Descriptor(_PeerSpec):
     key: Text = Field(min_length=1)
     value: Text = ""
     rate_limit: RateLimit | None = None
-    descriptors: "list[Descriptor]" = Field(default_factory=list)
+    descriptors: list[Descriptor] = Field(default_factory=list)
     shadow_mode: bool = False
     quota_mode: bool = False
     share_threshold: bool = False

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from fractions import Fraction
-from typing import Annotated, Any, ClassVar, Final, Literal, TypeVar, get_args
+from typing import Annotated, Any, ClassVar, Final, Literal, get_args
 
 from pydantic import (
     BaseModel,
@@ -115,10 +115,7 @@ class Spec(BaseModel):
         return kept
 
 
-S = TypeVar("S", bound=Spec)
-
-
-def check(model: type[S], file: str, document: Any, warnings: list[Problem]) -> S:
+def check[S: Spec](model: type[S], file: str, document: Any, warnings: list[Problem]) -> S:
     """Raises RulesError."""
 
     def warn(line: int, message: str) -> None:
@@ -131,7 +128,7 @@ def check(model: type[S], file: str, document: Any, warnings: list[Problem]) -> 
         raise RulesError(*problems) from None
 
 
-def check_fields(model: type[S], fields: Mapping[str, str]) -> S:
+def check_fields[S: Spec](model: type[S], fields: Mapping[str, str]) -> S:
     """Check settings that come from no file against a model. Raises ValueError."""
     try:
         return check(model, "", fields, [])

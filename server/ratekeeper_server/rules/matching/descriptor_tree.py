@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 from ratekeeper_server.charges import TAKE, Charge, Plan, by_column, plan_of
 from ratekeeper_server.memo import CALLERS, PLANS, Memo
@@ -32,10 +32,10 @@ from ratekeeper_server.rules.values.conditions import Privilege
 from ratekeeper_server.rules.values.patterns import Patterns
 from ratekeeper_server.text import quoted
 
-Branch: TypeAlias = tuple[Pair, ...]
+type Branch = tuple[Pair, ...]
 """A branch is a node's key and value as the file has them, after those of the nodes above it."""
 
-_Reading: TypeAlias = tuple[DescriptorRule, bytes, Terms | None]
+type _Reading = tuple[DescriptorRule, bytes, Terms | None]
 """A descriptor's reading is its rule and its subject, with terms unless the usual ones apply."""
 
 
@@ -44,11 +44,11 @@ class _Node:
     rule: DescriptorRule = NO_RULE
     position: int = 0
     shared_as: tuple[bytes, bytes] | None = None  # the entry under which all its matches count
-    by_value: dict[tuple[bytes, bytes], "_Node"] = field(default_factory=dict)
-    by_key: dict[bytes, "_Node"] = field(default_factory=dict)  # those that take any value
-    wildcards: "Patterns[_Node] | None" = None
+    by_value: dict[tuple[bytes, bytes], _Node] = field(default_factory=dict)
+    by_key: dict[bytes, _Node] = field(default_factory=dict)  # those that take any value
+    wildcards: Patterns[_Node] | None = None
 
-    def wildcard_for(self, key: bytes, value: bytes) -> "_Node | None":
+    def wildcard_for(self, key: bytes, value: bytes) -> _Node | None:
         assert self.wildcards
         found = self.wildcards.matching(key + b"\0" + value)
         return min(found, key=lambda node: node.position, default=None)

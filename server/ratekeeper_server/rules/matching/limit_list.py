@@ -8,7 +8,7 @@ The limits are then chosen once for each shape.
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 from ratekeeper_server.charges import TAKE, Charge, Charges, by_column
 from ratekeeper_server.memo import ACCOUNTS, CALLERS, NAMES, PLANS, Memo
@@ -52,13 +52,13 @@ from ratekeeper_server.rules.values.attributes import (
 )
 from ratekeeper_server.rules.values.templates import Template, shared_name
 
-_Reading: TypeAlias = tuple[Shape, tuple[bytes, ...]]
+type _Reading = tuple[Shape, tuple[bytes, ...]]
 """A part's reading is what it adds to a request's shape, and to its buckets."""
 
-_AccountReading: TypeAlias = tuple[bytes, bytes, Shape, tuple[bytes, ...]]
+type _AccountReading = tuple[bytes, bytes, Shape, tuple[bytes, ...]]
 """An account's reading follows its id, and the packed attributes from which it was made."""
 
-_Stated: TypeAlias = tuple[set[bytes], tuple[int, int]]
+type _Stated = tuple[set[bytes], tuple[int, int]]
 """A descriptor states an action and a cost for the attributes that it carries."""
 
 _PATH: Final = b"path"

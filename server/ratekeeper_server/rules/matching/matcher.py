@@ -3,7 +3,7 @@
 import marshal
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple, Protocol, TypeAlias
+from typing import Any, Final, NamedTuple, Protocol
 from zlib import crc32
 
 from ratekeeper_server.charges import TAKE, Charges
@@ -11,7 +11,7 @@ from ratekeeper_server.model import Limit, join
 from ratekeeper_server.rules.values.attributes import Pair
 from ratekeeper_server.rules.values.conditions import Privilege
 
-Bucket: TypeAlias = tuple[Limit, bytes]
+type Bucket = tuple[Limit, bytes]
 """A bucket is a limit, and the subject whose count it is."""
 
 
@@ -23,10 +23,10 @@ class Terms(NamedTuple):
     rate: tuple[int, int] | None = None  # This count and period take the place of the rules.
 
 
-Descriptor: TypeAlias = tuple[tuple[Pair, ...], Terms | None]
+type Descriptor = tuple[tuple[Pair, ...], Terms | None]
 """A descriptor is its entries, and its terms if it states any."""
 
-Decoder: TypeAlias = Callable[[Any], Descriptor]
+type Decoder = Callable[[Any], Descriptor]
 """A decoder reads a descriptor as it was sent. It is called only for those not seen before."""
 
 
@@ -49,12 +49,12 @@ class DescriptorRule:
     replaces: tuple[str, ...] = ()
     metadata: dict[str, Any] = field(default_factory=dict)
     # This says who may use the reserve, and has the rule that includes it.
-    reserve: "tuple[Privilege, DescriptorRule] | None" = None
+    reserve: tuple[Privilege, DescriptorRule] | None = None
 
 
 NO_RULE: Final = DescriptorRule()
 
-Match: TypeAlias = tuple[Charges, Sequence[DescriptorRule] | None]
+type Match = tuple[Charges, Sequence[DescriptorRule] | None]
 """A match is a request's charges and, if descriptors are judged one by one, the rule of each."""
 
 
@@ -66,7 +66,7 @@ class Reads(NamedTuple):
     needed: frozenset[bytes]  # The other names are read only for rare requests, or as a precaution.
 
     @classmethod
-    def of(cls, names: Iterable[bytes], needed: Iterable[bytes]) -> "Reads":
+    def of(cls, names: Iterable[bytes], needed: Iterable[bytes]) -> Reads:
         listed = tuple(sorted(set(names)))
         return cls(crc32(join(*listed)) or 1, listed, frozenset(needed))
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any, Final, TypeAlias
+from typing import Any, Final
 
 from ratekeeper_server.charges import Charges, plan_of
 from ratekeeper_server.model import MAX_CHARGES, Limit
@@ -38,9 +38,9 @@ class Sign(Enum):
     __hash__ = object.__hash__  # An enum's own is slow.
 
 
-Fact: TypeAlias = Listing | Sign | int
+type Fact = Listing | Sign | int
 """A fact is the listing of a choice that a value meets, a sign, a day or a place in `access`."""
-Shape: TypeAlias = tuple[bytes | Fact, ...]
+type Shape = tuple[bytes | Fact, ...]
 
 # A request's buckets are a list with one for each value, as `join` gives it. These come first.
 FIRST_BUCKETS: Final = b"", b"0:"

@@ -6,13 +6,11 @@ import socket
 from bisect import bisect_right
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address
-from typing import Final, Generic, TypeAlias, TypeVar
+from typing import Final
 
 from ratekeeper_server.text import quoted
 
-T = TypeVar("T")
-
-Network: TypeAlias = tuple[int, int]
+type Network = tuple[int, int]
 """Its first address, and the one after its last."""
 
 # IPv4 lies above all of IPv6, and above that lies the address of a client that has none.
@@ -30,7 +28,7 @@ def _plain_address(text: str) -> int:
         if ":" not in text:
             return IPV4 + int.from_bytes(socket.inet_pton(socket.AF_INET, text))
         number = int.from_bytes(socket.inet_pton(socket.AF_INET6, text))
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return UNKNOWN
     return IPV4 + (number & 0xFFFFFFFF) if number >> 32 == _MAPPED else number
 
@@ -73,7 +71,7 @@ def network(text: str) -> Network:
     return number - number % size, number - number % size + size
 
 
-class Networks(Generic[T]):
+class Networks[T]:
     """Cut into ranges that do not overlap, each with the items of the networks that cover it."""
 
     def __init__(self, networks: Iterable[tuple[Network, T]]) -> None:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
-from typing import Final, TypeAlias, TypeVar
+from typing import Final
 from urllib.parse import unquote_to_bytes
 
 from ratekeeper_server.rules.values import spelling
@@ -10,15 +10,14 @@ from ratekeeper_server.rules.values.addresses import IPV4, UNKNOWN, Network, Net
 from ratekeeper_server.rules.values.templates import Template, Templates, shared_name
 from ratekeeper_server.text import quoted
 
-Pair: TypeAlias = tuple[bytes, bytes]
-Pairs: TypeAlias = Iterable[Pair]
-Value: TypeAlias = tuple[bytes, bytes | int, bytes]
+type Pair = tuple[bytes, bytes]
+type Pairs = Iterable[Pair]
+type Value = tuple[bytes, bytes | int, bytes]
 """A value is its attribute's name, what conditions see, and what names its bucket.
 
 For client_ip, conditions see a number.
 """
-Attributes: TypeAlias = dict[bytes, list[Value]]
-T = TypeVar("T")
+type Attributes = dict[bytes, list[Value]]
 
 CLIENT_IP: Final = b"client_ip"
 # These two serve `client_ip_header`. No rule can name them, since they have a space.
@@ -73,7 +72,7 @@ def _cookie_value(text: bytes) -> bytes:
     return unquote_to_bytes(text)
 
 
-def believe_stated_client(found: dict[bytes, list[T]]) -> None:
+def believe_stated_client[T](found: dict[bytes, list[T]]) -> None:
     """Put the address in `client_ip_header` in the place of client_ip, if a proxy has sent it."""
     stated, from_proxies = found.pop(STATED_CLIENT_IP, []), found.pop(_FROM_A_PROXY, [])
     if stated and from_proxies and len(from_proxies) == len(found[CLIENT_IP]):
@@ -81,7 +80,7 @@ def believe_stated_client(found: dict[bytes, list[T]]) -> None:
 
 
 # The methods are kept unbound, so that a reader is freed without the cycle collector.
-_Read: TypeAlias = Callable[["AttributeReader", bytes, bytes], list[Value]]
+type _Read = Callable[[AttributeReader, bytes, bytes], list[Value]]
 
 
 class AttributeReader:

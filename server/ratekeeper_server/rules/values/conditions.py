@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from itertools import chain
-from typing import Any, Final, TypeAlias, TypeVar
+from typing import Any, Final
 
 from ratekeeper_server.rules.values import spelling
 from ratekeeper_server.rules.values.addresses import Network, Networks, network
@@ -14,12 +14,10 @@ from ratekeeper_server.rules.values.patterns import Patterns
 from ratekeeper_server.rules.values.templates import Template, Templates, template
 from ratekeeper_server.text import quoted
 
-T = TypeVar("T")
-
-Choice: TypeAlias = bytes | Network | Template
-Choices: TypeAlias = frozenset[Choice]
+type Choice = bytes | Network | Template
+type Choices = frozenset[Choice]
 """Values, patterns, networks and templates, of which an attribute must match one."""
-When: TypeAlias = dict[bytes, Choices]
+type When = dict[bytes, Choices]
 
 
 def choices(name: bytes, texts: Iterable[str]) -> Choices:
@@ -57,7 +55,7 @@ def _spellings(name: bytes, text: str) -> Sequence[Choice]:
     return [path] if path.endswith(b"*") else [path.rstrip(b"/"), path.rstrip(b"/") + b"/"]
 
 
-_Names: TypeAlias = tuple[bytes, ...]
+type _Names = tuple[bytes, ...]
 
 # Many servers ignore the case of these, so a `when` does. A condition that grants does not.
 _LOOSE_SPELLINGS: Final = {
@@ -81,7 +79,7 @@ class Listing:
         self.owner = owner  # It tells the listings of a domain's indexes apart.
 
 
-Listings: TypeAlias = dict[bytes, list[Sequence[Listing]]]
+type Listings = dict[bytes, list[Sequence[Listing]]]
 """A request has, for each value of each attribute, the listings of the choices that it meets."""
 
 
@@ -157,7 +155,7 @@ class Index:
         for names in filter(None, distinct):
             self._groups.setdefault(min(names, key=uses.__getitem__), []).append(names)
 
-    def _listings(self, by_choice: dict[T, list[int]]) -> dict[T, Listing]:
+    def _listings[T](self, by_choice: dict[T, list[int]]) -> dict[T, Listing]:
         @cache
         def listing(numbers: tuple[int, ...]) -> Listing:
             by_names: dict[_Names, list[int]] = {}

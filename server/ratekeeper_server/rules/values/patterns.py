@@ -1,8 +1,6 @@
 """Patterns in which * stands for any run of bytes, indexed so that their number hardly matters."""
 
-from typing import Final, Generic, TypeAlias, TypeVar
-
-T = TypeVar("T")
+from typing import Final
 
 _FEW: Final = 3
 _PIECE: Final = 6
@@ -21,10 +19,10 @@ def matches(parts: list[bytes], text: bytes) -> bool:
     return True
 
 
-_Entry: TypeAlias = tuple[list[bytes], T]
+type _Entry[T] = tuple[list[bytes], T]
 
 
-class _Group(Generic[T]):
+class _Group[T]:
     """Patterns with the same ends. Past a few, each is filed under a rare part of its middle.
 
     That is a segment between two slashes if one will do, since those are quick to find in a text.
@@ -75,7 +73,7 @@ class _Group(Generic[T]):
         return found
 
 
-class Patterns(Generic[T]):
+class Patterns[T]:
     """Finds the items of the patterns that a text matches."""
 
     def __init__(self) -> None:

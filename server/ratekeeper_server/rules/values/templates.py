@@ -3,12 +3,10 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Final, Generic, TypeVar
+from typing import Final
 
 from ratekeeper_server.rules.values.patterns import Patterns, matches
 from ratekeeper_server.text import quoted, text_of
-
-T = TypeVar("T")
 
 PARAM: Final = b"param:"
 _PARAMETER: Final = re.compile(rb"\{([\w-]+)\}")
@@ -33,7 +31,7 @@ class Template:
                 return False
         return not self.tail or matches(list(self.tail), found[-1])
 
-    def respelt(self, respell: Callable[[bytes], bytes]) -> "Template":
+    def respelt(self, respell: Callable[[bytes], bytes]) -> Template:
         segments = tuple(each and respell(each) for each in self.segments)
         return replace(self, segments=segments, tail=tuple(map(respell, self.tail)))
 
@@ -68,7 +66,7 @@ def shared_name(name: bytes) -> bytes:
     return name.partition(b"\0")[0]
 
 
-class Templates(Generic[T]):
+class Templates[T]:
     """Finds the items of the templates that a path fits."""
 
     def __init__(self) -> None:

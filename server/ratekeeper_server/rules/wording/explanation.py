@@ -6,7 +6,7 @@ The verdicts come from the matchers that serve requests. This module only finds 
 from dataclasses import dataclass, field, replace
 from functools import cache
 from os.path import commonprefix
-from typing import AnyStr, Literal, TypeAlias
+from typing import AnyStr, Literal
 
 from ratekeeper_server.charges import one_by_one
 from ratekeeper_server.model import Limit
@@ -31,7 +31,7 @@ from ratekeeper_server.rules.wording.description import (
 from ratekeeper_server.rules.wording.masking import caller_label, lacking
 from ratekeeper_server.text import listing, quoted, text_of
 
-Descriptor: TypeAlias = list[tuple[bytes, bytes]]
+type Descriptor = list[tuple[bytes, bytes]]
 
 
 @dataclass
@@ -170,7 +170,7 @@ def _likeness(attributes: Attributes, name: bytes, choices: Choices) -> int:
     return max((_shared_start(a, b) for a in values for b in texts), default=0)
 
 
-def _shared_start(first: AnyStr, second: AnyStr) -> int:
+def _shared_start[AnyStr: (bytes, str)](first: AnyStr, second: AnyStr) -> int:
     return len(commonprefix([first, second]))  # noqa: RUF071 (by character, on purpose)
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from hashlib import blake2b
-from typing import Final, TypeAlias
+from typing import Final
 
 from ratekeeper_server.model import Limit, split
 from ratekeeper_server.rules.values.addresses import UNKNOWN, address, address_text
@@ -18,7 +18,7 @@ _MASKED: Final = re.compile(r"(?s)(?:.*\.\.\.)?(#[0-9a-f]{8})")
 _MISCOPIED: Final = re.compile(r"#[0-9a-fA-F]{3,10}\W?|\s*#[0-9a-f]{8}\s*")
 _NEEDS_NO_QUOTES: Final = re.compile(r"[\w#@%+=:,./-]+")
 
-Shown: TypeAlias = tuple[tuple[str, str], ...]
+type Shown = tuple[tuple[str, str], ...]
 """A caller is shown as its attributes' names, each with its value or that value's mask."""
 
 
