@@ -1,3 +1,4 @@
+import gc
 import textwrap
 from contextlib import ExitStack, closing
 from functools import cache, partial
@@ -21,6 +22,10 @@ from tests.keyspace import WithoutMasks
 
 # Those tests build an image, so they run only when they are named, as by `make containers`.
 collect_ignore = ["containers"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collected tests last for the whole run, so scans of them are wasted.
 
 
 def pytest_terminal_summary(terminalreporter, config):

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from harness.processes import wait_until
 from ratekeeper import Client, Limit
 from tests.calls import ask, descriptor, passes
+from tests.requirements import BROWSER
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 RULES = f"""
@@ -29,7 +30,7 @@ expect.set_options(timeout=20_000)
 # Not for the session: while Playwright runs, its event loop stops other tests from starting one.
 @pytest.fixture(scope="module")
 def browser(program):
-    chromium = program("chromium")
+    chromium = program(BROWSER)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
 

@@ -8,6 +8,7 @@ from playwright.sync_api import sync_playwright
 
 from ratekeeper_server.commands.replay import replay
 from tests.replay.lines import combined, envoy, haproxy, json_line
+from tests.requirements import BROWSER
 
 RULES = """
 domain: shop
@@ -78,7 +79,7 @@ def test_the_page_keeps_to_utc_and_fits_a_phone(write, tmp_path, program):
         window.labels = [];
         CanvasRenderingContext2D.prototype.fillText = (text, x) => labels.push([text, x]);"""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"))
+        browser = playwright.chromium.launch(executable_path=program(BROWSER))
         drawn = []
         for zone in "UTC", "America/New_York":
             page = browser.new_page(timezone_id=zone)
