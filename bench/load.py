@@ -122,6 +122,9 @@ def drive(
     by_socket = {each.socket: each for each in connections}
     sockets = list(by_socket)
     run = Run([None] * len(messages))
+    for connection in connections:  # Until it has greeted us, a server may take only 64 KB.
+        connection.flush()
+        connection.read(run)
     sent, ready = 0, connections
     began = time.perf_counter()
     while len(run.latencies) < len(messages):
