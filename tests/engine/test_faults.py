@@ -3,6 +3,7 @@
 import signal
 import socket
 import threading
+import time
 from collections import Counter
 
 import grpc
@@ -74,6 +75,21 @@ def test_a_silent_redis_gives_unavailable_before_the_deadline(serve, proxy):
     wait_until(lambda: remaining(service, "slot=1") == 1)
     assert remaining(service, "user=kim") == 5  # it never left the queue
     assert metric(service, "unavailable_total") == 2
+
+
+def test_an_instance_that_was_frozen_does_not_blame_redis(serve, proxy, db):
+    service = serve(RULES, "--redis-timeout", "3", redis=proxy.url)
+    proxy.replies_flow.clear()
+    call = method(service).future(request("user=kim"))
+    wait_until(db.dbsize)
+    service.process.send_signal(signal.SIGSTOP)
+    time.sleep(3.5)
+    service.process.send_signal(signal.SIGCONT)
+    time.sleep(0.05)  # A call that was written just before the freeze is answered after it.
+    proxy.replies_flow.set()
+
+    assert call.result().statuses[0].limit_remaining == 4
+    assert "Redis is unavailable" not in service.log
 
 
 def test_a_release_during_an_outage_is_finished_after_it(serve, proxy):

@@ -62,6 +62,7 @@ class ShardQueue:
         self._in_flight: list[list[Job]] = []
         self._round_began = 0.0
         self._round_deadline = inf
+        self._extended_round = -inf  # The round that began then has had its deadline put off.
         # One timer serves every deadline.
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = inf
@@ -270,10 +271,7 @@ class ShardQueue:
         now = monotonic()
         self._alarm_at = inf
         if self._link and self._round_deadline <= now:
-            self._round_deadline = inf
-            error = StoreError(f"no answer within {self._store.timeout:g} s")
-            self._link.end(error)
-            self._go_down(error)
+            self._time_out_round(self._link, now)
         soonest = self._round_deadline
         for job in list(chain(*self._in_flight, self._queue)):
             if job.deadline <= now:
@@ -285,6 +283,21 @@ class ShardQueue:
                 soonest = job.deadline
         if soonest < self._alarm_at:
             self._set_alarm(soonest)
+
+    def _time_out_round(self, link: Link, now: float) -> None:
+        """Give up on Redis, but only after a last look for its reply.
+
+        If this process has been frozen or starved, its timers fire before it reads its sockets.
+        Redis then gets back the time by which we are late, or its breaker would open for nothing.
+        """
+        if self._extended_round != self._round_began:
+            self._extended_round = self._round_began
+            self._round_deadline = now + min(now - self._round_deadline, self._store.timeout)
+            return
+        self._round_deadline = inf
+        error = StoreError(f"no answer within {self._store.timeout:g} s")
+        link.end(error)
+        self._go_down(error)
 
 
 def _is_wanted(job: Job) -> bool:
