@@ -44,6 +44,7 @@ def careless_standby(trial: Trial) -> None:
     """control: a standby that grants one too many, forgets refusals, and reports its use twice"""
     share, amount = "limit.size // instances", "digest, amount, FORCE"
     _break(trial, "standby/shares.py", share, f"{share} + 1", "over its share")
-    _break(trial, "standby/refusals.py", "now - LATELY_SECONDS", "now", "passed a refusal")
+    memory = "LATELY_SECONDS: Final = 600"
+    _break(trial, "standby/refusals.py", memory, f"{memory} * 0", "passed a refusal")
     _break(trial, "standby/ledger.py", amount, "digest, 2 * amount, FORCE", "overcharged")
     standbys.local_restarted(trial)
