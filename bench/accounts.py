@@ -13,6 +13,7 @@ from redis import Redis
 
 from bench import realistic
 from bench.commands import seconds_of
+from bench.pairs import added_cells
 from bench.realistic import PEER_RULES, POPULATION, Visits, api_key
 from bench.rig import Figures, Rig, Server, median_of, print_table, resident_mb
 from bench.versus import MANY, tuned_peers
@@ -100,10 +101,10 @@ def _beside_the_peer(rig: Rig, ours: Server, peer: Path, calls: int, rounds: int
         best = max(tuned, key=lambda each: _measure(rig, trial, each).per_cpu_second)
         runs = [
             [_measure(rig, visits, each) for each in (ours, best)]
-            for visits in (Visits.zipf(calls) for _ in range(rounds))
+            for visits in (Visits.zipf(calls // 10) for _ in range(10 * rounds))
         ]
     own, theirs = (median_of(list(each)) for each in zip(*runs, strict=True))
-    ratio = own.per_cpu_second / theirs.per_cpu_second
+    ratio = statistics.median(other.total_us / each.total_us for each, other in runs)
     return [
         f"µs a decision, and {best.name}'s",
         f"{own.cost_cell}; {theirs.cost_cell} ({ratio:.2f}x)",
@@ -131,7 +132,7 @@ def run(rig: Rig, peer: Path | None, calls: int, rounds: int) -> None:
             assert loaded.service
             rows.append(["growth of a new worker", f"{resident_mb(loaded) - before_mb:.0f} MB"])
             runs = []
-            for visits in (Visits.zipf(calls) for _ in range(rounds + 1)):
+            for visits in (Visits.zipf(calls // 10) for _ in range(10 * rounds + 1)):
                 runs.append([_measure(rig, visits, each) for each in (plain, loaded)])
                 # The writer shares the cores, and so slows even a server that has no accounts.
                 with _changing(writer.service):
@@ -158,16 +159,11 @@ def run(rig: Rig, peer: Path | None, calls: int, rounds: int) -> None:
     rows.append(["a change's way to another instance, median / worst", arrival])
     print_table(f"{POPULATION:,} accounts", ["what", "measured"], rows)
 
-    figures = [median_of(list(each)) for each in zip(*runs[1:], strict=True)]  # One warms up.
-    names = "at rest", f"{CHANGES_A_SECOND} changes a second"
+    # The first round warms up.
+    costs = [[each.total_us for each in column] for column in zip(*runs[1:], strict=True)]
     rows = [
-        [
-            name,
-            none.cost_cell,
-            own.cost_cell,
-            f"{none.per_cpu_second / own.per_cpu_second - 1:+.0%}",
-        ]
-        for name, none, own in zip(names, figures[::2], figures[1::2], strict=True)
+        ["at rest", *added_cells(*costs[:2])],
+        [f"{CHANGES_A_SECOND} changes a second", *added_cells(*costs[2:])],
     ]
-    header = ["accounts", "without", "with accounts and cases", "more"]
+    header = ["accounts", "without", "with accounts and cases", "added (quartiles)"]
     print_table("Server + Redis CPU for each decision, in µs", header, rows)

@@ -4,7 +4,8 @@ import json
 import subprocess
 import time
 
-from bench.rig import Rig, median_of, print_table, resident_mb
+from bench.pairs import added_cells
+from bench.rig import Rig, print_table, resident_mb
 from bench.traffic import Traffic
 from bench.versus import MANY
 from harness.servers import RATEKEEPER
@@ -54,17 +55,15 @@ def run(rig: Rig, calls: int, rounds: int) -> None:
         print_table("Commands, from start to end", ["command", "seconds"], rows)
 
         rig.keep_data = True
-        # The callers of the first round have overrides, and those of later rounds are new.
-        batches = [list(range(calls * turn, calls * (turn + 1))) for turn in range(rounds)]
+        # Each round has callers that are new to the servers, but have overrides.
+        size = OVERRIDES // (10 * rounds)
+        batches = [list(range(size * turn, size * (turn + 1))) for turn in range(10 * rounds)]
         runs = [
-            [Traffic(each, 1, 100).measure(rig, s, MANY) for s in (plain, loaded)]
+            [Traffic(each, 1, 100).measure(rig, s, MANY).server_us for s in (plain, loaded)]
             for each in batches
         ]
         rig.keep_data = False
-        rows = [
-            [name, f"{median_of(list(each)).server_us:.1f}", f"{resident_mb(server):.0f}"]
-            for name, server, each in zip(
-                ("none", f"{OVERRIDES:,}"), (plain, loaded), zip(*runs, strict=True), strict=True
-            )
-        ]
-    print_table("Overrides", ["overrides", "server µs a decision", "MB"], rows)
+        memory = f"{resident_mb(plain):.0f}, {resident_mb(loaded):.0f}"
+    header = ["no overrides", f"{OVERRIDES:,}", "added (quartiles)", "MB"]
+    row = [*added_cells(*zip(*runs, strict=True)), memory]
+    print_table("Server CPU for each decision, in µs", header, [row])
