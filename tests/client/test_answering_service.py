@@ -180,7 +180,11 @@ def test_a_burst_at_a_silent_service_waits_for_three_windows_only(impostor, stac
 
 def test_threads_beside_busy_ones_are_decided_by_the_service(service, busy_threads):
     busy_threads()
-    with Client(service.grpc, domain="test") as limiter, ThreadPoolExecutor(16) as pool:
+    # The threads' own waits outlast this timeout. The default's would also catch a busy machine.
+    with (
+        Client(service.grpc, domain="test", timeout=0.3) as limiter,
+        ThreadPoolExecutor(16) as pool,
+    ):
         decisions = list(pool.map(lambda _: limiter.check({"strict": 1}), range(128)))
 
     assert tally(decisions) == (10, 0)
