@@ -78,7 +78,7 @@ def main(
             "shapes": lambda: shapes.run(rig, peer, calls, rounds),
             "behind-envoy": lambda: behind_envoy.run(rig, peer, calls, rounds),
             "middleware": lambda: middleware.run(rig, calls, rounds),
-            "commands": lambda: commands.run(rig, calls, rounds),
+            "commands": lambda: commands.run(rig, rounds),
             "accounts": lambda: accounts.run(rig, peer, calls, rounds),
             "memory": lambda: memory.run(rig),
             "tags": lambda: tags.run(rig),

@@ -20,7 +20,7 @@ def seconds_of(*words: object) -> float:
     return time.perf_counter() - began
 
 
-def run(rig: Rig, calls: int, rounds: int) -> None:
+def run(rig: Rig, rounds: int) -> None:
     rules, records = rig.folder / "commands.yaml", rig.folder / "overrides.jsonl"
     rules.write_text(RULES)
     override = {"domain": "bench", "rate": "100/y"}

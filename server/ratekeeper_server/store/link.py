@@ -7,6 +7,7 @@ time. So it opens the connection, and this takes the socket over.
 import asyncio
 from collections import deque
 from collections.abc import Callable, Container
+from itertools import starmap
 from typing import Final, NamedTuple, cast
 
 import hiredis
@@ -61,9 +62,7 @@ class Link(asyncio.Protocol):
         self._commands, self._asking = commands, asking
         self._replies = [b""] * len(commands)
         if not self._transport.is_closing():
-            self._transport.write(
-                b"".join(map(self._encode, range(len(commands)), commands, strict=True))
-            )
+            self._transport.write(b"".join(starmap(self._encode, enumerate(commands))))
 
     def _encode(self, index: int, command: Command) -> bytes:
         if index in self._asking:

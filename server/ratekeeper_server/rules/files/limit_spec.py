@@ -183,9 +183,10 @@ class LimitSpec(LimitSettings):
         """Return the limit with each setting from the case of that number, or its own for 0."""
         if not (self.cases or isinstance(self.starts, bytes)):
             return self
-        settings = dict(
-            zip(CASE_SETTINGS, map(self._setting, CASE_SETTINGS, numbers, strict=True), strict=True)
-        )
+        settings = {
+            name: self._setting(name, number)
+            for name, number in zip(CASE_SETTINGS, numbers, strict=True)
+        }
         if settings["rate"] and not settings["rate"].count:
             settings["burst"] = None  # A rate of 0 refuses all, whatever burst the others have.
         return self.model_copy(
