@@ -17,7 +17,7 @@ CALLERS, CALLS = 4, 400
 
 async def calls_in_each_turn(timeout_ms):
     loop, turn, read = asyncio.get_running_loop(), 0, Counter()
-    server = GrpcServer({"/a/b": Method(lambda call, message: read.update([turn]))}, KEEPS_UP)
+    server = GrpcServer({"/a/b": Method([lambda call, message: read.update([turn])])}, KEEPS_UP)
     bound = socket.create_server(("127.0.0.1", 0))
     callers = [Connection(bound.getsockname()[1], "/a/b", timeout_ms) for _ in range(CALLERS)]
     for caller in callers:

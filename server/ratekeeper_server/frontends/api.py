@@ -47,7 +47,7 @@ def _method[M: Message](
         except TooLarge as what:
             call.fail(Status.INVALID_ARGUMENT, f"the request has more than {what}")
 
-    return Method(on_message, **options)
+    return Method([on_message], **options)
 
 
 class _Replier:

@@ -90,7 +90,7 @@ class _Call(Call):
 
     def handle(self, message: bytes) -> None:
         # A `Method` is typed for gRPC's calls, but those of ApiService use only `Call`.
-        self._procedure.method.on_message(cast(grpc.Call, self), message)
+        self._procedure.method.handle(cast(grpc.Call, self), message)
 
     def handle_too_large(self) -> None:
         self._procedure.method.on_too_large(cast(grpc.Call, self))

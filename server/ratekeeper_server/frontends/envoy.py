@@ -21,6 +21,7 @@ SERVICE: Final = "envoy.service.ratelimit.v3.RateLimitService"
 # An unknown domain passes, as it does in envoyproxy/ratelimit.
 _ENVOY: Final = Abilities(name="Envoy", needs_domain=False)
 _AT_MOST: Final = slice(MAX_CHARGES + 1)  # A slice is faster to walk than the field itself.
+_UNREADABLE: Final = "not a RateLimitRequest"
 _parse: Final = undecoded_pb2.RateLimitRequest.FromString
 
 
@@ -66,39 +67,50 @@ class EnvoyService:
     def __init__(self, limiter: Limiter, extras: Extras | None) -> None:
         self._limiter = limiter
         self._extras = extras
-        method = Method(self.should_rate_limit, on_too_large=self.too_large)
-        self.methods = {f"/{SERVICE}/ShouldRateLimit": method}
+        steps = self._read, self._match, self._charge
+        self.method = Method(steps, on_too_large=self.too_large)
+        self.methods = {f"/{SERVICE}/ShouldRateLimit": self.method}
 
     def too_large(self, call: Call, what: object = f"{MAX_MESSAGE} bytes") -> None:
         replier = _ReplierWithExtras(self._extras, b"") if self._extras else _Replier()
         replier.call, replier.statuses = call, 0
         self._limiter.refuse_too_large(replier, what)
 
-    def should_rate_limit(self, call: Call, message: bytes) -> None:
+    def _read(self, call: Call, message: bytes) -> Request | None:
         try:
             request = _parse(message)
             domain, descriptors = request.domain, request.descriptors[_AT_MOST]
             if not domain or not descriptors:
                 what = "descriptor list" if domain else "domain"
-                return call.fail(Status.INVALID_ARGUMENT, f"the {what} must not be empty")
+                call.fail(Status.INVALID_ARGUMENT, f"the {what} must not be empty")
+                return None
             if len(descriptors) > MAX_CHARGES:
                 raise TooLarge(f"{MAX_CHARGES} descriptors")
             if len(message) > 2 * MAX_ENTRIES:  # An entry takes two bytes at least.
                 _check_entries(message)
             if message.find(LEASE) >= 0 and self._only_finishes(call, descriptors):
-                return
+                return None
             replier = _ReplierWithExtras(self._extras, message) if self._extras else _Replier()
             replier.call, replier.statuses = call, len(descriptors)
             cost = request.hits_addend or 1
-            self._limiter.check(
-                Request(_ENVOY, replier, domain, descriptors, decode, cost, call.timeout, call)
-            )
+            return Request(_ENVOY, replier, domain, descriptors, decode, cost, call.timeout, call)
         except TooLarge as what:
             self.too_large(call, what)
         except DecodeError:
-            call.fail(Status.INVALID_ARGUMENT, "not a RateLimitRequest")
+            call.fail(Status.INVALID_ARGUMENT, _UNREADABLE)
+        return None
+
+    def _match(self, call: Call, request: Request) -> Request | None:
+        try:
+            return self._limiter.match(request)
+        except DecodeError:
+            call.fail(Status.INVALID_ARGUMENT, _UNREADABLE)
         except NoUnit:
             call.fail(Status.INVALID_ARGUMENT, "a limit override needs a unit")
+        return None
+
+    def _charge(self, call: Call, request: Request) -> None:
+        self._limiter.charge(request)
 
     def _only_finishes(self, call: Call, descriptors: list[bytes]) -> bool:
         """Finish the request whose token has come back. If that is all to do, answer too."""

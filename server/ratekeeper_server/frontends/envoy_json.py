@@ -123,4 +123,4 @@ def should_rate_limit(service: EnvoyService, request: Request) -> None:
     except (ValueError, RecursionError) as error:
         caller.fail(Status.INVALID_ARGUMENT, f"not a RateLimitRequest in JSON: {error!s:.300}")
     else:
-        service.should_rate_limit(caller, message)
+        service.method.handle(caller, message)

@@ -94,16 +94,29 @@ class Limiter:
 
     def check(self, request: Request) -> None:
         """Decide a request, and charge it if it passes. Raises UnknownDomain."""
+        if self.match(request):
+            self.charge(request)
+
+    def match(self, request: Request) -> Request | None:
+        """Do the first half of `check`: find the request's charges, or else answer it.
+
+        This returns the request if it is still to be charged. Raises UnknownDomain.
+        """
         try:
-            charges, request.rules = self._match(request)
+            request.charges, request.rules = self._match(request)
             if request.options and (request.options.costs or request.options.earlier):
-                charges = self._priced(request, request.options, charges)
+                request.charges = self._priced(request, request.options, request.charges)
+            return request
         except Denied as denied:
             self.tally.record_denial(request.domain, denied.address)
             request.replier.reply(DENIAL)
-            return
         except TooLarge as what:
-            return self.refuse_too_large(request.replier, what)
+            self.refuse_too_large(request.replier, what)
+        return None
+
+    def charge(self, request: Request) -> None:
+        """Do the second half of `check`, in the same turn of the loop as the first."""
+        charges = request.charges
         plan = charges[0]
         if plan.reporting:
             if len(plan.reporting) > MAX_ITEMS:

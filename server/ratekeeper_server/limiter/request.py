@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Final, NamedTuple, Protocol
 
+from ratekeeper_server.charges import Charges
 from ratekeeper_server.limiter.verdict import Verdict
 from ratekeeper_server.model import SECOND_US, Costs, Limit
 from ratekeeper_server.rules.matching.matcher import Decoder, DescriptorRule
@@ -73,6 +74,7 @@ class Request:
 
     __slots__ = (
         "abilities",
+        "charges",
         "cost",
         "decode",
         "domain",
@@ -83,6 +85,10 @@ class Request:
         "rules",
         "timeout",
     )
+
+    # `Limiter.match` sets these two.
+    charges: Charges
+    rules: Sequence[DescriptorRule] | None
 
     def __init__(
         self,
@@ -105,4 +111,3 @@ class Request:
         self.timeout = timeout
         self.origin = origin
         self.options: Options | None = None
-        self.rules: Sequence[DescriptorRule] | None = None  # The limiter sets these.

@@ -5,7 +5,7 @@ import logging
 import re
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
@@ -80,15 +80,32 @@ def _refuse_too_large(call: Call) -> None:
     call.fail(Status.RESOURCE_EXHAUSTED, f"the message is larger than {MAX_MESSAGE} bytes")
 
 
+def _fail_for_bug(call: Call) -> None:
+    log.exception("a gRPC handler failed")
+    call.fail(Status.INTERNAL, "the handler failed")
+
+
 @dataclass(frozen=True, slots=True)
 class Method:
-    """The handlers of one gRPC method."""
+    """The handlers of one gRPC method.
 
-    on_message: Callable[[Call, bytes], object]
+    The first of its `steps` takes a message. Each later one takes the result of the step before it,
+    and is left out if that is None. The messages that arrive together go through each step
+    together, because a processor runs a short loop faster than a long one.
+    """
+
+    steps: Sequence[Callable[[Call, Any], object]]
     streams_requests: bool = False  # if so, the call ends when the caller has no more to send
     on_too_large: Callable[[Call], object] = _refuse_too_large
     on_cancel: Callable[[Call], object] | None = None
     is_public: bool = False  # it needs no token
+
+    def handle(self, call: Call, message: bytes) -> None:
+        """Take one message through the steps."""
+        work: object = message
+        for step in self.steps:
+            if (work := step(call, work)) is None:
+                break
 
 
 class Call:
@@ -119,13 +136,7 @@ class Call:
             return False
         if self.buffer:
             connection.discard(self)
-        http2 = connection.http2
-        try:
-            http2.send_response(stream, _HEADERS)
-            http2.send_data(stream, _PREFIX.pack(0, len(message)) + message)
-            http2.send_trailers(stream, _OK)
-        except NGH2Error:
-            return False
+        connection.replies[stream] = message
         if not connection.flush_due:
             connection.flush_soon()
         return True
@@ -170,7 +181,7 @@ class Call:
 
 _UNKNOWN_METHOD: Final = Status.UNIMPLEMENTED, "unknown method"
 _NO_TOKEN: Final = Status.UNAUTHENTICATED, "the token is missing or wrong"
-_NO_METHOD: Final = Method(lambda call, message: None)
+_NO_METHOD: Final = Method(())
 
 
 class _Connection(Connection):
@@ -182,11 +193,13 @@ class _Connection(Connection):
         self.answered: OrderedDict[int, Callable[[], object]] = OrderedDict()
         self.buffered = 0
         self.flush_due = False
+        self.replies: dict[int, bytes] = {}  # The next flush sends these, in one short loop.
+        self._gathered: dict[Call, object] = {}  # These calls have one method, and wait for a step.
         # A gateway sends the same headers every time, so the last reading is kept.
         self._header_count = 0
         self._pick: Callable[[Headers], object] = tuple  # those that it depended on
         self._picked: object = ()
-        self._method = _NO_METHOD
+        self._method = self._gathered_method = _NO_METHOD
         self._refusal: tuple[Status, str] | None = _UNKNOWN_METHOD
         self._timeout = inf
         self._traceparent_at = 0  # This is 0 if there is none, since a pseudo-header comes first.
@@ -320,6 +333,19 @@ class _Connection(Connection):
                     self._receive(calls[event.stream_id], b"", ended=True)
             elif kind is ngh2.PingAcknowledged and self._closing:
                 self.http2.send_goaway()
+        if self._gathered:
+            self._handle_gathered()
+
+    def _handle_gathered(self) -> None:
+        gathered, self._gathered = self._gathered, {}
+        for step in self._gathered_method.steps:
+            for call, work in gathered.items():
+                if work is not None:
+                    try:
+                        gathered[call] = step(call, work)
+                    except Exception:
+                        gathered[call] = None
+                        _fail_for_bug(call)
 
     def _read_headers(self, headers: Headers) -> None:
         fields = dict(headers)
@@ -353,20 +379,23 @@ class _Connection(Connection):
 
     def _receive(self, call: Call, data: bytes, ended: bool) -> None:
         method = call.method
+        if (
+            ended
+            and call.buffer is None
+            and len(data) >= 5
+            and _PREFIX.unpack_from(data) == (0, len(data) - 5)
+            and not method.streams_requests
+        ):
+            if method is not self._gathered_method:
+                self._handle_gathered()
+                self._gathered_method = method
+            self._gathered[call] = data[5:]
+            return
+        self._handle_gathered()  # Messages are handled in the order of their arrival.
         try:
-            if (
-                ended
-                and call.buffer is None
-                and len(data) >= 5
-                and _PREFIX.unpack_from(data) == (0, len(data) - 5)
-                and not method.streams_requests
-            ):
-                method.on_message(call, data[5:])
-            else:
-                self._assemble(call, data, ended)
+            self._assemble(call, data, ended)
         except Exception:
-            log.exception("a gRPC handler failed")
-            call.fail(Status.INTERNAL, "the handler failed")
+            _fail_for_bug(call)
 
     def _assemble(self, call: Call, data: bytes, ended: bool) -> None:
         """Handle messages that are compressed, or do not come as exactly one frame."""
@@ -397,7 +426,7 @@ class _Connection(Connection):
             if len(message) > MAX_MESSAGE:
                 method.on_too_large(call)
                 return
-            method.on_message(call, message)
+            method.handle(call, message)
             if not method.streams_requests:
                 return
             self._weigh()
@@ -425,6 +454,7 @@ class _Connection(Connection):
         call = self.calls.pop(stream)
         self.discard(call)
         if call.method.on_cancel:
+            self._handle_gathered()  # A handler must hear of a call before it hears of its end.
             call.method.on_cancel(call)
 
     def flush_soon(self) -> None:
@@ -434,13 +464,22 @@ class _Connection(Connection):
 
     def flush(self) -> None:
         self.flush_due = False
+        replies, self.replies = self.replies, {}
         if self.transport.is_closing():
             return
+        http2 = self.http2
+        for stream, message in replies.items():
+            try:
+                http2.send_response(stream, _HEADERS)
+                http2.send_data(stream, _PREFIX.pack(0, len(message)) + message)
+                http2.send_trailers(stream, _OK)
+            except NGH2Error:  # The caller has reset the call since it was answered.
+                continue
         try:
-            self.transport.write(self.http2.data_to_send())
-            if not (self.http2.want_read or self.http2.want_write):
+            self.transport.write(http2.data_to_send())
+            if not (http2.want_read or http2.want_write):
                 self.transport.close()
-            elif self.held or self.http2.queued_body_size():
+            elif self.held or http2.queued_body_size():
                 self._weigh()
         except NGH2Error:
             self.abort()

@@ -17,9 +17,9 @@ class Health:
         # Each call's value says whether it watches a service that we have.
         self._watchers: dict[Call, bool] = {}
         self.methods = {
-            "/grpc.health.v1.Health/Check": Method(self._check, is_public=True),
+            "/grpc.health.v1.Health/Check": Method([self._check], is_public=True),
             "/grpc.health.v1.Health/Watch": Method(
-                self._watch, on_cancel=self._forget, is_public=True
+                [self._watch], on_cancel=self._forget, is_public=True
             ),
         }
 

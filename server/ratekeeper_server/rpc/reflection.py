@@ -36,7 +36,7 @@ def reflection(files: Iterable[Any]) -> dict[str, Method]:
             call.send(reply.SerializeToString())
 
     # The two versions are the same on the wire.
-    method = Method(answer, streams_requests=True)
+    method = Method([answer], streams_requests=True)
     return {
         f"/grpc.reflection.{version}.ServerReflection/ServerReflectionInfo": method
         for version in ("v1", "v1alpha")

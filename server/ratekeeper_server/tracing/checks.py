@@ -70,14 +70,14 @@ class TracedLimiter(Limiter):
         super().__init__(*parts)
         self._is_sampled, self._export = sampler.takes, export
 
-    def check(self, request: Request) -> None:
+    def match(self, request: Request) -> Request | None:
         traceparent = request.origin.traceparent
         if not self._is_sampled(traceparent):
-            return Limiter.check(self, request)  # This is faster than `super()`.
+            return Limiter.match(self, request)  # This is faster than `super()`.
         recorder = _Recorder(request.replier, traceparent, self._domain_of(request), self._export)
         request.replier = recorder
         try:
-            Limiter.check(self, request)
+            return Limiter.match(self, request)
         except Exception as error:
             recorder.end("unknown_domain" if isinstance(error, UnknownDomain) else "bad_request")
             raise
