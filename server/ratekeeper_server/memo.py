@@ -35,9 +35,10 @@ class Budget:
 
 
 # The budgets are apart, so that end users' values cannot crowd out what is costly to work out.
-# A larger one for callers is slower: a hit outside the processor's cache costs as much as a miss.
-CALLERS: Final = Budget(4 << 20)
-ACCOUNTS: Final = Budget(2 << 20)
+# Larger ones for callers gain little: a hit outside the processor's cache costs half a miss.
+CALLERS: Final = Budget(8 << 20)
+ACCOUNTS: Final = Budget(4 << 20)
+KEYS: Final = Budget(2 << 20)
 NAMES: Final = Budget(1 << 20, turnover=1)
 PLANS: Final = Budget(16 << 20)
 
@@ -65,7 +66,5 @@ class Memo[K, V](dict[K, V]):
 
 def forget_all() -> None:
     """Free every memo, as after a reload, when most of them belong to the old rules."""
-    CALLERS.clear()
-    ACCOUNTS.clear()
-    NAMES.clear()
-    PLANS.clear()
+    for budget in CALLERS, ACCOUNTS, KEYS, NAMES, PLANS:
+        budget.clear()

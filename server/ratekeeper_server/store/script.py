@@ -25,7 +25,7 @@ from ratekeeper_server.charges import (
     Plan,
     by_column,
 )
-from ratekeeper_server.memo import PLANS, Memo
+from ratekeeper_server.memo import KEYS, PLANS, Memo
 from ratekeeper_server.model import SECOND_US, Algorithm, Limit, LimitName
 from ratekeeper_server.store.calendar import boundaries
 from ratekeeper_server.store.keys import DIGEST_SIZE, Keys, digest_in, key_name
@@ -95,8 +95,9 @@ class PlainRequest:
     claims: list[bytes] | None = None
 
 
-type _Namer = tuple[hashlib.blake2b | None, list[bytes], bytes]
-"""A namer has a limit's hash, the starts of its keys, and the key of the empty subject.
+type _Namer = tuple[hashlib.blake2b | None, list[bytes], bytes, Memo[bytes, bytes]]
+"""A namer has a limit's hash, the starts of its keys, the key of the empty subject, and those of
+its frequent subjects.
 
 There is no hash if the subject starts with its key's digest, as a claim does.
 """
@@ -181,7 +182,7 @@ class Script:
 
     def _new_namer(self, limit: Limit, is_hashed: bool) -> _Namer:
         hasher = None if is_hashed else self.keys.hasher(limit)
-        return hasher, self.keys.heads[limit.algorithm], self.keys.counter(limit, b"")
+        return hasher, self.keys.heads[limit.algorithm], self.keys.counter(limit, b""), Memo(KEYS)
 
     def _prepare(self, plan: Plan) -> _Prepared:
         namers: list[_Namer] = []
@@ -256,19 +257,20 @@ class Script:
 
 
 def _add_keys(keys: list[bytes], namers: list[_Namer], subjects: Sequence[bytes]) -> None:
-    """Hashing a subject takes no longer than finding its key in a large memo would."""
     position = -1
     for subject in subjects:
         position += 1  # `enumerate` would add a tenth to this loop's time.
-        hasher, heads, shared_key = namers[position]
+        hasher, heads, shared_key, known = namers[position]
         if not subject:
-            keys.append(shared_key)
+            key = shared_key
         elif hasher is None:
-            keys.append(key_name(heads, subject[:DIGEST_SIZE]))
-        else:
+            key = key_name(heads, subject[:DIGEST_SIZE])
+        elif not (key := known.get(subject, b"")):
             hasher = hasher.copy()
             hasher.update(subject)
-            keys.append(key_name(heads, hasher.digest()))
+            key = key_name(heads, hasher.digest())
+            known.keep(subject, key, 150 + len(subject) + len(key))
+        keys.append(key)
 
 
 _packed_by_hour: Final = Memo[tuple[Plan, int, Closed], bytes](PLANS)
