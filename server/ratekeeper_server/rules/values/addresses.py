@@ -2,10 +2,10 @@
 
 import heapq
 import re
-import socket
 from bisect import bisect_right
 from collections.abc import Iterable
 from ipaddress import IPv4Address, IPv6Address
+from socket import AF_INET, AF_INET6, inet_pton
 from typing import Final
 
 from ratekeeper_server.text import quoted
@@ -26,8 +26,8 @@ _PADDED: Final = re.compile(r"\d{1,3}(\.\d{1,3}){3}", re.ASCII)
 def _plain_address(text: str) -> int:
     try:
         if ":" not in text:
-            return IPV4 + int.from_bytes(socket.inet_pton(socket.AF_INET, text))
-        number = int.from_bytes(socket.inet_pton(socket.AF_INET6, text))
+            return IPV4 + int.from_bytes(inet_pton(AF_INET, text))
+        number = int.from_bytes(inet_pton(AF_INET6, text))
     except OSError, ValueError:
         return UNKNOWN
     return IPV4 + (number & 0xFFFFFFFF) if number >> 32 == _MAPPED else number

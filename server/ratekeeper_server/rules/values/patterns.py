@@ -1,5 +1,6 @@
 """Patterns in which * stands for any run of bytes, indexed so that their number hardly matters."""
 
+from bisect import bisect_right
 from typing import Final
 
 _FEW: Final = 3
@@ -73,12 +74,43 @@ class _Group[T]:
         return found
 
 
+type _Prefix[T] = tuple[bytes, list[T], _Prefix[T] | None]
+"""A prefix has its text, its items, and the longest other prefix with which it starts."""
+
+
+class _Prefixes[T]:
+    """The patterns whose only star is at their end.
+
+    In alphabetical order, each prefix of a text is also one of the last prefix before that text.
+    """
+
+    __slots__ = ("_entries", "_texts")
+
+    def __init__(self, items: dict[bytes, list[T]]) -> None:
+        self._texts = sorted(items)
+        self._entries: list[_Prefix[T] | None] = [None]
+        for text in self._texts:
+            shorter = self._entries[-1]
+            while shorter and not text.startswith(shorter[0]):
+                shorter = shorter[2]
+            self._entries.append((text, items[text], shorter))
+
+    def matching(self, text: bytes) -> list[T]:
+        found: list[T] = []
+        entry = self._entries[bisect_right(self._texts, text)]
+        while entry:
+            prefix, items, entry = entry
+            if text.startswith(prefix):
+                found += items
+        return found
+
+
 class Patterns[T]:
     """Finds the items of the patterns that a text matches."""
 
     def __init__(self) -> None:
-        # These are by the length of the text before the only star, and then by that text.
-        self._prefixes: dict[int, dict[bytes, list[T]]] = {}
+        self._by_prefix: dict[bytes, list[T]] = {}
+        self._prefixes: _Prefixes[T] | None = None  # The first search after an `add` makes these.
         # The rest are by the lengths of the texts before the first star and after the last, and
         # then by those texts.
         self._groups: dict[tuple[int, int], dict[bytes, _Group[T]]] = {}
@@ -87,17 +119,17 @@ class Patterns[T]:
         parts = pattern.split(b"*")
         head, tail = parts[0], parts[-1]
         if len(parts) == 2 and not tail:
-            self._prefixes.setdefault(len(head), {}).setdefault(head, []).append(item)
+            self._by_prefix.setdefault(head, []).append(item)
+            self._prefixes = None
         else:
             by_ends = self._groups.setdefault((len(head), len(tail)), {})
             by_ends.setdefault(head + tail, _Group()).add(parts, item)
 
     def matching(self, text: bytes) -> list[T]:
         """Return the items of all patterns that match, in no particular order."""
-        found: list[T] = []
-        for head, by_head in self._prefixes.items():
-            if items := by_head.get(text[:head]):
-                found += items
+        if self._prefixes is None:
+            self._prefixes = _Prefixes(self._by_prefix)
+        found = self._prefixes.matching(text)
         if self._groups:
             length = len(text)
             for (head, tail), by_ends in self._groups.items():
