@@ -9,6 +9,8 @@ _MOST_LISTED: Final = 6
 
 def printable(text: str) -> str:
     """Spell out characters that would be invisible, or would act on a terminal or a log."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -7,6 +7,7 @@ import redis
 from harness.processes import wait_until
 from harness.servers import local_redis
 from harness.topologies import local_cluster
+from ratekeeper_server.limiter.account_record import Account, new_record
 from tests.accounts import KEY, post, set_account, spend
 from tests.admin import result, run
 from tests.calls import error_of
@@ -111,3 +112,13 @@ def test_accounts_on_a_cluster(serve, stack, tmp_path):
     urls = stack.enter_context(local_cluster(tmp_path))
 
     assert used_after_two_requests(serve(PER_KEY, redis=urls[0])) == [2, 2]
+
+
+def test_a_new_record_is_what_its_account_would_store():
+    pairs = (b"org", 'Müller "&" Söhne\n'.encode()), (b"plan", b"pro")
+    record = new_record("a" * 32, "saas", "0123abcd", "user=#9f2c41d0", pairs, {"b" * 8: "c" * 64})
+
+    account = Account.model_validate_json(record)
+
+    assert (account.record(), account.pairs) == (record, pairs)
+    assert account.model_fields_set == set(Account.model_fields)

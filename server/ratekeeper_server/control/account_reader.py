@@ -10,14 +10,14 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ratekeeper_server.control.callers import Attributes, NotFound, raw_pair
 from ratekeeper_server.control.shared_months import SharedMonths
-from ratekeeper_server.limiter.account_record import Account, AccountIds
-from ratekeeper_server.model import Algorithm, Limit, join
+from ratekeeper_server.limiter.account_record import Account, AccountIds, new_record
+from ratekeeper_server.model import Algorithm, Limit
 from ratekeeper_server.rules.loader import Rules
 from ratekeeper_server.rules.matching.account_rules import MAX_BYTES, AccountRules
 from ratekeeper_server.rules.matching.limit_list import LimitList
 from ratekeeper_server.rules.values.attributes import Pair, comes_from_end_user
 from ratekeeper_server.rules.values.loose_names import folded, is_key_name
-from ratekeeper_server.rules.wording.masking import caller_label, mask_in
+from ratekeeper_server.rules.wording.masking import mask_in, value_label
 from ratekeeper_server.text import quoted, text_of
 
 _CONTROL: Final = re.compile(rb"[\x00-\x1f\x7f]")
@@ -137,15 +137,9 @@ class AccountReader:
         account_id = self._ids.digest(self.rules.scope, caller).hex()
         return Entry(account_id, value, caller, self.checked(attributes))
 
-    def account(self, entry: Entry, subjects: dict[str, str]) -> Account:
-        return Account(
-            id=entry.id,
-            domain=self.name,
-            scope=self.scope,
-            caller=caller_label(self._mask, join(entry.caller), self._mask_key),
-            attributes={name.decode(): value.decode() for name, value in entry.pairs},
-            subjects=subjects,
-        )
+    def record(self, entry: Entry, subjects: dict[str, str]) -> bytes:
+        caller = value_label(self._mask, self.rules.by, entry.caller, self._mask_key)
+        return new_record(entry.id, self.name, self.scope, caller, entry.pairs, subjects)
 
     def warnings(self, pairs: Collection[Pair]) -> set[str]:
         """Word what may be misspelt: a name that no rule reads, or a value that nearly matches."""

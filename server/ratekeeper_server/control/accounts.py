@@ -101,7 +101,8 @@ class Accounts:
                 account = Account.model_validate(old.model_dump() | {"attributes": kept})
             else:
                 entry = reader.entry(reader.only_value(caller), attributes)
-                account = reader.account(entry, KeyBuckets(reader, self._overrides).to_store(entry))
+                subjects = KeyBuckets(reader, self._overrides).to_store(entry)
+                account = Account.model_validate_json(reader.record(entry, subjects))
             expected = b"" if asked.replace else record or ABSENT
             if await self._table.stored.write([(record_id, expected, account.record())]):
                 break
@@ -168,11 +169,11 @@ class Accounts:
             if not position % _RECORDS_IN_A_TURN:
                 await asyncio.sleep(0)
             if isinstance(each, Account):
-                account = each
+                changes.append((each.id.encode(), b"", each.record()))
             else:
                 reader, entry = each
-                account = reader.account(entry, buckets_of(reader).to_store(entry))
-            changes.append((account.id.encode(), b"", account.record()))
+                record = reader.record(entry, buckets_of(reader).to_store(entry))
+                changes.append((entry.id.encode(), b"", record))
         await self._table.stored.write(changes)
 
     async def page(self, asked: AccountPage) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from hashlib import blake2b
 from typing import Annotated, Final, TypedDict
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic_core import to_json
 
 from ratekeeper_server.model import join
 from ratekeeper_server.rules.values.attributes import Pair
@@ -34,6 +35,14 @@ class Account(BaseModel):
 
     def record(self) -> bytes:
         return self.__pydantic_serializer__.to_json(self)
+
+
+def new_record(
+    id: str, domain: str, scope: str, caller: str, pairs: tuple[Pair, ...], subjects: dict[str, str]
+) -> bytes:
+    """Return the `record` of an Account whose fields are known to be right, without making it."""
+    fields = {"id": id, "domain": domain, "scope": scope, "caller": caller}
+    return to_json({**fields, "attributes": dict(pairs), "subjects": subjects})
 
 
 class _Attributes(TypedDict):

@@ -43,6 +43,11 @@ def caller_label(limit: Limit, subject: bytes, key: bytes = b"") -> str:
     return label_of(shown_caller(limit, subject, key))
 
 
+def value_label(limit: Limit, name: bytes, value: bytes, key: bytes) -> str:
+    """Return the `caller_label` in a limit that is `per` one attribute, from its value."""
+    return f"{_text(name)}={_in_quotes(_value(limit, name, _as_sent(limit, name, value), key))}"
+
+
 def mask_of(value: bytes, key: bytes) -> str:
     return "#" + blake2b(value, digest_size=4, key=key).hexdigest()
 
