@@ -8,18 +8,11 @@ from google.protobuf.message import DecodeError, Message
 from ratekeeper.shared.bounds import MAX_PAUSE_DAYS
 from ratekeeper.shared.wire import field
 from ratekeeper.v1 import limiter_pb2 as pb
+from ratekeeper.v1 import undecoded_pb2
 from ratekeeper_server.frontends import api_reply
 from ratekeeper_server.frontends.api_request import Mistake, read_caller, read_check, read_costs
 from ratekeeper_server.frontends.call import Call
-from ratekeeper_server.limiter import (
-    Limiter,
-    Origin,
-    Replier,
-    StatedOrigin,
-    UnknownDomain,
-    Verdict,
-    receipts,
-)
+from ratekeeper_server.limiter import Limiter, Request, UnknownDomain, Verdict, receipts
 from ratekeeper_server.model import DAY_US, MAX_COST
 from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
 from ratekeeper_server.rules.matching.matcher import TooLarge
@@ -34,9 +27,7 @@ def _status_of(mistake: Exception) -> tuple[Status, str]:
     return Status.NOT_FOUND if is_unknown else Status.INVALID_ARGUMENT, printable(str(mistake))
 
 
-def _method[M: Message](
-    kind: type[M], handle: Callable[[Call, M], object], **options: Any
-) -> Method:
+def _method[M: Message](kind: type[M], handle: Callable[[Call, M], object]) -> Method:
     def on_message(call: Call, message: bytes) -> None:
         try:
             handle(call, kind.FromString(message))
@@ -47,7 +38,7 @@ def _method[M: Message](
         except TooLarge as what:
             call.fail(Status.INVALID_ARGUMENT, f"the request has more than {what}")
 
-    return Method([on_message], **options)
+    return Method([on_message])
 
 
 class _Replier:
@@ -61,8 +52,14 @@ class _Replier:
     def reply(self, verdict: Verdict) -> bool:
         return self._call.reply(self._encode(verdict))
 
+    def send(self, decision: bytes) -> None:
+        self._call.reply(decision)
+
     def fail(self, reason: str) -> None:
-        self._call.fail(Status.UNAVAILABLE, reason)
+        self.send_error(Status.UNAVAILABLE, reason)
+
+    def send_error(self, status: Status, message: str) -> None:
+        self._call.fail(status, message)
 
     def if_unheard(self, undo: Callable[[], object]) -> None:
         self._call.if_unheard(undo)
@@ -102,15 +99,20 @@ class _ManyReplier:
     def reply(self, verdict: Verdict) -> bool:
         return self._answers.add(self._position, api_reply.encode(verdict))
 
+    def send(self, decision: bytes) -> None:
+        self._answers.add(self._position, decision)
+
     def fail(self, reason: str) -> None:
         self.send_error(Status.UNAVAILABLE, reason)
 
     def send_error(self, status: Status, message: str) -> None:
-        error = pb.Decision(error=pb.Error(code=status, message=message))
-        self._answers.add(self._position, error.SerializeToString())
+        self.send(pb.Decision(error=pb.Error(code=status, message=message)).SerializeToString())
 
     def if_unheard(self, undo: Callable[[], object]) -> None:
         self._answers.undos.append(undo)
+
+
+type _CheckReplier = _Replier | _ManyReplier
 
 
 class ApiService:
@@ -118,9 +120,10 @@ class ApiService:
 
     def __init__(self, limiter: Limiter) -> None:
         self._limiter = limiter
+        steps = self._read_lone, self._match, self._charge
         methods = {
-            "Check": _method(pb.CheckRequest, self._check, on_too_large=self._too_large),
-            "CheckMany": _method(pb.CheckManyRequest, self._check_many),
+            "Check": Method(steps, on_too_large=self._too_large),
+            "CheckMany": _method(undecoded_pb2.CheckManyRequest, self._check_many),
             "Renew": _method(pb.LeaseRequest, self._renew),
             "Release": _method(pb.LeaseRequest, self._release),
             "Settle": _method(pb.SettleRequest, self._settle),
@@ -133,41 +136,47 @@ class ApiService:
     def _too_large(self, call: Call) -> None:
         self._limiter.refuse_too_large(_Replier(call), f"{MAX_MESSAGE} bytes")
 
-    def _check(self, call: Call, check: pb.CheckRequest) -> None:
-        if incomplete := self._incomplete(check):
-            call.reply(incomplete)
+    def _read_lone(self, call: Call, message: bytes) -> Request | None:
+        return self._read(call, message, _Replier(call))
+
+    def _read(self, call: Call, message: bytes, replier: _CheckReplier) -> Request | None:
+        """Return a check's request, unless it is a mistake or may lack what the rules read."""
+        try:
+            request, covers = read_check(message, replier, call)
+        except DecodeError as error:
+            replier.send_error(Status.INVALID_ARGUMENT, f"not a CheckRequest: {error}")
+        except Mistake as mistake:
+            replier.send_error(*_status_of(mistake))
         else:
-            self._decide(call, check, _Replier(call))
+            reads = self._limiter.reads(request.domain) if covers else None
+            if not reads or reads.version in covers:
+                return request
+            replier.send(api_reply.encode_incomplete(reads))
+        return None
 
-    def _decide(self, call: Call, check: pb.CheckRequest, replier: Replier) -> None:
-        origin: Origin = call
-        if stated := check.traceparent:
-            origin = StatedOrigin(stated.encode())
-            check.ClearField("traceparent")  # A receipt restates the check, and should stay short.
-        request = read_check(check, replier, call.timeout)
-        request.origin = origin
-        self._limiter.check(request)
+    def _match(self, call: Call, request: Request) -> Request | None:
+        replier: Any = request.replier  # A traced limiter puts one of its own in this one's place.
+        try:
+            return self._limiter.match(request)
+        except UnknownDomain as mistake:
+            replier.send_error(*_status_of(mistake))
+            return None
 
-    def _incomplete(self, check: pb.CheckRequest) -> bytes:
-        """Return the answer to a check that may lack attributes which the rules read."""
-        if not check.covers or not (reads := self._limiter.reads(check.domain.encode())):
-            return b""
-        return b"" if reads.version in check.covers else api_reply.encode_incomplete(reads)
+    def _charge(self, call: Call, request: Request) -> None:
+        self._limiter.charge(request)
 
-    def _check_many(self, call: Call, request: pb.CheckManyRequest) -> None:
-        checks = request.checks
-        if not 0 < len(checks) <= MAX_CHECKS:
+    def _check_many(self, call: Call, many: undecoded_pb2.CheckManyRequest) -> None:
+        """Take the checks through each step together, as `Method` does with separate calls."""
+        if not 0 < (count := len(many.checks)) <= MAX_CHECKS:
             raise Mistake(f"send from 1 to {MAX_CHECKS} checks")
-        answers = _Answers(call, len(checks))
-        for position, check in enumerate(checks[:]):
-            if incomplete := self._incomplete(check):
-                answers.add(position, incomplete)
-                continue
-            replier = _ManyReplier(answers, position)
-            try:
-                self._decide(call, check, replier)
-            except (Mistake, UnknownDomain) as mistake:
-                replier.send_error(*_status_of(mistake))
+        answers = _Answers(call, count)
+        read = [
+            self._read(call, check, _ManyReplier(answers, position))
+            for position, check in enumerate(many.checks[:])
+        ]
+        matched = [self._match(call, each) for each in read if each]
+        for request in filter(None, matched):
+            self._limiter.charge(request)
 
     def _renew(self, call: Call, request: pb.LeaseRequest) -> None:
         replier = _Replier(call, api_reply.encode_held)
@@ -180,12 +189,12 @@ class ApiService:
             raise Mistake("this is not a lease")
 
     def _settle(self, call: Call, settlement: pb.SettleRequest) -> None:
+        replier = _Replier(call, api_reply.encode_settled)
         try:
             receipt = receipts.read(settlement.receipt)
-            check = pb.CheckRequest.FromString(receipt.restated)
+            request, _ = read_check(receipt.restated, replier, call)
         except ValueError, DecodeError:
             raise Mistake("this is not a receipt") from None
-        request = read_check(check, _Replier(call, api_reply.encode_settled), call.timeout)
         is_stated = settlement.HasField("cost") or not settlement.costs
         cost = min(settlement.cost, MAX_COST) if is_stated else None
         self._limiter.settle(request, receipt, cost, read_costs(settlement.costs))
@@ -200,11 +209,11 @@ class ApiService:
 
     def _usage(self, call: Call, asked: pb.UsageRequest) -> None:
         replier = _Replier(call, api_reply.encode_usage)
-        self._limiter.usage(read_caller(asked, replier, call.timeout))
+        self._limiter.usage(read_caller(asked, replier, call))
 
     def _pause(self, call: Call, asked: pb.PauseRequest) -> None:
         if asked.duration_ms > MAX_PAUSE_DAYS * DAY_US // 1000:
             raise Mistake(f"a pause lasts {MAX_PAUSE_DAYS} days at most")
-        request = read_caller(asked, _Replier(call, lambda _: b""), call.timeout)
+        request = read_caller(asked, _Replier(call, lambda _: b""), call)
         if not self._limiter.pause(request, asked.duration_ms):
             raise Mistake("these attributes meet no limit that has `pausable: true`")
