@@ -89,10 +89,10 @@ class _Call(Call):
         return self._request.traceparent
 
     def handle(self, message: bytes) -> None:
-        # A `Method` is typed for gRPC's calls, but those of ApiService use only `Call`.
-        self._procedure.method.handle(cast(grpc.Call, self), message)
+        self._procedure.method.handle(self, message)
 
     def handle_too_large(self) -> None:
+        # A `Method` is typed for gRPC's calls, but those of ApiService use only `Call`.
         self._procedure.method.on_too_large(cast(grpc.Call, self))
 
     def reply(self, message: bytes) -> bool:

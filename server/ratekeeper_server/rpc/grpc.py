@@ -100,8 +100,8 @@ class Method:
     on_cancel: Callable[[Call], object] | None = None
     is_public: bool = False  # it needs no token
 
-    def handle(self, call: Call, message: bytes) -> None:
-        """Take one message through the steps."""
+    def handle(self, call: Any, message: bytes) -> None:
+        """Take one message through the steps. The call may be a stand-in that the steps can use."""
         work: object = message
         for step in self.steps:
             if (work := step(call, work)) is None:
