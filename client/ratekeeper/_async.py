@@ -19,7 +19,7 @@ class AsyncClient(BaseClient):
     """Asks the Ratekeeper service for decisions, under asyncio.
 
     Make one and share it: it connects on first use, and works in any number of event loops. Checks
-    that are made together share one call. Use Client in blocking code, and
+    that are made together share calls. Use Client in blocking code, and
     ratekeeper.testing.FakeAsyncClient in tests.
     """
 

@@ -15,6 +15,7 @@ from ratekeeper._follow_ups import release, settlement
 from ratekeeper.v1 import limiter_pb2 as pb
 
 MAX_CHECKS: Final = 32  # so that the service decides one call while we read the answers to another
+_FEWEST_TO_SPLIT: Final = 8  # With fewer checks, a second call costs more than it saves.
 # This many checks may be unanswered for each second of the timeout. The service decides them in a
 # small part of that time, even while it serves other callers.
 WINDOW_PER_SECOND: Final = 2560
@@ -52,7 +53,7 @@ class _Queue:
     def __init__(self, loop: asyncio.AbstractEventLoop, session: Session, window: float) -> None:
         self._loop, self._transport = loop, session.transport
         self.key = loop, session
-        self._room = window
+        self._room = self._window = window
         self._waiting: deque[_Waiter] = deque()
 
     def add(self, check: Check) -> asyncio.Future[Answer]:
@@ -64,7 +65,8 @@ class _Queue:
 
     def _flush(self) -> None:
         parse: Callable[[bytes], Sequence[Answer]]
-        while self._room > 0 and (batch := self._next_batch()):
+        size = self._batch_size()
+        while self._room > 0 and (batch := self._next_batch(size)):
             if len(batch) == 1:
                 method, request, parse = "Check", batch[0][0].request, _parse_lone
             else:
@@ -74,10 +76,22 @@ class _Queue:
             self._room -= weight
             self._transport.start(method, request, parse, partial(self._answered, batch, weight))
 
-    def _next_batch(self) -> list[_Waiter]:
+    def _batch_size(self) -> int:
+        """Return how many checks a call may have now.
+
+        If all of a busy application's requests shared one call, its loop would be idle until the
+        answer came. Calls can overtake each other, so one caller's checks are not split for this.
+        """
+        count = len(self._waiting)
+        if _FEWEST_TO_SPLIT <= count <= MAX_CHECKS and self._room == self._window:
+            is_distinct = len({check.entry for check, _ in self._waiting}) == count
+            return (count + 1) // 2 if is_distinct else count
+        return MAX_CHECKS
+
+    def _next_batch(self, size: int) -> list[_Waiter]:
         batch: list[_Waiter] = []
         waiting, bytes_left = self._waiting, MAX_REQUEST_BYTES
-        while waiting and len(batch) < MAX_CHECKS:
+        while waiting and len(batch) < size:
             check, future = waiting[0]
             if not future.cancelled():
                 bytes_left -= len(check.request) + 4

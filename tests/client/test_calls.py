@@ -274,7 +274,7 @@ def test_the_cache_is_bounded_under_many_threads(monkeypatch):
     assert 50_000 < sum(map(_cache._size, cache._entries.values())) == cache._bytes <= 100_000
 
 
-def test_concurrent_checks_share_one_call(service, sent):
+def test_concurrent_checks_of_one_caller_share_one_call(service, sent):
     async def crowd():
         async with AsyncClient(service.grpc, domain="test", timeout=10) as limiter:
             wrong = limiter.check(KIM, limit=Limit("often"))
@@ -284,6 +284,16 @@ def test_concurrent_checks_share_one_call(service, sent):
 
     wrong, *decisions = asyncio.run(crowd())
     assert (type(wrong), sum(map(bool, decisions)), sent) == (ConfigurationError, 10, ["CheckMany"])
+
+
+@pytest.mark.parametrize(("callers", "calls"), [(7, 1), (8, 2), (31, 2), (32, 2), (65, 3)])
+def test_a_crowd_of_different_callers_keeps_two_calls_under_way(service, sent, callers, calls):
+    async def crowd():
+        async with AsyncClient(service.grpc, domain="test", timeout=10) as limiter:
+            return await asyncio.gather(*[limiter.check({"user": n}) for n in range(callers)])
+
+    assert [each.remaining for each in asyncio.run(crowd())] == [9] * callers
+    assert len(sent) == calls
 
 
 def test_threads_share_one_client(limiter):
