@@ -106,6 +106,7 @@ class Limiter:
             request.charges, request.rules = self._match(request)
             if request.options and (request.options.costs or request.options.earlier):
                 request.charges = self._priced(request, request.options, request.charges)
+            request.parts = ()  # The next request can then reuse memory that is still in the cache.
             return request
         except Denied as denied:
             self.tally.record_denial(request.domain, denied.address)
