@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from itertools import chain
 from typing import Annotated, Any, Final, NamedTuple
 from unicodedata import normalize
 
@@ -64,7 +63,7 @@ class AccountReader:
         self._read_names = {each.decode() for rule in domain.rules for each in rule.names}
         self._spellings = {folded(each): each for each in sorted(self._read_names)}
         self._names: dict[str, str] = {}
-        self._sound: set[tuple[bytes | Pair, ...]] = set()
+        self._sound: set[tuple[bytes, ...]] = set()
         # Callers are masked by way of a limit that is `per` them, so that the log's names match.
         self._mask = Limit(counter=b"", algorithm=Algorithm.ban, size=0, per=(rules.by,))
 
@@ -111,23 +110,29 @@ class AccountReader:
 
     def checked(self, attributes: Mapping[str, str]) -> tuple[Pair, ...]:
         """Return the attributes as they are stored. An empty one is left out."""
+        pairs: list[Pair] = []
+        kind: list[bytes] = []
+        size, days = 0, self.rules.day_attributes
         try:
-            pairs = [(name.encode(), text.encode()) for name, text in attributes.items() if text]
+            for given, text in sorted(attributes.items()):
+                if text:
+                    name, value = given.encode(), text.encode()
+                    if name in days:  # Tools write the days as 17.0 if their column has gaps.
+                        value = value.removesuffix(b".0")
+                        kind.append(value)
+                    kind.append(name)
+                    pairs.append((name, value))
+                    size += len(name) + len(value)
         except UnicodeEncodeError:
             raise ValueError("an account's attributes must be UTF-8") from None
         if not pairs:
             raise ValueError(f"an account needs an attribute besides {self._by}, such as plan=pro")
-        # Tools write the days as 17.0 if their column has gaps.
-        if days := self.rules.day_attributes:
-            pairs = [(n, text.removesuffix(b".0") if n in days else text) for n, text in pairs]
         # The accounts of an import have the same names and few days, which need only one check.
-        pairs.sort()
         found = tuple(pairs)
-        kind = tuple([pair if pair[0] in days else pair[0] for pair in pairs])
-        if kind in self._sound and len(b"".join(chain(*pairs))) <= MAX_BYTES:
+        if size <= MAX_BYTES and tuple(kind) in self._sound:
             return found
         if (checked := self.rules.checked(pairs)) == found:
-            self._sound.add(kind)
+            self._sound.add(tuple(kind))
         return checked
 
     def entry(self, value: bytes, attributes: Mapping[str, str]) -> Entry:

@@ -28,8 +28,8 @@ class AccountRules:
 
     def caller(self, value: bytes) -> bytes:
         """Return a value of `by` as the rules spell it. Raises ValueError."""
-        found = self.reader.read([(self.by, value)]).get(self.by, [])
-        callers = {bucket for _, _, bucket in found}
+        found = self.reader.values(self.by, value)
+        callers = {bucket for name, _, bucket in found if name == self.by}
         if len(callers) != 1 or not value.strip():
             raise ValueError(f"an account needs one value of {text_of(self.by)}, with no comma")
         return callers.pop()
