@@ -30,6 +30,7 @@ from ratekeeper_server.store.records import PAGE
 from ratekeeper_server.text import listing
 
 _ATTEMPTS: Final = 20
+_RECORDS_IN_A_TURN: Final = 5  # After this many, waiting decisions come first.
 
 
 class NewOverride(Caller, Ruling):
@@ -139,7 +140,8 @@ class Overrides:
         overrides: list[Override] = []
         banned: list[Target] = []
         for position, record in enumerate(asked.records):
-            await asyncio.sleep(0)  # Waiting decisions come first.
+            if not position % _RECORDS_IN_A_TURN:
+                await asyncio.sleep(0)
             try:
                 if "id" in record:
                     overrides.append(Override.model_validate(record))

@@ -70,6 +70,8 @@ class Override(Ruling):
 
     def with_rulings(self, rulings: list[Ruling]) -> Override | None:
         """Return this caller's override with the rulings that outlast all before them, if any."""
+        if len(rulings) == 1 and rulings[0] is self and not self.then:  # Most need no copy.
+            return self if self.end > time.time() else None
         lasting: list[Ruling] = []
         for each in rulings:
             if each.end > (lasting[-1].end if lasting else time.time()):

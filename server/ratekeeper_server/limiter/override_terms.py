@@ -93,6 +93,7 @@ def _uncounted(limit: Limit, stack: Stack) -> Limit:
     )
 
 
+@lru_cache(maxsize=1024)
 def with_terms(limit: Limit, terms: Terms) -> Limit:
     """Return the limit with another rate or concurrency. Raises ValueError if that does not fit."""
     if (terms.rate is None) != (limit.algorithm is Algorithm.semaphore):
