@@ -29,7 +29,11 @@ MAX_MESSAGE: Final = 1 << 20
 MAX_STREAMS: Final = 4096  # on one connection
 MAX_BUFFERED: Final = 32 << 20  # unfinished messages, over all connections
 _CALL_BYTES: Final = 1000  # roughly, for an open stream
-_SLICE: Final = 8 << 10  # of input, between two looks at the load
+# So many bytes are read between two looks at the load. A larger slice costs less for each call, but
+# is too coarse for callers whose timeout is short.
+_SLICE: Final = 16 << 10
+_SHORT_SLICE: Final = 8 << 10
+_SHORT_TIMEOUT: Final = 0.1
 _FEW_CALLS: Final = 1024  # bytes
 # One turn of the loop reads this many bytes for each second of the callers' timeout. If it read all
 # that has come, the first calls would run out of time before any of them could be answered.
@@ -238,7 +242,8 @@ class _Connection(Connection):
             if (is_many or self.calls) and server.load.must_shed(self._timeout, waited):
                 self._shed()
             # A new caller gets a few calls in, so that probes are answered.
-            end = at + (_SLICE if self.has_called else _FEW_CALLS)
+            size = _SHORT_SLICE if self._timeout < _SHORT_TIMEOUT else _SLICE
+            end = at + (size if self.has_called else _FEW_CALLS)
             if self._is_shedding:
                 end = len(data)
             elif is_many:
