@@ -7,8 +7,14 @@ import pytest
 
 from harness import wire
 from harness.processes import wait_until
-from ratekeeper.v1.limiter_pb2 import CheckManyRequest
-from tests.calls import OK, OVER, ask, check, check_request
+from ratekeeper.v1 import undecoded_pb2
+from ratekeeper.v1.limiter_pb2 import (
+    CheckManyRequest,
+    CheckManyResponse,
+    SettleRequest,
+    SettleResponse,
+)
+from tests.calls import OK, OVER, api, ask, check, check_many, check_request
 
 RULES = """
 domain: test
@@ -59,3 +65,27 @@ def test_the_last_allowed_reply_says_when_the_next_token_comes(service):
 
     assert (spent.limit.refill_after_ms, spent.limit.reset_after_ms) == (600, 58_800)
     assert ";t=1;" in over_http and ";t=1;" in to_envoy
+
+
+def test_checks_with_the_same_terms_keep_their_own_callers_and_receipts(service):
+    terms = {"limit": {"rate": "3/d"}, "cost": 2}
+    users = "user=a", "user=b", "user=a"
+
+    plain = check_many(service, [check_request(each, **terms) for each in users])
+    estimated = [check(service, each, estimate=True, **terms) for each in ("user=c", "user=d")]
+
+    assert [each.allowed for each in plain] == [True, True, False]
+    for each in estimated:
+        settlement = SettleRequest(receipt=each.receipt, cost=0)
+        assert api(service, "Settle", settlement, SettleResponse).settled
+    assert all(check(service, each, **terms).allowed for each in ("user=c", "user=d"))
+
+
+def test_a_check_that_cannot_be_decoded_fails_alone(service):
+    good = check_request("path=/api").SerializeToString()
+    many = undecoded_pb2.CheckManyRequest(checks=[good, b"\x0a\x01\xff", b"\x12", good])
+
+    decisions = api(service, "CheckMany", many, CheckManyResponse).decisions
+
+    assert [each.error.code for each in decisions] == [0, 3, 3, 0]
+    assert [each.limit.remaining for each in decisions] == [99, 0, 0, 98]

@@ -16,7 +16,7 @@ from harness import wire
 from harness.wire import damaged
 from ratekeeper.v1 import limiter_pb2 as pb
 from ratekeeper_server.rpc import spop
-from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Status
+from ratekeeper_server.rpc.grpc_method import MAX_MESSAGE, Status
 from ratekeeper_server.rules.files import quantities
 from ratekeeper_server.rules.values.addresses import IPV4, UNKNOWN, address, network
 from ratekeeper_server.rules.values.attributes import AttributeReader

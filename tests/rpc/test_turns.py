@@ -9,7 +9,8 @@ import pytest
 import uvloop
 
 from bench.load import Connection
-from ratekeeper_server.rpc.grpc import GrpcServer, Method
+from ratekeeper_server.rpc.grpc import GrpcServer
+from ratekeeper_server.rpc.grpc_method import Method
 
 KEEPS_UP = SimpleNamespace(must_pause=lambda: False, must_shed=lambda timeout, waited: False)
 CALLERS, CALLS = 4, 400

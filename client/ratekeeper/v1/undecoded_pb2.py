@@ -22,21 +22,20 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from ratekeeper.v1 import limiter_pb2 as ratekeeper_dot_v1_dot_limiter__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dratekeeper/v1/undecoded.proto\x12\x14ratekeeper.undecoded\"L\n\x10RateLimitRequest\x12\x0e\n\x06\x64omain\x18\x01 \x01(\x0c\x12\x13\n\x0b\x64\x65scriptors\x18\x02 \x03(\x0c\x12\x13\n\x0bhits_addend\x18\x03 \x01(\r\"\xa2\x01\n\x0c\x43heckRequest\x12@\n\nattributes\x18\x02 \x03(\x0b\x32,.ratekeeper.undecoded.CheckRequest.Attribute\x12\x13\n\x0btraceparent\x18\r \x01(\x0c\x1a;\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x02 \x01(\x0c\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\"\n\x10\x43heckManyRequest\x12\x0e\n\x06\x63hecks\x18\x01 \x03(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dratekeeper/v1/undecoded.proto\x12\x14ratekeeper.undecoded\x1a\x1bratekeeper/v1/limiter.proto\"L\n\x10RateLimitRequest\x12\x0e\n\x06\x64omain\x18\x01 \x01(\x0c\x12\x13\n\x0b\x64\x65scriptors\x18\x02 \x03(\x0c\x12\x13\n\x0bhits_addend\x18\x03 \x01(\r\"Q\n\x0c\x43heckRequest\x12,\n\nattributes\x18\x02 \x03(\x0b\x32\x18.ratekeeper.v1.Attribute\x12\x13\n\x0btraceparent\x18\r \x01(\t\"\"\n\x10\x43heckManyRequest\x12\x0e\n\x06\x63hecks\x18\x01 \x03(\x0c\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'ratekeeper.v1.undecoded_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RATELIMITREQUEST']._serialized_start=55
-  _globals['_RATELIMITREQUEST']._serialized_end=131
-  _globals['_CHECKREQUEST']._serialized_start=134
-  _globals['_CHECKREQUEST']._serialized_end=296
-  _globals['_CHECKREQUEST_ATTRIBUTE']._serialized_start=237
-  _globals['_CHECKREQUEST_ATTRIBUTE']._serialized_end=296
-  _globals['_CHECKMANYREQUEST']._serialized_start=298
-  _globals['_CHECKMANYREQUEST']._serialized_end=332
+  _globals['_RATELIMITREQUEST']._serialized_start=84
+  _globals['_RATELIMITREQUEST']._serialized_end=160
+  _globals['_CHECKREQUEST']._serialized_start=162
+  _globals['_CHECKREQUEST']._serialized_end=243
+  _globals['_CHECKMANYREQUEST']._serialized_start=245
+  _globals['_CHECKMANYREQUEST']._serialized_end=279
 # @@protoc_insertion_point(module_scope)

@@ -9,6 +9,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from ratekeeper.v1 import limiter_pb2 as _limiter_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -54,39 +55,16 @@ class CheckRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class Attribute(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        NAME_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        RAW_VALUE_FIELD_NUMBER: _builtins.int
-        name: _builtins.bytes
-        value: _builtins.bytes
-        raw_value: _builtins.bytes
-        def __init__(
-            self,
-            *,
-            name: _builtins.bytes = ...,
-            value: _builtins.bytes = ...,
-            raw_value: _builtins.bytes = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "raw_value", b"raw_value", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
-    traceparent: _builtins.bytes
+    traceparent: _builtins.str
     @_builtins.property
-    def attributes(self) -> _containers.RepeatedCompositeFieldContainer[Global___CheckRequest.Attribute]: ...
+    def attributes(self) -> _containers.RepeatedCompositeFieldContainer[_limiter_pb2.Attribute]: ...
     def __init__(
         self,
         *,
-        attributes: _abc.Iterable[Global___CheckRequest.Attribute] | None = ...,
-        traceparent: _builtins.bytes = ...,
+        attributes: _abc.Iterable[_limiter_pb2.Attribute] | None = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

@@ -14,7 +14,7 @@ from ratekeeper_server.frontends.api_request import Mistake, read_caller, read_c
 from ratekeeper_server.frontends.call import Call
 from ratekeeper_server.limiter import Limiter, Request, UnknownDomain, Verdict, receipts
 from ratekeeper_server.model import DAY_US, MAX_COST
-from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
+from ratekeeper_server.rpc.grpc_method import MAX_MESSAGE, Method, Status
 from ratekeeper_server.rules.matching.matcher import TooLarge
 from ratekeeper_server.text import printable
 

@@ -51,10 +51,10 @@ def read_costs(stated: Mapping[str, float]) -> Costs:
 def read_check(message: bytes, replier: Replier, call: Call) -> tuple[Request, Collection[int]]:
     """Return a check's request, and its `covers`. Raises DecodeError or Mistake."""
     check = undecoded_pb2.CheckRequest.FromString(message)
-    pairs = [(each.name, each.value or each.raw_value) for each in check.attributes[_AT_MOST]]
+    pairs = _pairs(check.attributes)
     origin: Origin = call
     if stated := check.traceparent:
-        origin = StatedOrigin(stated)
+        origin = StatedOrigin(stated.encode())
         check.ClearField("traceparent")
         message = check.SerializeToString()  # A receipt restates the check, and should stay short.
     check.ClearField("attributes")

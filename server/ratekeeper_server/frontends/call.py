@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ratekeeper_server.limiter import Origin
-from ratekeeper_server.rpc.grpc import Status
+from ratekeeper_server.rpc.grpc_method import Status
 
 
 class Call(Origin, Protocol):

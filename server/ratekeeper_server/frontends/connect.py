@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from math import inf
-from typing import Final, NamedTuple, cast
+from typing import Final, NamedTuple
 
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
@@ -17,9 +17,8 @@ from ratekeeper_server.frontends import api
 from ratekeeper_server.frontends.call import Call
 from ratekeeper_server.frontends.connect_error import JSON_TYPE, ConnectError
 from ratekeeper_server.frontends.connect_json import from_json, to_json
-from ratekeeper_server.rpc import grpc
 from ratekeeper_server.rpc.compression import gunzip
-from ratekeeper_server.rpc.grpc import Status
+from ratekeeper_server.rpc.grpc_method import Method, Status
 from ratekeeper_server.rpc.http import MAX_REQUEST, Headers, Request, WithOwnErrors, in_task
 from ratekeeper_server.rpc.listener import BULKY
 from ratekeeper_server.text import quoted, suggest, text_of
@@ -36,7 +35,7 @@ _TIMEOUT: Final = re.compile(rb"(?!0+$)\d{1,10}")
 class _Procedure(NamedTuple):
     """One method of the service, with the messages that it takes and gives."""
 
-    method: grpc.Method
+    method: Method
     takes: type[Message]
     gives: type[Message]
 
@@ -92,8 +91,7 @@ class _Call(Call):
         self._procedure.method.handle(self, message)
 
     def handle_too_large(self) -> None:
-        # A `Method` is typed for gRPC's calls, but those of ApiService use only `Call`.
-        self._procedure.method.on_too_large(cast(grpc.Call, self))
+        self._procedure.method.on_too_large(self)
 
     def reply(self, message: bytes) -> bool:
         if len(message) <= _SHORT_REPLY:

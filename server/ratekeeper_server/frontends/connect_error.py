@@ -3,7 +3,7 @@
 import json
 from typing import Final
 
-from ratekeeper_server.rpc.grpc import Status
+from ratekeeper_server.rpc.grpc_method import Status
 from ratekeeper_server.rpc.http import Headers, Request
 from ratekeeper_server.text import printable
 

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from ratekeeper_server.frontends.connect_error import ConnectError, dump
 from ratekeeper_server.model import MAX_ENTRIES
-from ratekeeper_server.rpc.grpc import Status
+from ratekeeper_server.rpc.grpc_method import Status
 from ratekeeper_server.text import quoted
 
 MAX_ITEMS: Final = 50_000  # A body within MAX_REQUEST has more only if its items are nearly empty.

@@ -13,7 +13,7 @@ from ratekeeper_server.frontends.envoy_request import LEASE, NoUnit, decode, tak
 from ratekeeper_server.frontends.reported_costs import reported_costs
 from ratekeeper_server.limiter import Abilities, Limiter, Request, Verdict
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
-from ratekeeper_server.rpc.grpc import MAX_MESSAGE, Method, Status
+from ratekeeper_server.rpc.grpc_method import MAX_MESSAGE, Method, Status
 from ratekeeper_server.rules.matching.matcher import TooLarge
 
 SERVICE: Final = "envoy.service.ratelimit.v3.RateLimitService"

@@ -14,7 +14,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from ratekeeper.v1.envoy_pb2 import RateLimitRequest, RateLimitResponse
 from ratekeeper_server.frontends.envoy import EnvoyService
 from ratekeeper_server.model import MAX_CHARGES, MAX_ENTRIES
-from ratekeeper_server.rpc.grpc import Status
+from ratekeeper_server.rpc.grpc_method import Status
 from ratekeeper_server.rpc.http import Request
 from ratekeeper_server.text import printable
 

@@ -5,10 +5,8 @@ import logging
 import re
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from enum import IntEnum
 from math import inf
 from operator import itemgetter
 from time import monotonic
@@ -19,13 +17,13 @@ import ngh2
 from ngh2 import DataReceived, NGH2Error, RequestReceived, StreamClosed
 
 from ratekeeper_server.rpc.compression import gunzip
+from ratekeeper_server.rpc.grpc_method import MAX_MESSAGE, Method, Status
 from ratekeeper_server.rpc.listener import BULKY, Connection, Listener
 from ratekeeper_server.rpc.security import find_token, note_bad_token
 from ratekeeper_server.rpc.traceparent import TRACEPARENT, find_traceparent
 
 log = logging.getLogger(__name__)
 
-MAX_MESSAGE: Final = 1 << 20
 MAX_STREAMS: Final = 4096  # on one connection
 MAX_BUFFERED: Final = 32 << 20  # unfinished messages, over all connections
 _CALL_BYTES: Final = 1000  # roughly, for an open stream
@@ -58,20 +56,6 @@ _CONFIG: Final = ngh2.Configuration(
 type Headers = tuple[tuple[bytes, bytes], ...]
 
 
-class Status(IntEnum):
-    """The gRPC status codes that the service sends."""
-
-    UNKNOWN = 2
-    INVALID_ARGUMENT = 3
-    DEADLINE_EXCEEDED = 4
-    NOT_FOUND = 5
-    RESOURCE_EXHAUSTED = 8
-    UNIMPLEMENTED = 12
-    INTERNAL = 13
-    UNAVAILABLE = 14
-    UNAUTHENTICATED = 16
-
-
 class Load(Protocol):
     """Tells the server whether the service behind it keeps up."""
 
@@ -80,36 +64,9 @@ class Load(Protocol):
     def count_shed(self) -> None: ...
 
 
-def _refuse_too_large(call: Call) -> None:
-    call.fail(Status.RESOURCE_EXHAUSTED, f"the message is larger than {MAX_MESSAGE} bytes")
-
-
 def _fail_for_bug(call: Call) -> None:
     log.exception("a gRPC handler failed")
     call.fail(Status.INTERNAL, "the handler failed")
-
-
-@dataclass(frozen=True, slots=True)
-class Method:
-    """The handlers of one gRPC method.
-
-    The first of its `steps` takes a message. Each later one takes the result of the step before it,
-    and is left out if that is None. The messages that arrive together go through each step
-    together, because a processor runs a short loop faster than a long one.
-    """
-
-    steps: Sequence[Callable[[Call, Any], object]]
-    streams_requests: bool = False  # if so, the call ends when the caller has no more to send
-    on_too_large: Callable[[Call], object] = _refuse_too_large
-    on_cancel: Callable[[Call], object] | None = None
-    is_public: bool = False  # it needs no token
-
-    def handle(self, call: Any, message: bytes) -> None:
-        """Take one message through the steps. The call may be a stand-in that the steps can use."""
-        work: object = message
-        for step in self.steps:
-            if (work := step(call, work)) is None:
-                break
 
 
 class Call:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from google.protobuf.message import DecodeError
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from ratekeeper_server.rpc.grpc import Call, Method, Status
+from ratekeeper_server.rpc.grpc import Call
+from ratekeeper_server.rpc.grpc_method import Method, Status
 
 
 class Health:

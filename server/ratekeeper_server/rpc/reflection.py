@@ -9,7 +9,8 @@ from google.protobuf.message import DecodeError
 from grpc_reflection.v1alpha.reflection import ReflectionServicer
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 
-from ratekeeper_server.rpc.grpc import Call, Method, Status
+from ratekeeper_server.rpc.grpc import Call
+from ratekeeper_server.rpc.grpc_method import Method, Status
 
 
 def add_file(pool: DescriptorPool, file: FileDescriptor) -> None:
