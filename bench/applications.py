@@ -9,6 +9,7 @@ from typing import Any
 
 import django
 import flask_limiter
+import grpc
 import slowapi
 from django.conf import settings
 from django.http import HttpResponse
@@ -20,9 +21,11 @@ from flask_limiter.util import get_remote_address as flask_address
 from slowapi.util import get_remote_address as starlette_address
 from werkzeug.test import create_environ, run_wsgi_app
 
+from harness.wire import CHECK
 from ratekeeper import AsyncClient, Client, asgi, wsgi
 from ratekeeper.django import ratelimit
 from ratekeeper.fastapi import rate_limit
+from ratekeeper.shared.wire import field
 
 RATE = "100/day"
 _HEADERS = {
@@ -41,7 +44,15 @@ def _expect(is_right: bool) -> None:
         raise AssertionError("a new caller was refused, or got no rate-limit header")
 
 
-def _asgi_call(app: FastAPI, header: bytes) -> Call:
+def _bare_check(address: str) -> bytes:
+    return field(1, b"bench") + field(2, field(1, b"client_ip") + field(2, address.encode()))
+
+
+def _expect_allowed(reply: bytes) -> None:
+    _expect(reply.startswith(b"\x08\x01"))  # Its first field is `allowed`.
+
+
+def _asgi_call(app: Any, header: bytes) -> Call:
     fields = [(name.encode(), value.encode()) for name, value in _HEADERS.items()]
     usual = {"type": "http", "method": "GET", "path": "/", "raw_path": b"/", "query_string": b""}
     receive = asyncio.Queue[Any]().get
@@ -81,6 +92,18 @@ def with_dependency(client: AsyncClient) -> Call:
     return _asgi_call(_fastapi(Depends(rate_limit(client))), b"ratelimit")
 
 
+def with_bare_aio_call(address: str) -> Call:
+    """Make only grpcio's call, with no client and no headers."""
+    app = _fastapi()
+    check: Any = grpc.aio.insecure_channel(address).unary_unary(CHECK)
+
+    async def limited(scope: Any, receive: Any, send: Any) -> None:
+        _expect_allowed(await check(_bare_check(scope["client"][0]), timeout=5))
+        await app(scope, receive, send)
+
+    return _asgi_call(limited, b"content-type")
+
+
 def with_slowapi(redis_url: str) -> Call:
     app = FastAPI()
     limiter = slowapi.Limiter(starlette_address, storage_uri=redis_url, headers_enabled=True)
@@ -115,6 +138,18 @@ def flask() -> Call:
 
 def with_wsgi(client: Client) -> Call:
     return _wsgi_call(wsgi.RateLimitMiddleware(_flask(), client), "RateLimit")
+
+
+def with_bare_call(address: str) -> Call:
+    """Do as `with_bare_aio_call` does, but in Flask."""
+    app = _flask()
+    check: Any = grpc.insecure_channel(address).unary_unary(CHECK)
+
+    def limited(environ: Any, start_response: Any) -> Any:
+        _expect_allowed(check(_bare_check(environ["REMOTE_ADDR"]), timeout=5))
+        return app(environ, start_response)
+
+    return _wsgi_call(limited, "Content-Type")
 
 
 def with_flask_limiter(redis_url: str) -> Call:

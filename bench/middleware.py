@@ -58,14 +58,18 @@ async def _tables(address: str, redis_url: str, count: int, rounds: int) -> None
     awaited = AsyncClient(address, domain="bench", timeout=5, on_failure="closed")
     fastapi, slowapi = applications.fastapi(), applications.with_slowapi(redis_url)
     middleware, dependency = applications.with_asgi(awaited), applications.with_dependency(awaited)
+    flask, flask_limiter = applications.flask(), applications.with_flask_limiter(redis_url)
+    bare, bare_aio = applications.with_bare_call(address), applications.with_bare_aio_call(address)
     cases = {
         ("WSGI middleware", "Flask-Limiter"): [
-            applications.flask(),
+            flask,
             applications.with_wsgi(blocking),
-            applications.with_flask_limiter(redis_url),
+            flask_limiter,
         ],
+        ("only a grpcio call", "Flask-Limiter"): [flask, bare, flask_limiter],
         ("ASGI middleware", "slowapi"): [fastapi, middleware, slowapi],
         ("FastAPI dependency", "slowapi"): [fastapi, dependency, slowapi],
+        ("only a grpc.aio call", "slowapi"): [fastapi, bare_aio, slowapi],
         ("Django decorator", "django-ratelimit"): applications.django_views(address, redis_url),
     }
     rows = []
